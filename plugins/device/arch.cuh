@@ -32,10 +32,6 @@ __device__ inline uint32_t shared_address(void const* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
-__device__ inline void prefetch_to_l2(void const* global) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
-}
-
 // Starts a 16-byte copy that needs no register, so a thread can have any number in flight.
 __device__ inline void start_vector_copy(void* shared, void const* global) {
 #if __CUDA_ARCH__ >= 800

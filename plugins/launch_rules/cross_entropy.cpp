@@ -24,7 +24,9 @@ CrossEntropyPlan plan_long_rows(CrossEntropy const& args, Gpu const& gpu) {
   int64_t const vectors = ceil_div(args.classes, vector_width(args.type));
   // A thread's fixed costs want a large batch, unless that leaves the GPU idle.
   bool const plenty = args.rows() * vectors >= gpu.resident_threads() * small_batch;
-  int const per_thread = plenty || vectors > kLongRowThreads ? large_batch : small_batch;
+  int const scarce_share = vectors > kLongRowThreads ? 2 * small_batch : small_batch;
+  int const per_thread =
+      plenty && !(args.dense() && vectors >= kSmallBlockThreads) ? large_batch : scarce_share;
   int64_t const threads = ceil_power_of_two(ceil_div(vectors, per_thread));
 
   // Many rows stream best through small blocks. A row is spread further if rows are few, or so that
@@ -43,7 +45,8 @@ CrossEntropyPlan plan_long_rows(CrossEntropy const& args, Gpu const& gpu) {
                     .block = {lanes, teams, team / lanes},
                     .cluster_blocks = cluster},
           .vectorized = class_tensors_aligned(args),
-          .row_batch = args.dense() || ceil_div(vectors, team * cluster) <= small_batch
+          .row_batch = args.dense() || ceil_div(vectors, team * cluster) <=
+                                           (plenty ? small_batch : scarce_share)
                            ? small_batch
                            : large_batch};
 }
@@ -56,6 +59,11 @@ int label_bytes_per_row(CrossEntropy const& args) {
 bool has_short_rows(CrossEntropy const& args) {
   int64_t const row_bytes = int64_t{args.classes} * size_of(args.type);
   return row_bytes < 256 && row_bytes % kVectorBytes != 0;
+}
+
+bool has_whole_pairs(CrossEntropy const& args) {
+  return args.classes == 2 && !args.dense() && !args.extra && args.outer % kPairsPerThread == 0 &&
+         vector_aligned(args.logits, args.labels, args.loss);
 }
 
 CrossEntropyPlan plan_short_rows(CrossEntropy const& args, Gpu const& gpu) {
@@ -73,8 +81,9 @@ CrossEntropyPlan plan_short_rows(CrossEntropy const& args, Gpu const& gpu) {
 }
 
 CrossEntropyPlan plan_columns(CrossEntropy const& args, Gpu const& gpu) {
-  int const width = vector_width(args.type);
-  bool const fills_gpu = args.rows() * args.classes >= gpu.resident_threads() * width;
+  int const width = kColumnWidth;
+  bool const fills_gpu =
+      args.rows() * args.classes >= gpu.resident_threads() * vector_width(args.type);
   bool const vectorized = fills_gpu && args.inner % width == 0 && class_tensors_aligned(args) &&
                           vector_aligned(args.labels, args.loss);
   int const rows_per_team = vectorized ? width : 1;
@@ -83,16 +92,15 @@ CrossEntropyPlan plan_columns(CrossEntropy const& args, Gpu const& gpu) {
   // Classes are shared out only to fill the GPU, and each thread keeps a full batch of them.
   int64_t const wanted =
       std::min<int64_t>(gpu.resident_threads() / 2 / all_teams, args.classes / 8);
-  int const least_teams =
-      clamped(floor_power_of_two(args.inner / rows_per_team), 1, vectorized ? 4 : kWarpSize / 2);
+  int const least_teams = clamped(floor_power_of_two(args.inner / rows_per_team), 1,
+                                  vectorized ? 16 / size_of(args.type) : kWarpSize / 2);
   int const team = clamped(floor_power_of_two(wanted), 1, kLossBlockThreads / least_teams);
   int const teams = std::max(kSmallBlockThreads / team, least_teams);
   int const lanes = std::max(kWarpSize / teams, 1);
   return {.walk = Walk::kColumns,
           .shape = {.blocks = loss_blocks(args, teams * rows_per_team),
                     .block = {lanes, teams, team / lanes}},
-          .vectorized = vectorized,
-          .batches_ahead = vectorized ? 1 : 0};
+          .vectorized = vectorized};
 }
 
 }  // namespace
@@ -103,6 +111,10 @@ CrossEntropyPlan plan_launch(CrossEntropy const& args, Gpu const& gpu) {
             {loss_blocks(args, kLossBlockThreads), {.teams = kLossBlockThreads}}};
   }
   if (args.inner > 1) return plan_columns(args, gpu);
+  if (has_whole_pairs(args)) {
+    return {Walk::kPairs,
+            {loss_blocks(args, kLossBlockThreads * kPairsPerThread), {.teams = kLossBlockThreads}}};
+  }
   return has_short_rows(args) ? plan_short_rows(args, gpu) : plan_long_rows(args, gpu);
 }
 

@@ -15,7 +15,11 @@ constexpr int kLongRowThreads = 512;
 // How many vectors of a long row a thread may have in flight.
 inline constexpr std::array kRowBatches{2, 8};
 
-enum class Walk { kLongRows, kShortRows, kColumns, kLabelsOnly };
+constexpr int kPairsPerThread = 2;
+// Positions for each thread. Eight 16-bit ones take so many registers that few warps fit.
+constexpr int kColumnWidth = 4;
+
+enum class Walk { kLongRows, kShortRows, kPairs, kColumns, kLabelsOnly };
 
 struct RowTileLayout {
   int rows = 0;
@@ -27,7 +31,6 @@ struct CrossEntropyPlan {
   LaunchShape shape;
   bool vectorized = false;
   int row_batch = 0;
-  int batches_ahead = 0;  // how far the columns kernel prefetches
   RowTileLayout row_tile;
 };
 

@@ -12,7 +12,7 @@ template <class Loss, int kWidth>
 struct ClassBatch {
   using T = typename Loss::Logit;
   using Target = typename Loss::SoftLabel;
-  static constexpr int kClasses = kWidth == 1 ? 8 : (Loss::kDense ? 2 : 4);
+  static constexpr int kClasses = kWidth == 1 ? 8 : (Loss::kDense && sizeof(T) == 4 ? 2 : 4);
 
   Packed<T, kWidth> logits[kClasses];
   Packed<Target, kWidth> targets[kClasses];
@@ -29,15 +29,6 @@ struct ClassBatch {
       logits[slot] = logits[slot].load(static_cast<T const*>(args.logits) + element);
       if (soft)
         targets[slot] = targets[slot].load(static_cast<Target const*>(args.labels) + element);
-    }
-  }
-
-  // Keeps more bytes in flight than registers could hold.
-  __device__ static void prefetch(CrossEntropyArguments const& args, int64_t column, int first) {
-    T const* source = static_cast<T const*>(args.logits) + column + first * args.inner;
-#pragma unroll
-    for (int slot = 0; slot < kClasses; ++slot, source += team_size() * args.inner) {
-      if (first + slot * team_size() < args.classes) prefetch_to_l2(source);
     }
   }
 
@@ -66,8 +57,8 @@ struct ColumnSummary {
 };
 
 template <class Loss, int kWidth>
-__global__ void __launch_bounds__(kLossBlockThreads)
-    columns(__grid_constant__ CrossEntropyArguments const args, int const batches_ahead) {
+__global__ void __launch_bounds__(kLossBlockThreads, Loss::kDense ? 2 : 4)
+    columns(__grid_constant__ CrossEntropyArguments const args) {
   using T = typename Loss::Logit;
   using Batch = ClassBatch<Loss, kWidth>;
   int const step = team_size();
@@ -85,8 +76,6 @@ __global__ void __launch_bounds__(kLossBlockThreads)
 
     HardLabels<kWidth> const stored_labels(args, args.labels, row);
     Batch batch(args, column, team_rank(), loss.soft());
-    for (int i = 1; i <= batches_ahead; ++i)
-      Batch::prefetch(args, column, team_rank() + i * stride);
     int labels[kWidth];
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) labels[i] = stored_labels.decode(args, i);
@@ -107,7 +96,6 @@ __global__ void __launch_bounds__(kLossBlockThreads)
       first += stride;
       if (first >= args.classes) break;
       batch = Batch(args, column, first, loss.soft());
-      if (batches_ahead) Batch::prefetch(args, column, first + batches_ahead * stride);
     }
     if (step > 1) {
 #pragma unroll

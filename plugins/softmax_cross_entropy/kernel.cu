@@ -1,10 +1,11 @@
-// The loss alone reads each logit once and writes nothing large. Three kernels differ only in how
-// they walk through memory; loss.cuh has the arithmetic, and launch_rules.cpp chooses among them.
+// The loss alone reads each logit once and writes nothing large. The kernels differ only in how
+// they walk through memory; loss.cuh has the arithmetic, and launch_rules/ chooses among them.
 #include "softmax_cross_entropy/kernel.h"
 
 #include "device/launch.cuh"
 #include "softmax_cross_entropy/columns.cuh"
 #include "softmax_cross_entropy/long_rows.cuh"
+#include "softmax_cross_entropy/pairs.cuh"
 #include "softmax_cross_entropy/short_rows.cuh"
 
 namespace trt_fuse {
@@ -40,7 +41,6 @@ __global__ void add_block_totals(Totals const* blocks, int count, bool mean, flo
 
 template <class Loss>
 void launch_planned(Arguments const& args, CrossEntropyPlan const& plan, cudaStream_t stream) {
-  constexpr int kWidth = kVectorWidth<typename Loss::Logit>;
   switch (plan.walk) {
     case Walk::kLongRows:
       return with_one_of<kRowBatches>(plan.row_batch, [&]<int kBatch>() {
@@ -50,9 +50,12 @@ void launch_planned(Arguments const& args, CrossEntropyPlan const& plan, cudaStr
       });
     case Walk::kShortRows:
       return launch(short_rows<Loss>, plan.shape, stream, args, plan.row_tile);
+    case Walk::kPairs:
+      if constexpr (!Loss::kDense) launch(pairs<Loss>, plan.shape, stream, args);
+      return;
     case Walk::kColumns:
-      return launch(plan.vectorized ? columns<Loss, kWidth> : columns<Loss, 1>, plan.shape, stream,
-                    args, plan.batches_ahead);
+      return launch(plan.vectorized ? columns<Loss, kColumnWidth> : columns<Loss, 1>, plan.shape,
+                    stream, args);
     case Walk::kLabelsOnly:
       if constexpr (!Loss::kDense) launch(labels_only<Loss>, plan.shape, stream, args);
   }

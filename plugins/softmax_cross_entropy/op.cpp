@@ -14,7 +14,7 @@ class SoftmaxCrossEntropy final : public Op {
 
  public:
   char const* name() const override { return "SoftmaxCrossEntropy"; }
-  int kernel_revision() const override { return 1; }
+  int kernel_revision() const override { return 2; }
 
   std::vector<Attribute> attributes() override {
     return {{"axis", &axis_},

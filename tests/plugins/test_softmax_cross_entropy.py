@@ -28,6 +28,7 @@ WALKS = {
     "rows of whole vectors": (70, 64),
     "long rows": (5, 1031),
     "a row over a cluster": (2, 40001),
+    "two classes": (1030, 2),
     "columns": (3, 19, 11),
     "columns in vectors": (2, 19, 65536),
     "few columns of many classes": (2, 1000, 3),
@@ -104,7 +105,7 @@ def test_columns_of_every_width(classes, label_dtype):
 @pytest.mark.parametrize("rows", [65535, 65536, 65537, 2**21 + 1])
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_more_rows_than_a_grid_axis_or_the_workspace_holds(rows, reduction):
-    for shape in [(rows, 8), (rows, 3), (1, 3, rows)]:
+    for shape in [(rows, 8), (rows, 3), (rows, 2), (rows + 1, 2), (1, 3, rows)]:
         assert_agrees(LOSS, {"reduction": reduction}, loss_inputs(shape, FP16))
 
 
@@ -155,7 +156,7 @@ def test_every_label_ignored(reduction, loss):
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_logits_that_are_not_finite_spoil_their_row_unless_it_is_ignored(shape, poison):
     logits, labels = loss_inputs(shape, FP32)
-    logits[:2, 3] = poison
+    logits[:2, 3 % shape[1]] = poison
     labels[0] = 2
     labels[1] = 1
     (loss,) = assert_agrees(LOSS, {**PER_ROW, "ignore_index": 2}, [logits, labels])
