@@ -70,6 +70,18 @@ std::optional<LayerNormPlan> plan_narrow(LayerNorm const& args, Gpu const& gpu) 
   return plan;
 }
 
+// A large block reads longer runs of each channel, which DRAM prefers. But a multiprocessor has
+// room for just one, so they must make a single full wave, or so many that the last doesn't matter.
+LayerNormPlan with_longer_runs(LayerNormPlan const& plan, LayerNorm const& args, Gpu const& gpu) {
+  auto const [lanes, teams, layers] = plan.shape.block;
+  int const more_teams = floor_power_of_two(4 * kSmallBlockThreads / (lanes * layers));
+  auto const large = plan_held(args, gpu, *plan.tile, lanes, std::max(more_teams, teams));
+  if (!large || !fills_gpu(*large, gpu)) return plan;
+  int64_t const waves = ceil_div(large->shape.blocks, gpu.multiprocessors);
+  bool const full_tiles = args.pixels >= 4 * more_teams * plan.tile->pixels;
+  return full_tiles && (waves == 1 || waves >= 6) ? *large : plan;
+}
+
 std::optional<LayerNormPlan> plan_whole_vectors(LayerNorm const& args, Gpu const& gpu) {
   if (args.channels_last) {
     if (!vector_aligned(args.x)) return std::nullopt;
@@ -78,8 +90,9 @@ std::optional<LayerNormPlan> plan_whole_vectors(LayerNorm const& args, Gpu const
   if (!loads_runs(args, kWideTile)) {
     return plan_held(args, gpu, kOddTile, kOddTile.lanes, kWarpSize / kOddTile.lanes);
   }
-  auto const wide = plan_held(args, gpu, kWideTile, kWideTile.lanes, kWarpSize / kWideTile.lanes);
+  auto wide = plan_held(args, gpu, kWideTile, kWideTile.lanes, kWarpSize / kWideTile.lanes);
   if (!wide || !fills_gpu(*wide, gpu)) return plan_narrow(args, gpu);
+  wide = with_longer_runs(*wide, args, gpu);
   // With no later blocks to overlap with, latency is what counts.
   bool const one_wave =
       wide->shape.blocks * wide->shape.block.threads() <= gpu.resident_threads() / 4;

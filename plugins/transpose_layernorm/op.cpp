@@ -16,7 +16,7 @@ class TransposeLayerNorm final : public Op {
 
  public:
   char const* name() const override { return "TransposeLayerNorm"; }
-  int kernel_revision() const override { return 1; }
+  int kernel_revision() const override { return 2; }
 
   std::vector<Attribute> attributes() override {
     return {{"epsilon", &epsilon_}, {"output_transposed", &output_transposed_}};

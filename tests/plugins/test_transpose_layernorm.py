@@ -64,6 +64,9 @@ def test_channels_that_outgrow_a_block_and_then_a_cluster(dtype, input_format, c
         (1, 2312, 40, 40),
         (98, 512, 4, 4),
         (99, 512, 4, 4),
+        # Large blocks, for one full wave and from six waves, on 132 multiprocessors.
+        *((1, 96, tiles, 256) for tiles in (98, 99, 132, 133, 660)),
+        (1, 96, 661, 258),
     ],
 )
 def test_enough_pixels_to_fill_the_gpu(dtype, input_format, shape):
