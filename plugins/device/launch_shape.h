@@ -10,6 +10,8 @@ constexpr int kMaxBlockThreads = 1024;
 constexpr int kMaxTeamLayers = 256;
 // Where a cluster has several blocks, the most that teams * blocks may be.
 constexpr int kMaxClusterTeams = 64;
+// And where its layers post their values directly, the most that teams * layers * blocks may be.
+constexpr int kMaxClusterLayers = 128;
 
 // The threads of a block, as team.cuh lays them out.
 struct BlockShape {

@@ -57,6 +57,15 @@ struct WeightedMoments : Moments {
   }
 };
 
+// No lane may have a larger share than the first. Its mean is then a good centre for them all, and
+// about one centre moments simply add up.
+__device__ inline WeightedMoments reduce_lanes(WeightedMoments const& share, int lanes) {
+  Moments const moved = share.about(__shfl_sync(~0u, share.centre, 0, lanes));
+  Floats<3> const total =
+      reduce_lanes(Sums<3>{{moved.count, moved.distances, moved.squares}}, lanes).terms;
+  return Moments{total[0], moved.centre, total[1], total[2]};
+}
+
 // Of a row that the team reads twice. for_each(visit) calls visit(index, value) on a thread's
 // share.
 template <class ForEach>

@@ -74,40 +74,71 @@ __device__ Value reduce_team(Value value) {
   return value;
 }
 
-// Merges each team's value with those of the same team in the cluster's other blocks. Every thread
-// must make one, at the start of the kernel. With more than one block, it can be called only once.
-template <class Value, bool kMayBeClustered = true>
-class ClusterReduction {
- public:
-  __device__ ClusterReduction() {
-    if (!kMayBeClustered || Cluster::size() == 1) return;
-    Cluster::open_mailbox(&shared().mailbox, Cluster::size() * blockDim.y * sizeof(Value));
+// Each team of each block posts `count` values, and every block's copy of that team gets their
+// total. Every thread must make one at the start of the kernel, and it serves only once.
+template <class Value, int kCapacity>
+struct ClusterMailbox {
+  __device__ static void open(int count) {
+    Cluster::open_mailbox(&shared().mailbox, Cluster::size() * blockDim.y * count * sizeof(Value));
   }
 
-  __device__ Value operator()(Value const& value) const {
-    if (!kMayBeClustered || Cluster::size() == 1) return value;
-    WordsOf<Value>* const ours = shared().partials + threadIdx.y * Cluster::size();
+  // The `senders` threads that hold value number `index` share out its deliveries.
+  __device__ static Value reduce(Value const& value, int index, int count, int sender,
+                                 int senders) {
+    WordsOf<Value>* const ours = shared().partials + threadIdx.y * Cluster::size() * count;
+    uint32_t* const slot = ours[Cluster::rank() * count + index].items;
     auto const words = bit_cast<WordsOf<Value>>(value);
 #pragma unroll 1
-    for (int block = team_rank(); block < Cluster::size(); block += team_size()) {
+    for (int block = sender; block < Cluster::size(); block += senders) {
 #pragma unroll
       for (int i = 0; i < sizeof(Value) / sizeof(uint32_t); ++i) {
-        Cluster::deliver(block, &shared().mailbox, &ours[Cluster::rank()].items[i], words.items[i]);
+        Cluster::deliver(block, &shared().mailbox, slot + i, words.items[i]);
       }
     }
     Cluster::await_deliveries(&shared().mailbox);
-    return reduce_partials<Value>(ours, Cluster::size());
+    return reduce_partials<Value>(ours, Cluster::size() * count);
   }
 
  private:
   struct Shared {
-    WordsOf<Value> partials[kMaxClusterTeams];
+    WordsOf<Value> partials[kCapacity];
     uint64_t mailbox;
   };
 
   __device__ static Shared& shared() {
     __shared__ Shared storage;
     return storage;
+  }
+};
+
+// Merges each team's result with those of the same team in the cluster's other blocks.
+template <class Value, bool kMayBeClustered = true>
+struct ClusterReduction {
+  using Mailbox = ClusterMailbox<Value, kMaxClusterTeams>;
+
+  __device__ ClusterReduction() {
+    if (kMayBeClustered && Cluster::size() > 1) Mailbox::open(1);
+  }
+
+  __device__ Value operator()(Value const& value) const {
+    if (!kMayBeClustered || Cluster::size() == 1) return value;
+    return Mailbox::reduce(value, 0, 1, team_rank(), team_size());
+  }
+};
+
+// The same from each thread's own value. Layers post theirs directly, which saves a round.
+template <class Value>
+struct LayeredClusterReduction {
+  using Mailbox = ClusterMailbox<Value, kMaxClusterLayers>;
+
+  __device__ LayeredClusterReduction() {
+    if (Cluster::size() > 1) Mailbox::open(blockDim.z);
+  }
+
+  __device__ Value operator()(Value const& value) const {
+    if (Cluster::size() == 1) return reduce_team(value);
+    return Mailbox::reduce(reduce_lanes(value, blockDim.x), threadIdx.z, blockDim.z, threadIdx.x,
+                           blockDim.x);
   }
 };
 

@@ -5,10 +5,27 @@
 
 namespace trt_fuse {
 
-template <class T, class Parameter, int kWidth>
-__global__ void __launch_bounds__(kGroupNormThreads, 2)
+// Held as loaded: converting them would stall the thread before its other loads are on their way.
+template <class T, class Parameter>
+struct ChannelInputs {
+  Parameter gamma, beta;
+  T addend;
+
+  ChannelInputs() = default;
+
+  __device__ ChannelInputs(GroupNormArguments const& args, int image, int channel)
+      : gamma(static_cast<Parameter const*>(args.gamma)[channel]),
+        beta(static_cast<Parameter const*>(args.beta)[channel]),
+        addend(0) {
+    if (!args.addend) return;
+    addend = static_cast<T const*>(args.addend)[int64_t{image} * args.addend_stride + channel];
+  }
+};
+
+template <class T, class Parameter, int kWidth, int kBatch>
+__global__ void __launch_bounds__(kGroupNormThreads, kGroupNormBlocksPerMultiprocessor)
     channels_first(GroupNormArguments const args, SlabLayout const layout, Phase const phase) {
-  constexpr int kBatch = kChannelsFirstBatch;
+  __builtin_assume(blockDim.x == kWarpSize && blockDim.y == 1);
   SlabPart const place(args, layout, phase);
   int const first_channel = place.slab * layout.channels_per_group.divisor;
   int64_t const start = (int64_t{place.image} * args.channels + first_channel) * args.pixels;
@@ -58,7 +75,8 @@ __global__ void __launch_bounds__(kGroupNormThreads, 2)
 #pragma unroll 1
   for (;; load_batch()) {
     for_batch([&](int slot, int vector) {
-      Affine const affine = channels[slot].affine(group, standardize);
+      auto const [gamma, beta, addend] = channels[slot];
+      Affine const affine(group, standardize, gamma, beta, addend);
       Floats<kWidth> values = batch[slot].floats();
 #pragma unroll
       for (float& value : values.items) value = affine(value);

@@ -1,183 +1,182 @@
-// A thread keeps to one vector of channels, its column, and walks down the pixels. Groups needn't
-// line up with vectors, so each thread leaves a share in shared memory for every group that it
-// touches. Each team then pools one group's shares.
+// A thread keeps to one column, kWidth channels of one group, and walks down the pixels. Threads
+// lie as memory does, so a warp spans several groups; shared memory takes each thread's share of
+// the moments to the team that pools that group's.
 #pragma once
 
-#include "device/block_copy.cuh"
 #include "groupnorm/slab.cuh"
 
 namespace trt_fuse {
 
-// One thread's column of one part of a slab.
+// One thread's pixels of one column.
+template <class Parameter, int kWidth, int kBatch>
 class Column {
   using T = __half;
-  static constexpr int kWidth = kVectorWidth<T>;
-  static constexpr int kBatch = kChannelsLastBatch;
 
  public:
-  __device__ Column(GroupNormArguments const& args, SlabLayout const& layout, SlabPart const& place)
-      : args_(args), layout_(layout), image_(place.image), pitch_(round_up(args.channels, kWidth)) {
-    auto const [row, column] = layout.vectors_per_row.divide(block_rank());
-    row_ = row;
-    column_ = column;
-    channel_ = place.slab * blockDim.y * layout.channels_per_group.divisor + column * kWidth;
-    reads_ = row < layout.rows_per_pass && channel_ < args.channels;
-    begin_ = place.part * layout.part_length;
-    end_ = reads_ ? min(int64_t{begin_} + layout.part_length, args.pixels) : 0;
-    batch_start_ = begin_ + row;
-    if (!place.measures()) batch_start_ += max(end_ - 1 - batch_start_, 0) / stride() * stride();
-    start_ = image_ * args.pixels * pitch_ + channel_;
+  __device__ Column(GroupNormArguments const& args, SlabLayout const& layout, SlabPart const& place,
+                    int row, int column)
+      : args_(args),
+        image_(place.image),
+        channel_(place.slab * blockDim.y * layout.channels_per_group.divisor + column * kWidth) {
+    int const pitch = round_up(args.channels, kVectorWidth<T>);
+    int const first = place.part * layout.rows_per_pass + row;
+    bool const reads =
+        row < layout.rows_per_pass && channel_ < args.channels && first < args.pixels;
+    pixels_ = reads ? layout.pixel_step.divide(args.pixels - 1 - first).quotient + 1 : 0;
+    start_ = (image_ * args.pixels + first) * pitch + channel_;
+    step_ = layout.pixel_step.divisor * pitch;
   }
 
   __device__ T const* x() const { return static_cast<T const*>(args_.x) + start_; }
 
-  __device__ void load_batch() {
-    for_batch(
-        [&](int slot, int64_t at) { batch_[slot] = Packed<T>::load(x() + at, layout_.aligned); });
+  // measure() starts with the first batch, and normalize() with the last.
+  __device__ void start_loads(bool to_measure) {
+    batch_start_ = to_measure ? 0 : max(pixels_ - 1, 0) / kBatch * kBatch;
+    load_batch();
+    if (pixels_ == 0) return;
+    gamma_ = gamma_.load(static_cast<Parameter const*>(args_.gamma) + channel_);
+    beta_ = beta_.load(static_cast<Parameter const*>(args_.beta) + channel_);
+    if (!args_.addend) return;
+    addend_ = addend_.load(static_cast<T const*>(args_.addend) +
+                           int64_t{image_} * args_.addend_stride + channel_);
   }
 
-  // `shares` has shares_per_group places for each group, filled column by column.
-  __device__ void measure(WordsOf<Moments>* shares) {
-    if (!reads_) return;
-    Array<T, kWidth> addends;
+  __device__ Moments measure() {
+    if (pixels_ == 0) return {};
+    Floats<kWidth> offsets = addend_.floats();
+    Moments share{.centre = mean_of_first_pixels() + sum_of(offsets) / kWidth};
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      addends[i] = load_addend<T>(args_, image_, min(channel_ + i, args_.channels - 1));
+    for (float& offset : offsets.items) offset -= share.centre;
+#pragma unroll 1
+    for (;; batch_start_ += kBatch, load_batch()) {
+      for_batch([&](int slot) { share.add(batch_[slot].floats() + offsets, 0); });
+      if (batch_start_ + kBatch >= pixels_) break;
     }
-    Array<Moments, kWidth> const channels = measure_channels();
-
-    int const group_size = layout_.channels_per_group.divisor;
-    auto [group, in_group] = layout_.channels_per_group.divide(column_ * kWidth);
-    Moments share;
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      if (channel_ + i >= args_.channels) break;
-      Moments channel = channels[i];
-      channel.centre += float(addends[i]);
-      if (i == 0 || in_group == 0) share = {.centre = channel.centre};
-      share.merge(channel);
-      if (++in_group == group_size || i == kWidth - 1) {
-        int const place = (column_ - group * group_size / kWidth) * layout_.rows_per_pass + row_;
-        shares[group++ * layout_.shares_per_group + place] = bit_cast<WordsOf<Moments>>(share);
-        in_group = 0;
-      }
-    }
+    share.count = float(pixels_) * kWidth;
+    return share;
   }
 
   // Backwards: the last batch is still in registers, and those just before it in the cache.
-  __device__ void normalize(Affine const* slab_affines) {
-    if (!reads_) return;
-    struct alignas(kVectorBytes) Affines : Array<Affine, kWidth> {};
-    Affines const affines = reinterpret_cast<Affines const*>(slab_affines)[column_];
+  __device__ void normalize(Moments const& group, float inverse_group_size) {
+    Standardizer const standardize(group, inverse_group_size, args_.epsilon);
+    Affine affines[kWidth];
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      affines[i] = {group, standardize, gamma_.floats()[i], beta_.floats()[i], addend_.floats()[i]};
+    }
+    T* const y = static_cast<T*>(args_.y) + start_;
 #pragma unroll 1
     for (;; load_batch()) {
-      for_batch([&](int slot, int64_t at) {
+      T* const batch_y = y + int64_t{batch_start_} * step_;
+      for_batch([&](int slot) {
         Floats<kWidth> values = batch_[slot].floats();
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) {
-          values[i] = channel_ + i < args_.channels ? affines[i](values[i]) : 0;  // padding is 0
-        }
-        Packed<T>::rounded(activated(values, args_.activation))
-            .store(static_cast<T*>(args_.y) + start_ + at, layout_.aligned);
+        for (int i = 0; i < kWidth; ++i) values[i] = affines[i](values[i]);
+        Packed<T, kWidth>::rounded(activated(values, args_.activation))
+            .store(batch_y + int64_t{slot} * step_);
       });
-      if ((batch_start_ -= stride()) < begin_) break;
+      if ((batch_start_ -= kBatch) < 0) break;
     }
+    if (channel_ + kWidth == args_.channels) clear_padding(y + kWidth);
   }
 
  private:
-  __device__ int stride() const { return kBatch * layout_.rows_per_pass; }
-
   template <class Visitor>
   __device__ void for_batch(Visitor visit) const {
+    int const count = pixels_ - batch_start_;
 #pragma unroll
     for (int slot = 0; slot < kBatch; ++slot) {
-      int const pixel = batch_start_ + slot * layout_.rows_per_pass;
-      if (pixel < end_) visit(slot, int64_t{pixel} * pitch_);
+      if (slot < count) visit(slot);
     }
   }
 
-  // The median of three: an outlier would make a poor centre.
-  __device__ Floats<kWidth> typical_values() const {
-    if (batch_start_ + 2 * layout_.rows_per_pass >= end_) return batch_[0].floats();
-    using Pairs = Array<__half2, kWidth / 2>;
-    Pairs a = bit_cast<Pairs>(batch_[0]);
-    Pairs const b = bit_cast<Pairs>(batch_[1]), c = bit_cast<Pairs>(batch_[2]);
-#pragma unroll
-    for (int i = 0; i < kWidth / 2; ++i) {
-      a[i] = __hmax2(__hmin2(a[i], b[i]), __hmin2(__hmax2(a[i], b[i]), c[i]));
-    }
-    return bit_cast<Packed<T>>(a).floats();
+  __device__ void load_batch() {
+    T const* const batch_x = x() + int64_t{batch_start_} * step_;
+    for_batch([&](int slot) { batch_[slot] = batch_[slot].load(batch_x + int64_t{slot} * step_); });
   }
 
-  __device__ Array<Moments, kWidth> measure_channels() {
-    Array<Moments, kWidth> channels{};
-    if (batch_start_ >= end_) return channels;
-    Floats<kWidth> const centres = typical_values();
+  // Enough of them that an outlier doesn't make a poor centre.
+  __device__ float mean_of_first_pixels() const {
+    constexpr int kPixels = kBatch < 16 / kWidth ? kBatch : 16 / kWidth;
+    float sum = 0;
+    for_batch([&](int slot) {
+      if (slot < kPixels) sum += sum_of(batch_[slot].floats());
+    });
+    return sum * fast_reciprocal(min(pixels_, kPixels) * kWidth);
+  }
+
+  __device__ void clear_padding(T* padding) const {
+    int const count = -args_.channels & (kVectorWidth<T> - 1);
 #pragma unroll 1
-    for (;; batch_start_ += stride(), load_batch()) {
-      for_batch([&](int slot, int64_t) {
-        Floats<kWidth> const values = batch_[slot].floats();
-#pragma unroll
-        for (int i = 0; i < kWidth; ++i) channels[i].add(Floats<1>{values[i]}, centres[i]);
-      });
-      if (batch_start_ + stride() >= end_) break;
+    for (int i = 0; i < count; ++i) {
+#pragma unroll 1
+      for (int pixel = 0; pixel < pixels_; ++pixel) padding[int64_t{pixel} * step_ + i] = T(0);
     }
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i)
-      channels[i] = {channels[0].count, centres[i], channels[i].distances, channels[i].squares};
-    return channels;
   }
 
   GroupNormArguments const& args_;
-  SlabLayout const& layout_;
-  int image_, pitch_, row_, column_, channel_;
-  int begin_, end_, batch_start_;  // in pixels
-  bool reads_;
+  int image_, channel_;
+  int pixels_, batch_start_;  // counting this thread's only
   int64_t start_;
-  Packed<T> batch_[kBatch];
+  int step_;
+  Packed<T, kWidth> batch_[kBatch];
+  Packed<Parameter, kWidth> gamma_{}, beta_{};
+  Packed<T, kWidth> addend_{};
 };
 
-template <class Parameter>
-__global__ void __launch_bounds__(kGroupNormThreads)
+template <class Parameter, int kWidth, int kBatch>
+__global__ void __launch_bounds__(kGroupNormThreads, kGroupNormBlocksPerMultiprocessor)
     channels_last(__grid_constant__ GroupNormArguments const args,
                   __grid_constant__ SlabLayout const layout, Phase const phase) {
-  using Inputs = ChannelInputs<__half, Parameter>;
-  constexpr int kWidth = kVectorWidth<__half>;
+  using Column = Column<Parameter, kWidth, kBatch>;
+  __builtin_assume(blockDim.x == kWarpSize);
+  __shared__ WordsOf<Moments> shares[kGroupNormThreads], groups[kGroupNormThreads / kWarpSize];
   SlabPart const place(args, layout, phase);
-  Column column(args, layout, place);
-  int const group = place.slab * blockDim.y + threadIdx.y;
-  int const channels = group < args.groups ? layout.channels_per_group.divisor : 0;
-  int const first_in_slab = threadIdx.y * channels;
+  auto const in_slab = layout.vectors_per_row.divide(block_rank());
+  auto const [group, in_group] = layout.vectors_per_group.divide(in_slab.remainder);
+  int const row = in_slab.quotient, columns = layout.vectors_per_group.divisor;
+  Column column(args, layout, place, row, in_slab.remainder);
+
+  // A group with more channels than the block has threads is a slab to itself.
+  auto const for_further_columns = [&](bool to_measure, auto visit) {
+    if constexpr (kWidth == 1) {
+#pragma unroll 1
+      for (int i = block_rank() + block_size(); i < columns; i += block_size()) {
+        Column further(args, layout, place, 0, i);
+        further.start_loads(to_measure);
+        visit(further);
+      }
+    }
+  };
 
   await_previous_kernel(column.x());
-  column.load_batch();
-  Inputs inputs;
-  if (team_rank() < channels) inputs = {args, place.image, group * channels + team_rank()};
-
+  column.start_loads(place.measures());
   WeightedMoments share;
   if (place.measures()) {
-    auto* const shares = dynamic_shared<WordsOf<Moments>>(0);
-    column.measure(shares);
-    __syncthreads();
-    int const columns = ceil_div(first_in_slab + channels, kWidth) - first_in_slab / kWidth;
-#pragma unroll 1
-    for (int i = team_rank(); i < columns * layout.rows_per_pass; i += team_size()) {
-      share.merge(bit_cast<Moments>(shares[threadIdx.y * layout.shares_per_group + i]));
+    share = column.measure();
+    for_further_columns(true, [&](Column& further) { share.merge(further.measure()); });
+    if (blockDim.y > 1) {
+      int const rows = layout.rows_per_pass;
+      if (row < rows) {
+        shares[group * team_size() + row * columns + in_group] = bit_cast<WordsOf<Moments>>(share);
+      }
+      __syncthreads();
+      share = team_rank() < rows * columns
+                  ? bit_cast<WeightedMoments>(shares[threadIdx.y * team_size() + team_rank()])
+                  : WeightedMoments{};
     }
-    __syncthreads();  // the affines overwrite the shares
   }
-  Moments const moments = place.pool(share);
+  Moments moments = place.pool(share);
   if (!place.normalizes()) return;
 
-  Standardizer const standardize(moments, layout.inverse_group_size, args.epsilon);
-  auto* const affines = dynamic_shared<Affine>(0);
-#pragma unroll 1
-  for (int i = team_rank(); i < channels; i += team_size()) {
-    if (i != team_rank()) inputs = {args, place.image, group * channels + i};
-    affines[first_in_slab + i] = inputs.affine(moments, standardize);
+  if (blockDim.y > 1) {
+    if (team_rank() == 0) groups[threadIdx.y] = bit_cast<WordsOf<Moments>>(moments);
+    __syncthreads();
+    moments = bit_cast<Moments>(groups[group]);
   }
-  __syncthreads();
-  column.normalize(affines);
+  column.normalize(moments, layout.inverse_group_size);
+  for_further_columns(
+      false, [&](Column& further) { further.normalize(moments, layout.inverse_group_size); });
 }
 
 }  // namespace trt_fuse

@@ -11,12 +11,20 @@ namespace trt_fuse {
 namespace {
 
 template <class T, class Parameter>
-auto kernel_for(GroupNormArguments const& args, SlabLayout const& layout) {
-  if constexpr (std::is_same_v<T, __half>) {
-    if (args.channels_last) return channels_last<Parameter>;
+auto kernel_for(GroupNormArguments const& args, Batch batch) {
+  auto kernel = channels_first<T, Parameter, 1, kChannelsFirstSizes.back()>;
+  if (args.channels_last) {
+    if constexpr (std::is_same_v<T, __half>) {
+      with_one_of<kChannelsLastBatches>(batch, [&]<Batch kBatch>() {
+        kernel = channels_last<Parameter, kBatch.width, kBatch.size>;
+      });
+    }
+  } else if (batch.width > 1) {
+    with_one_of<kChannelsFirstSizes>(batch.size, [&]<int kSize>() {
+      kernel = channels_first<T, Parameter, kVectorWidth<T>, kSize>;
+    });
   }
-  return layout.aligned ? channels_first<T, Parameter, kVectorWidth<T>>
-                        : channels_first<T, Parameter, 1>;
+  return kernel;
 }
 
 }  // namespace
@@ -27,7 +35,7 @@ void groupnorm(GroupNormArguments args, cudaStream_t stream) {
   GroupNormPlan const plan = plan_launch(args, current_gpu());
   with_float_type(args.type, [&]<class T>(T) {
     with_float_or<T>(args.parameter_type, [&]<class Parameter>(Parameter) {
-      auto const kernel = kernel_for<T, Parameter>(args, plan.layout);
+      auto const kernel = kernel_for<T, Parameter>(args, plan.batch);
       if (plan.one_launch)
         return launch(kernel, plan.shape, stream, args, plan.layout, Phase::kBoth);
       launch(kernel, plan.shape, stream, args, plan.layout, Phase::kMeasure);

@@ -13,7 +13,7 @@ enum class Activation { kNone, kSilu };
 constexpr int kMaxPartialMoments = 16384;
 constexpr size_t kGroupNormWorkspaceBytes = kMaxPartialMoments * 4 * sizeof(float) + kVectorBytes;
 
-// A block of the channels-last kernel needs a thread for each vector of a pixel's channels.
+// The most channels for which kHWC8 is offered.
 constexpr int kMaxChannelsLastGroupNorm = 4096;
 
 struct GroupNormArguments {

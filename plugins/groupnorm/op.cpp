@@ -16,7 +16,7 @@ class GroupNorm final : public Op {
 
  public:
   char const* name() const override { return "GroupNorm"; }
-  int kernel_revision() const override { return 1; }
+  int kernel_revision() const override { return 2; }
 
   std::vector<Attribute> attributes() override {
     return {{"groups", &groups_},

@@ -38,23 +38,36 @@ class SlabPart {
 
   // From this thread's share to its group's moments, if the block normalizes.
   __device__ Moments pool(WeightedMoments share) const {
-    if (!measures()) {
-#pragma unroll 1
-      for (int i = team_rank(); i < parts_; i += team_size()) {
-        share.merge(bit_cast<WeightedMoments>(partials_[i]));
-      }
-    }
-    share = reduce_cluster_(reduce_team(share));
+    if (!measures()) share = stored_share();
+    share = reduce_cluster_(share);
     if (!normalizes() && team_rank() == 0)
       partials_[part] = bit_cast<WordsOf<WeightedMoments>>(share);
     return share;
   }
 
  private:
+  // Of the partial moments that the first launch left. Several loads are in flight at once.
+  __device__ WeightedMoments stored_share() const {
+    constexpr int kLoads = 3;
+    WeightedMoments share;
+#pragma unroll 1
+    for (int first = team_rank(); first < parts_; first += kLoads * team_size()) {
+      WordsOf<WeightedMoments> loaded[kLoads];
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i)
+        loaded[i] = partials_[min(first + i * team_size(), parts_ - 1)];
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        if (first + i * team_size() < parts_) share.merge(bit_cast<WeightedMoments>(loaded[i]));
+      }
+    }
+    return share;
+  }
+
   Phase phase_;
   int parts_;
   WordsOf<WeightedMoments>* partials_;
-  ClusterReduction<WeightedMoments> reduce_cluster_;
+  LayeredClusterReduction<WeightedMoments> reduce_cluster_;
 };
 
 // y = (x - centre) * scale + shift
@@ -63,32 +76,15 @@ struct Affine {
   float scale;
   float shift;
 
+  Affine() = default;
+
+  __device__ Affine(Moments const& group, Standardizer const& standardize, float gamma, float beta,
+                    float addend)
+      : centre(group.centre - addend),
+        scale(standardize.scale * gamma),
+        shift(fmaf(standardize.shift, gamma, beta)) {}
+
   __device__ float operator()(float x) const { return fmaf(x - centre, scale, shift); }
-};
-
-template <class T>
-__device__ T load_addend(GroupNormArguments const& args, int image, int channel) {
-  if (!args.addend) return T(0);
-  return static_cast<T const*>(args.addend)[int64_t{image} * args.addend_stride + channel];
-}
-
-// Held as loaded: converting them would stall the thread before its other loads are on their way.
-template <class T, class Parameter>
-struct ChannelInputs {
-  Parameter gamma, beta;
-  T addend;
-
-  ChannelInputs() = default;
-
-  __device__ ChannelInputs(GroupNormArguments const& args, int image, int channel)
-      : gamma(static_cast<Parameter const*>(args.gamma)[channel]),
-        beta(static_cast<Parameter const*>(args.beta)[channel]),
-        addend(load_addend<T>(args, image, channel)) {}
-
-  __device__ Affine affine(Moments const& group, Standardizer const& standardize) const {
-    return {group.centre - float(addend), standardize.scale * float(gamma),
-            fmaf(standardize.shift, float(gamma), float(beta))};
-  }
 };
 
 template <int N>

@@ -131,19 +131,28 @@ void check_group_norm(Gpu const& gpu, ElementType type) {
   };
   context = "at " + std::to_string(groups) + " groups of " + std::to_string(per_group) + "x" +
             std::to_string(args.pixels);
-  auto const [shape, layout, one_launch] = plan_launch(args, gpu);
+  auto const [shape, layout, batch, one_launch] = plan_launch(args, gpu);
   check_shape(shape, gpu, kGroupNormThreads);
   int const parts = layout.parts.divisor, columns = layout.vectors_per_row.divisor;
   EXPECT(int(layout.slabs_per_image.divisor) == ceil_div(groups, shape.block.teams));
   EXPECT(one_launch ? parts == shape.cluster_blocks
                     : shape.blocks * shape.block.teams <= kMaxPartialMoments);
-  EXPECT(parts * layout.part_length >= (args.channels_last ? args.pixels : per_group * columns));
-  if (!args.channels_last) return;
-  EXPECT(layout.rows_per_pass >= 1 && layout.rows_per_pass * columns <= shape.block.threads());
-  for (int group = 0; group < std::min(groups, shape.block.teams); ++group) {
-    int const touched = ceil_div((group + 1) * per_group, 8) - group * per_group / 8;
-    EXPECT(touched * layout.rows_per_pass <= layout.shares_per_group);
+  EXPECT(shape.block.lanes == kWarpSize);
+  EXPECT(shape.block.teams * shape.block.layers * shape.cluster_blocks <= kMaxClusterLayers);
+  if (!args.channels_last) {
+    EXPECT(int64_t{parts} * layout.part_length >= per_group * columns);
+    EXPECT(shape.block.teams == 1 && columns * batch.width == args.pixels);
+    EXPECT(batch.width > 1 || batch.size == kChannelsFirstSizes.back());
+    return;
   }
+  EXPECT(std::ranges::count(kChannelsLastBatches, batch) == 1);
+  EXPECT(columns * batch.width == shape.block.teams * per_group && per_group % batch.width == 0);
+  EXPECT(int(layout.pixel_step.divisor) == parts * layout.rows_per_pass);
+  EXPECT(layout.pixel_step.divisor * int64_t{round_up(args.channels, 8)} <= INT32_MAX);
+  // Only the kernel for single elements takes more columns than it has threads.
+  bool const loops = batch.width == 1 && shape.block.teams == 1 && layout.rows_per_pass == 1;
+  EXPECT(layout.rows_per_pass >= 1);
+  EXPECT(loops || layout.rows_per_pass * columns <= shape.block.threads());
 }
 
 void check_divisor() {

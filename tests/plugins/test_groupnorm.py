@@ -68,6 +68,11 @@ def test_groups_that_do_not_line_up_with_vectors(dtype, input_format, per_group)
         ((1, 4096, 3, 3), 1),
         ((1, 4095, 3, 3), 7),
         ((1, 4096, 3, 3), 4096),
+        ((1, 4095, 40, 40), 1),
+        ((1, 2056, 9, 9), 1),
+        ((2, 960, 48, 48), 32),
+        ((1, 84, 130, 130), 21),
+        *(((images, 32, 72, 72), 2) for images in (132, 133)),
         ((65537, 8, 1, 1), 1),
         *(((1, 8, 1, 2**power + odd), 1) for power in range(7, 18) for odd in (0, 8)),
     ],
@@ -84,9 +89,11 @@ def test_any_rank(shape):
 @layouts
 def test_each_tensor_may_be_misaligned(dtype, input_format):
     inputs = layer_norm_inputs((2, 20, 4, 8), dtype)
-    for offsets in np.eye(4, dtype=int).tolist():
-        outputs = run_misaligned(GROUP_NORM, {"groups": 2}, inputs, offsets, input_format)
-        assert_outputs(outputs, GROUP_NORM, {"groups": 2}, inputs)
+    inputs.append(normal((2, 20), dtype))
+    attributes = {"groups": 2, "with_addend": 1}
+    for offsets in np.eye(5, dtype=int).tolist():
+        outputs = run_misaligned(GROUP_NORM, attributes, inputs, offsets, input_format)
+        assert_outputs(outputs, GROUP_NORM, attributes, inputs)
 
 
 @layouts
