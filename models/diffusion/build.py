@@ -17,7 +17,7 @@ from trt_fuse.builder.profile import Profile
 from trt_fuse.builder.record import record_path
 from trt_fuse.builder.selection.search import DEFAULT_BUILDS
 from trt_fuse.builder.signature import model_inputs
-from trt_fuse.builder.triton import TritonModel, recorded_config
+from trt_fuse.builder.triton import NOT_FOR_RTX, TritonModel, recorded_config
 from trt_fuse.builder.triton_config import refuse_scalars
 from trt_fuse.errors import InputError, TrtFuseError
 from trt_fuse.files import staged_files
@@ -57,8 +57,9 @@ def build_pipeline(
     `pipeline` is a folder of diffusers weights or of ONNX models, or a name on the hub. A range is
     a size or (min, opt, max). Options that `build` has too mean the same.
     """
+    chosen = select_backend(backend)
     options: dict[str, Any] = {
-        "backend": select_backend(backend).name,
+        "backend": chosen.name,
         "fusions": fusions if isinstance(fusions, str) else list(fusions),
         "max_builds": max_builds,
         "precision": precision,
@@ -98,6 +99,8 @@ def build_pipeline(
                 built = _build_part(model, part, source, sizes, scratch, settings)
             if served:
                 fill_triton[part](built.engine, recorded_config(part, built.engine))
+            if served and not chosen.loads_in_triton:
+                built = dataclasses.replace(built, warnings=(*built.warnings, NOT_FOR_RTX))
             built.engine.replace(plan)
             record_path(built.engine).replace(record)
             results[part] = dataclasses.replace(built, engine=engines[part])

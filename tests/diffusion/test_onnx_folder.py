@@ -88,6 +88,14 @@ def test_the_command_builds_every_part_for_the_ranges(folder, tmp_path, monkeypa
 
 
 @pytest.mark.rtx
+def test_a_caller_is_warned_that_triton_refuses_rtx_plans(folder, tmp_path):
+    results = trt_fuse.build_pipeline(
+        folder, tmp_path / "out", triton_repo=tmp_path / "served", backend="rtx", check=False
+    )
+    assert "Triton can't load" in results["unet"].warnings[-1]
+
+
+@pytest.mark.rtx
 def test_a_later_parts_failure_keeps_the_old_engines(folder, tmp_path):
     write(folder, {"unet/model.onnx": unet(op="NoSuchOp")})
     write(tmp_path / "out", {"text_encoder.engine": "old", "pipeline.json": "old"})

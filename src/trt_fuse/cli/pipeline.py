@@ -67,12 +67,9 @@ def pipeline(
         print()
     print(f"To use them: trt_fuse.use_engines(pipeline, {str(output)!r})")
     if triton_repo is not None:
-        from trt_fuse.builder.backends import BACKENDS
-        from trt_fuse.builder.triton import NOT_FOR_RTX, serve_command
+        from trt_fuse.builder.triton import serve_command
 
         print(f"To serve them: {serve_command(triton_repo)}")
-        if not BACKENDS[results["unet"].backend].loads_in_triton:
-            summary.show_warnings([NOT_FOR_RTX])
 
 
 @contextmanager
