@@ -6,16 +6,18 @@ ignores Ctrl-C for minutes. A child process settles all three.
 
 import contextlib
 import os
+import pickle
+import queue
 import re
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from trt_fuse.errors import TrtFuseError
 
@@ -28,6 +30,7 @@ Progress = Callable[[str, float | None], None]
 NO_DRIVER_NOISE = "cudaError 35"
 
 _LOG_LINES = 5
+_SERVE = f"import sys, {__name__} as child; child.serve(int(sys.argv[1]))"
 
 
 def no_progress(phase: str, fraction: float | None) -> None:
@@ -47,32 +50,81 @@ class HeadedProgress:
 
 def run_in_child(job: Callable[[Progress], T], progress: Progress = no_progress) -> T:
     """Returns `job`'s result or raises its error. Both, and the job, must be picklable."""
-    ours, theirs = Pipe()
-    with ours, tempfile.TemporaryFile() as log:
-        with theirs:
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", __name__, str(theirs.fileno())],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                process_group=0,  # Ctrl-C reaches only the parent, which then ends the child
-            )
+    with contextlib.closing(Child()) as child:
+        child.start(job)
+        while isinstance(news := child.receive(), Phase):
+            progress(*news)
+    if isinstance(news, TrtFuseError):
+        raise news
+    result: T = news.value
+    return result
+
+
+class Phase(NamedTuple):
+    name: str
+    fraction: float | None
+
+
+class Returned(NamedTuple):
+    value: Any
+
+
+class Child:
+    """A process that runs jobs, one after another."""
+
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        with contextlib.ExitStack() as opened:
+            ours, theirs = Pipe()
+            self._connection = opened.enter_context(ours)
+            with theirs:
+                self._log = opened.enter_context(tempfile.TemporaryFile("a+b", buffering=0))
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-u", "-c", _SERVE, str(theirs.fileno())],
+                    env={
+                        **os.environ,
+                        "PYTHONPATH": os.pathsep.join(sys.path),
+                        **(environment or {}),
+                    },
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    stdout=self._log,
+                    stderr=self._log,
+                    process_group=0,  # Ctrl-C reaches only the parent, which then ends the child
+                )
+            self._opened = opened.pop_all()
+
+    def fileno(self) -> int:
+        """Readable when `receive` won't wait."""
+        return self._connection.fileno()
+
+    def start(self, job: Callable[[Progress], object]) -> None:
+        self._log.truncate(0)
+        with contextlib.suppress(ConnectionError):  # the next read finds that it has died
+            self._connection.send(job)
+
+    def receive(self) -> Phase | Returned | TrtFuseError:
+        """Waits for the job's next phase, or for its end."""
         try:
-            kind, payload = _converse(ours, job, progress)
-            if kind == "died":
-                payload = _cause_of_death(child.wait())
-        finally:
-            child.kill()
-            child.wait()
-        if kind == "result":
-            result: T = payload
-            return result
-        if kind == "refused":
-            raise payload
-        log.seek(0)
-        raise ChildFailed(payload, log.read().decode(errors="replace"))
+            news: Phase | Returned | TrtFuseError | str = self._connection.recv()
+        except (EOFError, OSError):
+            news = _cause_of_death(self._process.wait())
+        if not isinstance(news, str):
+            return news
+        self._log.seek(0)
+        return ChildFailed(news, self._log.read().decode(errors="replace"))
+
+    def interrupt(self) -> None:
+        """Asks the process to unwind and exit, which it can't while in native code."""
+        self._process.terminate()
+
+    def wait(self, seconds: float) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+
+    def close(self) -> None:
+        with self._opened:
+            self._process.kill()
+            self._process.wait()
 
 
 class ChildFailed(TrtFuseError):
@@ -84,24 +136,12 @@ class ChildFailed(TrtFuseError):
         shown = list(dict.fromkeys(errors))[:_LOG_LINES] or lines[-_LOG_LINES:]
         super().__init__("\n  ".join([cause, *map(without_source_location, shown)]))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), ""), vars(self)  # a child may have children of its own
+
 
 def without_source_location(message: str) -> str:
     return re.sub(r"\s*\bIn \S+ at /\S+:\d+", "", message)
-
-
-def _converse(
-    connection: Connection, job: Callable[[Progress], Any], progress: Progress
-) -> tuple[str, Any]:
-    with contextlib.suppress(ConnectionError):  # the next read finds that it has died
-        connection.send(job)
-    while True:
-        try:
-            kind, payload = connection.recv()
-        except (EOFError, OSError):
-            return "died", None
-        if kind != "progress":
-            return kind, payload
-        progress(*payload)
 
 
 def _cause_of_death(status: int) -> str:
@@ -111,26 +151,28 @@ def _cause_of_death(status: int) -> str:
     return f"its process died ({signal.strsignal(-status)}){hint}"
 
 
-def _serve(connection: Connection) -> None:
+def serve(descriptor: int) -> None:
+    """The child's side of the connection."""
+    connection = Connection(descriptor)
+    jobs: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     lock = threading.Lock()  # TensorRT reports progress from several threads
 
-    def send(kind: str, payload: object) -> None:
+    def send(news: Phase | Returned | TrtFuseError | str) -> None:
         with lock:
-            connection.send((kind, payload))
+            connection.send(news)
 
-    def exit_with_parent() -> None:
-        connection.poll(None)  # the parent sends nothing more, so this returns when it is gone
-        os._exit(1)
+    def listen() -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                jobs.put(connection.recv_bytes())
+        os._exit(1)  # the parent is gone
 
-    job = connection.recv()
-    threading.Thread(target=exit_with_parent, daemon=True).start()
-    try:
-        send("result", job(lambda phase, fraction: send("progress", (phase, fraction))))
-    except TrtFuseError as error:
-        send("refused", error)
-    except Exception as error:
-        send("failed", f"{type(error).__name__}: {error}")
-
-
-if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        try:
+            send(Returned(pickle.loads(jobs.get())(lambda *phase: send(Phase(*phase)))))
+        except TrtFuseError as error:
+            send(error)
+        except Exception as error:
+            send(f"{type(error).__name__}: {error}")
