@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from trt_fuse.builder.backends import select_backend
 from trt_fuse.builder.check import CheckResult
@@ -35,6 +36,7 @@ class BuildResult(CheckResult):
     backend: str
     plugin_layers: tuple[str, ...]
     candidates: tuple[Candidate, ...] = ()
+    cache: Literal["hit", "miss"] = "miss"
 
 
 def build(
@@ -54,6 +56,8 @@ def build(
     inputs: StrPath | None = None,
     rtol: float | None = None,
     atol: float | None = None,
+    cache: bool = True,
+    kernels: Iterable[StrPath] = (),
     progress: Progress = no_progress,
 ) -> BuildResult:
     """Writes `engine` (by default MODEL.engine) and its record, ENGINE.json.

@@ -1,5 +1,7 @@
 import functools
 import importlib.util
+import secrets
+import shutil
 
 import pytest
 
@@ -36,3 +38,22 @@ def pytest_runtest_setup(item):
             pytest.skip("slow: pass --slow")
         if marker.name in REASON_TO_SKIP and (reason := REASON_TO_SKIP[marker.name]()):
             pytest.skip(reason)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_of_shared_fixtures(tmp_path_factory):
+    """Fixtures of a wider scope run before `cache_home`, and must spare the user's cache too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("TRT_FUSE_CACHE_SIZE", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cache_home(tmp_path_factory):
+    """Each test starts with an empty cache, outside its `tmp_path`."""
+    home = tmp_path_factory.getbasetemp() / "caches" / secrets.token_hex(8)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(home))
+        yield home
+    shutil.rmtree(home, ignore_errors=True)
