@@ -8,7 +8,7 @@ import onnx
 
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes import guards, loss_nodes
-from trt_fuse.graph_passes.fusion import OLDEST_OPSET, VERSION, Decline, Fusion, Site
+from trt_fuse.graph_passes.fusion import OLDEST_OPSET, VERSION, Decline, Fusion, Site, functions_of
 from trt_fuse.graph_passes.fusions import ALL
 from trt_fuse.graph_passes.ir.commit import commit
 from trt_fuse.graph_passes.ir.folding import MAX_ELEMENTS
@@ -18,7 +18,7 @@ from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.model_io import Model
 from trt_fuse.graph_passes.proto_walk import nested_nodes
 from trt_fuse.graph_passes.report import Fused, Report, Skipped
-from trt_fuse.graph_passes.view import PLUGINS, copy_of, is_loss, is_plugin, open_view
+from trt_fuse.graph_passes.view import copy_of, fusion_of, is_loss, is_plugin, open_view
 
 FUSIONS = tuple(fusion.name for fusion in ALL)
 
@@ -30,16 +30,19 @@ class _Accepted:
     verdict: guards.Verdict
 
 
-def fuse(model: Model, fusions: Iterable[str] = FUSIONS) -> tuple[Model, Report]:
+def fuse(
+    model: Model, fusions: Iterable[str] = FUSIONS, extra: Sequence[Fusion] = ()
+) -> tuple[Model, Report]:
     """Fuses every site that is proven safe. `model` is left as it is.
 
+    `extra` holds users' fusions, which all apply, and win over ours.
     Whichever fusions are chosen, the result has no loss node that TensorRT can't parse.
     """
-    chosen = _select(list(fusions))
+    chosen = [*extra, *_select([name for name in fusions if all(name != f.name for f in extra)])]
     calls, skipped_in_functions = _survey_functions(model, chosen)
     model = copy_of(model)
     inline(model.proto, holding=_must_be_inlined, also=calls.__contains__)
-    graph = open_view(model)
+    graph = open_view(model, chosen)
     findings = list(_find(graph, chosen))
     replaced = {}
     for found in findings:
@@ -57,10 +60,7 @@ def fuse(model: Model, fusions: Iterable[str] = FUSIONS) -> tuple[Model, Report]
     plugins = [node for node in nested_nodes(model.proto.graph.node) if is_plugin(node)]
     if plugins and all(opset.domain != DOMAIN for opset in model.proto.opset_import):
         model.proto.opset_import.add(domain=DOMAIN, version=VERSION)
-    fused = [
-        Fused(PLUGINS[f"{DOMAIN}.{node.op_type}"].name, node.name, replaced.get(node.name, ()))
-        for node in plugins
-    ]
+    fused = [Fused(fusion_of(node), node.name, replaced.get(node.name, ())) for node in plugins]
     skipped = [found for found in findings if isinstance(found, Skipped)]
     return model, Report(tuple(fused), (*skipped, *skipped_in_functions))
 
@@ -95,8 +95,10 @@ def _survey_functions(model: Model, fusions: Sequence[Fusion]) -> tuple[set[Call
     if not model.proto.functions or not fusions:
         return set(), []
     trial = _without_weights(model.proto)
-    origins = inline(trial, holding=_must_be_inlined, also=lambda _: True)
-    graph = open_view(Model(trial, model.folder))
+    origins = inline(
+        trial, holding=_must_be_inlined, also=lambda _: True, keep=functions_of(fusions)
+    )
+    graph = open_view(Model(trial, model.folder), fusions)
     findings = list(_find(graph, fusions))
     nodes = [
         node for found in findings if isinstance(found, _Accepted) for node in found.site.nodes

@@ -4,7 +4,19 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from trt_fuse.graph_passes.ir.graph import DOMAIN, Fault, Graph, Node, TensorType, Value, require
+import onnx
+
+from trt_fuse.graph_passes.ir.graph import (
+    DOMAIN,
+    Fault,
+    FunctionId,
+    Graph,
+    Node,
+    TensorType,
+    Value,
+    id_of,
+    require,
+)
 from trt_fuse.graph_passes.ir.writer import Writer
 
 VERSION = 1  # of the domain's opset, and of every plugin
@@ -58,6 +70,8 @@ class Fusion:
     output_types: Callable[[Node], list[TensorType]]
     # Writes the node in standard ONNX and returns its outputs.
     define: Callable[[Writer, Node], list[Value]]
+    # Of a user's op: what a node that calls it by name computes.
+    function: onnx.FunctionProto | None = None
 
     def check(self, node: Node) -> list[TensorType]:
         if (version := node.attrs.get("plugin_version", str(VERSION))) != str(VERSION):
@@ -67,6 +81,11 @@ class Fusion:
         types = self.output_types(node)
         require(len(node.outputs) == len(types), f"{len(types)} output(s) with these attributes")
         return types
+
+
+def functions_of(fusions: Sequence[Fusion]) -> dict[FunctionId, onnx.FunctionProto]:
+    """The earlier fusion wins a name."""
+    return {id_of(f.function): f.function for f in reversed(fusions) if f.function is not None}
 
 
 def add_plugin(

@@ -1,21 +1,24 @@
 """Opens a model for a pass, with the type rules of the ops that ONNX can't infer."""
 
+from collections.abc import Sequence
+
 import onnx
 
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes import fusions, loss_nodes
-from trt_fuse.graph_passes.fusion import VERSION
+from trt_fuse.graph_passes import compiled_node, fusions, loss_nodes
+from trt_fuse.graph_passes.fusion import VERSION, Fusion, functions_of
 from trt_fuse.graph_passes.ir.graph import DOMAIN, Graph
 from trt_fuse.graph_passes.ir.load import load_graph
 from trt_fuse.graph_passes.model_io import Model
 
-PLUGINS = {f"{DOMAIN}.{fusion.op}": fusion for fusion in fusions.ALL}
+_COMPILED = compiled_node.compiled_fusion("compiled", match=lambda _: ())
+PLUGINS = {f"{DOMAIN}.{fusion.op}": fusion for fusion in (*fusions.ALL, _COMPILED)}
 _TYPE_RULES = {op: fusion.check for op, fusion in PLUGINS.items()} | dict.fromkeys(
     loss_nodes.LOSS_OPS, loss_nodes.output_types
 )
 
 
-def open_view(model: Model) -> Graph:
+def open_view(model: Model, extra: Sequence[Fusion] = ()) -> Graph:
     """Refuses the faults that no pass can work around. Changes nothing until it is committed."""
     for opset in model.proto.opset_import:
         if opset.domain == DOMAIN and opset.version != VERSION:
@@ -23,7 +26,7 @@ def open_view(model: Model) -> Graph:
                 f"The model's {DOMAIN} ops are of version {opset.version}, and this release reads "
                 f"version {VERSION}. Upgrade trt-fuse, or fuse the original model again."
             )
-    graph = load_graph(model, _TYPE_RULES)
+    graph = load_graph(model, _TYPE_RULES, functions_of(extra))
     for node in (node for part in graph.walk() for node in part.nodes):
         if node.domain == DOMAIN and (node.fault or node.op not in PLUGINS):
             cause = node.fault or "this release has no such op"
@@ -42,6 +45,12 @@ def copy_of(model: Model) -> Model:
 
 def is_loss(node: onnx.NodeProto) -> bool:
     return node.op_type in loss_nodes.LOSS_OPS and node.domain in ("", "ai.onnx")
+
+
+def fusion_of(plugin: onnx.NodeProto) -> str:
+    if compiled_node.is_compiled(plugin):
+        return compiled_node.fusion_of(plugin)
+    return PLUGINS[f"{DOMAIN}.{plugin.op_type}"].name
 
 
 def is_plugin(node: onnx.NodeProto) -> bool:

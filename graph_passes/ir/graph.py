@@ -23,6 +23,7 @@ from trt_fuse.graph_passes.ir.dims import Shape
 
 DOMAIN = "trt_fuse"
 TensorType = tuple[int, Shape | None]
+FunctionId = tuple[str, str, str]
 
 
 class Fault(Exception):
@@ -140,6 +141,14 @@ def label_of(node: onnx.NodeProto) -> str:
     return str(node.name or next(filter(None, node.output), node.op_type))
 
 
+def id_of(function: onnx.FunctionProto) -> FunctionId:
+    return function.domain, function.name, function.overload
+
+
+def callee_of(node: onnx.NodeProto) -> FunctionId:
+    return node.domain, node.op_type, node.overload
+
+
 class Names:
     """Hands out names that nothing in the model has, in any scope."""
 
@@ -162,7 +171,7 @@ class Context:
     opset: int
     folder: Path
     names: Names
-    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    functions: Mapping[FunctionId, onnx.FunctionProto]
     # For ops that ONNX can't infer: checks the node and returns the types of its outputs.
     type_rules: Mapping[str, Callable[[Node], list[TensorType]]]
 

@@ -5,12 +5,12 @@ ONNX's inliner picks by function and not by call, and serialises the model, weig
 
 import functools
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import onnx
 
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes.ir.graph import DOMAIN, Names, label_of
+from trt_fuse.graph_passes.ir.graph import DOMAIN, FunctionId, Names, callee_of, id_of, label_of
 from trt_fuse.graph_passes.ir.inference import schema_of
 from trt_fuse.graph_passes.ir.load import all_names, function_body, standard_opset
 from trt_fuse.graph_passes.ir.order import arrange, given_names
@@ -19,54 +19,52 @@ from trt_fuse.graph_passes.proto_walk import nested_nodes, subgraphs
 # Names a call by its place in each graph, body and function that leads to it.
 Call = tuple[int, ...]
 NodeTest = Callable[[onnx.NodeProto], bool]
-_FunctionId = tuple[str, str, str]
 
 
 def inline(
-    model: onnx.ModelProto, holding: NodeTest, also: Callable[[Call], bool] = lambda _: False
+    model: onnx.ModelProto,
+    holding: NodeTest,
+    also: Callable[[Call], bool] = lambda _: False,
+    keep: Collection[FunctionId] = (),
 ) -> dict[str, tuple[Call, ...]]:
     """Inlines the calls that reach a node which passes `holding`, and those that pass `also`.
 
-    Functions that this leaves uncalled are dropped. Returns the calls that each new node, by
-    name, came out of.
+    Calls of the functions in `keep` stay. Functions that this leaves uncalled are dropped.
+    Returns the calls that each new node, by name, came out of.
     """
     if not model.functions:
         return {}
-    inliner = _Inliner(model, holding, also)
+    inliner = _Inliner(model, holding, also, keep)
     called_before = inliner.reached(model.graph.node)
     inliner.flatten(model.graph, (), ())
     spare = [f for key, f in inliner.functions.items() if key not in called_before]
-    kept = {_id(f) for f in spare if not inliner.holds(_id(f))}
+    kept = {id_of(f) for f in spare if not inliner.holds(id_of(f))}
     kept |= inliner.reached(model.graph.node)
     kept |= inliner.reached(node for key in tuple(kept) for node in inliner.functions[key].node)
-    arrange(model.functions, [function for function in model.functions if _id(function) in kept])
+    arrange(model.functions, [function for function in model.functions if id_of(function) in kept])
     return inliner.origins
-
-
-def _id(function: onnx.FunctionProto) -> _FunctionId:
-    return function.domain, function.name, function.overload
-
-
-def _callee(node: onnx.NodeProto) -> _FunctionId:
-    return node.domain, node.op_type, node.overload
 
 
 class _Inliner:
     def __init__(
-        self, model: onnx.ModelProto, holding: NodeTest, also: Callable[[Call], bool]
+        self,
+        model: onnx.ModelProto,
+        holding: NodeTest,
+        also: Callable[[Call], bool],
+        keep: Collection[FunctionId],
     ) -> None:
         # A function that has a plugin's name would hide a missing plugin library.
-        self.functions = {_id(f): f for f in model.functions if f.domain != DOMAIN}
+        self.functions = {id_of(f): f for f in model.functions if f.domain != DOMAIN}
         self.origins: dict[str, tuple[Call, ...]] = {}
         self.holds = functools.cache(self._holds)
-        self._model, self._holding, self._also = model, holding, also
+        self._model, self._holding, self._also, self._keep = model, holding, also, keep
         self._names = Names(all_names(model.graph))
 
-    def reached(self, nodes: Iterable[onnx.NodeProto]) -> set[_FunctionId]:
-        found: set[_FunctionId] = set()
+    def reached(self, nodes: Iterable[onnx.NodeProto]) -> set[FunctionId]:
+        found: set[FunctionId] = set()
         pending = [nodes]
         while pending:
-            for key in map(_callee, nested_nodes(pending.pop())):
+            for key in map(callee_of, nested_nodes(pending.pop())):
                 if key in self.functions and key not in found:
                     found.add(key)
                     pending.append(self.functions[key].node)
@@ -89,15 +87,20 @@ class _Inliner:
                 self.flatten(body, (*here, number), calls)
             yield node
 
-    def _holds(self, key: _FunctionId) -> bool:
+    def _holds(self, key: FunctionId) -> bool:
         return any(
-            self._holding(node) or (_callee(node) in self.functions and self.holds(_callee(node)))
+            self._holding(node)
+            or (callee_of(node) in self.functions and self.holds(callee_of(node)))
             for node in nested_nodes(self.functions[key].node)
         )
 
     def _is_chosen(self, node: onnx.NodeProto, call: Call) -> bool:
-        key = _callee(node)
-        if key not in self.functions or not (self.holds(key) or self._also(call)):
+        key = callee_of(node)
+        if (
+            key in self._keep
+            or key not in self.functions
+            or not (self.holds(key) or self._also(call))
+        ):
             return False
         function = self.functions[key]
         opsets = standard_opset(function.opset_import), standard_opset(self._model.opset_import)
@@ -115,7 +118,7 @@ class _Inliner:
         return True
 
     def _body(self, call: onnx.NodeProto) -> list[onnx.NodeProto]:
-        function = self.functions[_callee(call)]
+        function = self.functions[callee_of(call)]
         imported = {opset.domain for opset in self._model.opset_import}
         self._model.opset_import.extend(
             o for o in function.opset_import if o.domain not in imported

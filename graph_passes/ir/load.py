@@ -2,12 +2,24 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 import onnx
 
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.ir import dims, dtypes
-from trt_fuse.graph_passes.ir.graph import Context, Graph, Names, Node, TensorType, Value, label_of
+from trt_fuse.graph_passes.ir.graph import (
+    Context,
+    FunctionId,
+    Graph,
+    Names,
+    Node,
+    TensorType,
+    Value,
+    callee_of,
+    id_of,
+    label_of,
+)
 from trt_fuse.graph_passes.ir.inference import infer, read_constant, read_type, schema_of
 from trt_fuse.graph_passes.ir.order import given_names, names_read, with_dependencies
 from trt_fuse.graph_passes.model_io import Model
@@ -16,18 +28,32 @@ from trt_fuse.graph_passes.proto_walk import nested_nodes, subgraphs
 _FIRST_IR_WITH_DEFAULT_INPUTS = 4  # before it, every initializer had to be listed as an input
 
 
-def load_graph(model: Model, type_rules: Mapping[str, Callable[[Node], list[TensorType]]]) -> Graph:
-    """Returns a view that edits `model.proto` in place when it is committed."""
+def load_graph(
+    model: Model,
+    type_rules: Mapping[str, Callable[[Node], list[TensorType]]],
+    functions: Mapping[FunctionId, onnx.FunctionProto],
+) -> Graph:
+    """Returns a view that edits `model.proto` in place when it is committed.
+
+    `functions` stand in for those that the model lacks.
+    """
     proto = model.proto
     context = Context(
         opset=standard_opset(proto.opset_import),
         folder=model.folder,
         names=Names(all_names(proto.graph)),
-        functions={(f.domain, f.name, f.overload): f for f in proto.functions},
+        functions={**functions, **{id_of(function): function for function in proto.functions}},
         type_rules=type_rules,
     )
     overridable = proto.ir_version >= _FIRST_IR_WITH_DEFAULT_INPUTS
     return _load(Graph(proto.graph, context), overridable=overridable)
+
+
+def load_call(function: onnx.FunctionProto, arguments: Sequence[Value], folder: Path) -> Graph:
+    """Returns a view of a function of standard ops alone, as it is for these arguments."""
+    body = function_body(function, onnx.NodeProto())
+    context = Context(standard_opset(function.opset_import), folder, Names(()), {}, {})
+    return _load(Graph(body, context), arguments)
 
 
 def standard_opset(imports: Sequence[onnx.OperatorSetIdProto]) -> int:
@@ -126,8 +152,7 @@ def _fall_back_on(declared: onnx.TypeProto, value: Value, node: Node, context: C
 
 def _infer_composite(node: Node, graph: Graph) -> bool:
     """Loads the node's bodies, or the function that it calls. Returns False if it has neither."""
-    key = (node.proto.domain, node.proto.op_type, node.proto.overload)
-    function = graph.context.functions.get(key)
+    function = graph.context.functions.get(callee_of(node.proto))
     if function is not None and node.op not in graph.context.type_rules:
         opset = standard_opset(function.opset_import)
         call = Graph(

@@ -1,0 +1,106 @@
+"""The node of the generic plugin, which runs a pointwise group or a user's kernel.
+
+It carries its own definition, so `expand` needs nothing but the node. The builder adds the code.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import onnx
+
+from trt_fuse.errors import InputError
+from trt_fuse.graph_passes import definition
+from trt_fuse.graph_passes.fusion import Decline, Fusion, Site, add_plugin
+from trt_fuse.graph_passes.ir import dtypes
+from trt_fuse.graph_passes.ir.graph import DOMAIN, Fault, Graph, Node, TensorType, Value, require
+from trt_fuse.graph_passes.ir.writer import Writer
+
+OP = "CompiledKernel"
+ATTRIBUTES = {"fusion": str, "definition": str}
+BOUNDARY_TYPES = (*dtypes.PLUGIN_FLOATS, *dtypes.INDICES)
+MAX_RANK = 8
+
+
+def compiled_fusion(
+    name: str,
+    match: Callable[[Graph], Iterable[Site | Decline]],
+    function: onnx.FunctionProto | None = None,
+) -> Fusion:
+    """A fusion whose sites call `add_compiled`.
+
+    `function` gives types and a meaning to the nodes that call it by its domain and name.
+    """
+    return Fusion(name, OP, ATTRIBUTES, match, output_types, define, function)
+
+
+def add_compiled(
+    writer: Writer,
+    fusion: str,
+    function: onnx.FunctionProto,
+    inputs: Sequence[Value],
+    attributes: Mapping[str, Any] | None = None,
+) -> Node:
+    """Adds a node that computes `function` of `inputs`, with these values of its attributes.
+
+    The values also stand on the node, where `attributes_of` finds them.
+    """
+    call = onnx.helper.make_node(function.name, [], [], **(attributes or {}))
+    closed = definition.bound(function, call)
+    closed.attribute_proto.extend(call.attribute)
+    try:
+        definition.require_opset(definition.typed(closed, inputs), writer.opset)
+    except Fault as fault:
+        raise InputError(
+            f"The fusion {fusion!r} doesn't suit this model: {fault}. Correct its definition."
+        ) from fault
+    text = definition.encode(closed)
+    return add_plugin(writer, OP, inputs, len(closed.output), fusion=fusion, definition=text)
+
+
+def is_compiled(node: onnx.NodeProto) -> bool:
+    return (node.domain, node.op_type) == (DOMAIN, OP)
+
+
+def fusion_of(node: onnx.NodeProto) -> str:
+    return _text(node, "fusion")
+
+
+def definition_of(node: onnx.NodeProto) -> onnx.FunctionProto:
+    """Raises Fault if it is damaged, which it isn't in a model that a pass has opened."""
+    return definition.decode(_text(node, "definition"))
+
+
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    """The values that `add_compiled` was given."""
+    return {a.name: onnx.helper.get_attribute_value(a) for a in definition_of(node).attribute_proto}
+
+
+def body_of(node: Node) -> Graph:
+    return definition.typed(definition.decode(node.attrs["definition"]), node.inputs)
+
+
+def output_types(node: Node) -> list[TensorType]:
+    for value in node.inputs:
+        _require_boundary_type(value)
+        require(value.rank in range(MAX_RANK + 1), f"inputs of a known rank, up to {MAX_RANK}")
+    results = definition.results(body_of(node))
+    for value in results:
+        _require_boundary_type(value)
+    return [(value.dtype, value.shape) for value in results]
+
+
+def define(writer: Writer, node: Node) -> list[Value]:
+    try:
+        return definition.write(writer, body_of(node), node.inputs)
+    except Fault as fault:
+        node.refuse(str(fault), "Fuse the original model again.")
+
+
+def _require_boundary_type(value: Value) -> None:
+    need = f"tensors of FP32, FP16, BF16, INT32 or INT64, not {dtypes.name(value.dtype)}"
+    require(value.dtype in BOUNDARY_TYPES, need)
+
+
+def _text(node: onnx.NodeProto, name: str) -> str:
+    given = {attribute.name: attribute.s for attribute in node.attribute}
+    return str(given.get(name, b"").decode(errors="replace"))

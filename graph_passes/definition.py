@@ -1,0 +1,124 @@
+"""An op's definition as an ONNX function: stored in a string, typed, and written into a graph."""
+
+import base64
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from trt_fuse.errors import InputError
+from trt_fuse.graph_passes.ir.graph import Fault, Graph, Node, Value, require
+from trt_fuse.graph_passes.ir.inference import schema_of
+from trt_fuse.graph_passes.ir.load import function_body, load_call, standard_opset
+from trt_fuse.graph_passes.ir.writer import Writer
+from trt_fuse.graph_passes.proto_walk import all_tensors, all_text, subgraphs
+
+_FORMAT = "onnx-function-1:"  # then a FunctionProto in base64, as ONNX's text rounds floats
+# The opsets at which an op kept its signature, and changed its meaning.
+_REDEFINED_AT = {"GroupNormalization": 21, "Hardmax": 13, "LogSoftmax": 13, "Softmax": 13}
+
+
+def bound(function: onnx.FunctionProto, call: onnx.NodeProto) -> onnx.FunctionProto:
+    """The function with the attributes of `call` filled in, and with nothing that it can spare."""
+    return onnx.FunctionProto(
+        name=function.name,
+        input=function.input,
+        output=function.output,
+        node=function_body(function, call).node,
+        opset_import=[onnx.helper.make_opsetid("", standard_opset(function.opset_import))],
+    )
+
+
+def encode(function: onnx.FunctionProto) -> str:
+    return _FORMAT + base64.b64encode(function.SerializeToString(deterministic=True)).decode()
+
+
+def decode(text: str) -> onnx.FunctionProto:
+    require(text.startswith(_FORMAT), f"a definition that starts with {_FORMAT!r}")
+    try:
+        content = base64.b64decode(text.removeprefix(_FORMAT), validate=True)
+        function: onnx.FunctionProto = onnx.FunctionProto.FromString(content)
+    except (ValueError, DecodeError) as error:
+        raise Fault("its definition is damaged") from error
+    require(all(isinstance(name, str) for name in all_text(function)), "a definition in UTF-8")
+    return function
+
+
+def typed(function: onnx.FunctionProto, arguments: Sequence[Value]) -> Graph:
+    """A view of the function's body for these arguments. Raises Fault unless it stands alone."""
+    require(len(arguments) == len(function.input), f"{len(function.input)} input(s)")
+    require(len(function.output) > 0, "a definition with an output")
+    tensors = all_tensors(onnx.ModelProto(functions=[function]))
+    is_inline = all(tensor.data_location != onnx.TensorProto.EXTERNAL for tensor in tensors)
+    require(is_inline, "a definition without external data")
+    require(
+        not any(any(subgraphs(node.attribute)) for node in function.node),
+        "a definition without If, Loop or Scan",
+    )
+    try:
+        body = load_call(function, arguments, Path())
+    except InputError as error:
+        raise Fault(f"in its definition: {str(error).partition('. ')[0]}") from error
+    for node in body.nodes:
+        if schema_of(node.op, body.context.opset) is None:
+            raise Fault(f"its definition has {node.op}, which ONNX {body.context.opset} lacks")
+        if node.fault:
+            raise Fault(f"the {node.op} of its definition is invalid: {node.fault}")
+    return body
+
+
+def results(body: Graph) -> list[Value]:
+    return [body.values[output.name] for output in body.proto.output]
+
+
+def require_opset(body: Graph, opset: int) -> None:
+    """Raises Fault unless `write` can spell the body for a model of `opset`."""
+    own = body.context.opset
+    for node in body.nodes:
+        if not _has_movable_axes(node) and not _means_the_same(node, own, opset):
+            raise Fault(
+                f"the {node.op} of its definition, from opset {own}, is missing or different in "
+                f"the model's opset {opset}"
+            )
+
+
+def write(writer: Writer, body: Graph, arguments: Sequence[Value]) -> list[Value]:
+    """Copies the body into the writer's graph, and returns its results there."""
+    require_opset(body, writer.opset)
+    copies = dict(zip((value.name for value in body.proto.input), arguments, strict=True))
+    for node in body.nodes:
+        inputs = [copies[value.name] if value.name else Value("") for value in node.inputs]
+        attrs = dict(_given_attributes(node))
+        if _has_movable_axes(node) and not _means_the_same(node, body.context.opset, writer.opset):
+            kept = {name: value for name, value in attrs.items() if name == "keepdims"}
+            outputs = [writer.along(node.op, inputs[0], node.axes or (), **kept)]
+        else:
+            outputs = writer.node(node.op, inputs, len(node.outputs), **attrs).outputs
+        copies.update(zip((value.name for value in node.outputs), outputs, strict=True))
+    return [copies[value.name] for value in results(body)]
+
+
+def _given_attributes(node: Node) -> Iterator[tuple[str, Any]]:
+    for attribute in node.proto.attribute:
+        if (value := onnx.helper.get_attribute_value(attribute)) != []:
+            yield attribute.name, value
+
+
+def _has_movable_axes(node: Node) -> bool:
+    return bool(node.axes)
+
+
+def _means_the_same(node: Node, own: int, other: int) -> bool:
+    """Most new versions of an op only add a type, an attribute or an optional input."""
+    ours, theirs = schema_of(node.op, own), schema_of(node.op, other)
+    if ours is None or theirs is None:
+        return False
+    if ours.since_version == theirs.since_version:
+        return True
+    return (
+        not min(own, other) < _REDEFINED_AT.get(node.op, 0) <= max(own, other)
+        and theirs.min_input <= len(node.inputs) <= theirs.max_input
+        and all(attribute.name in theirs.attributes for attribute in node.proto.attribute)
+    )
