@@ -45,6 +45,8 @@ target_link_libraries(trt_fuse_kernels PUBLIC trt_fuse_gpu)
 function(trt_fuse_add_plugin_library target)
   set(sources ${trt_fuse_ops})
   list(TRANSFORM sources APPEND /op.cpp)
+  list(APPEND sources compiled_kernel/code.cpp compiled_kernel/formula.cpp compiled_kernel/op.cpp
+    compiled_kernel/pointwise_convention.cpp compiled_kernel/tensor_convention.cpp)
   list(APPEND sources ops.cpp tensorrt/adapter.cpp tensorrt/entry_points.cpp tensorrt/errors.cpp
     tensorrt/fields.cpp tensorrt/registry.cpp tensorrt/tensor.cpp)
   list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/)

@@ -7,6 +7,7 @@ from trt_fuse import plugins
 from trt_fuse.errors import InputError
 
 PLUGIN_OPS = ("TransposeLayerNorm", "SoftmaxCrossEntropy", "GroupNorm", "AddLayerNorm", "GeGLU")
+COMPILED_OP = "CompiledKernel"  # carries a kernel of its own, unlike those above
 PLUGIN_NAMESPACE = "trt_fuse"
 PLUGIN_VERSION = "1"
 
@@ -41,4 +42,5 @@ def register(trt: Any) -> None:
 
 def _unregistered(registry: Any) -> list[str]:
     known = {(c.name, c.plugin_version, c.plugin_namespace) for c in registry.all_creators}
-    return [op for op in PLUGIN_OPS if (op, PLUGIN_VERSION, PLUGIN_NAMESPACE) not in known]
+    ops = (*PLUGIN_OPS, COMPILED_OP)
+    return [op for op in ops if (op, PLUGIN_VERSION, PLUGIN_NAMESPACE) not in known]

@@ -1,6 +1,7 @@
 // Symbolic extents, as TensorRT's builder gives them to getOutputShapes.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <functional>
 #include <span>
@@ -71,9 +72,14 @@ class ExpressionBuilder final : public trt::IExprBuilder, trt::apiv::VExprBuilde
 
  private:
   static int64_t apply(trt::DimensionOperation kind, int64_t left, int64_t right) {
-    if (kind == trt::DimensionOperation::kSUM) return left + right;
-    if (kind == trt::DimensionOperation::kPROD) return left * right;
-    if (kind == trt::DimensionOperation::kFLOOR_DIV && right > 0) return left / right;
+    using enum trt::DimensionOperation;
+    if (kind == kSUM) return left + right;
+    if (kind == kSUB) return left - right;
+    if (kind == kPROD) return left * right;
+    if (kind == kMAX) return std::max(left, right);
+    if (kind == kMIN) return std::min(left, right);
+    if (kind == kFLOOR_DIV && right > 0) return left / right - (left % right < 0);
+    if (kind == kCEIL_DIV && right > 0) return left / right + (left % right > 0);
     throw std::invalid_argument("the plugin host can't evaluate this shape expression");
   }
 

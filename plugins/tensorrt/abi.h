@@ -15,7 +15,15 @@ namespace nvinfer1 {
 
 enum class APILanguage : int32_t { kCPP = 0 };
 enum class DataType : int32_t { kFLOAT = 0, kHALF = 1, kINT32 = 3, kBF16 = 7, kINT64 = 8 };
-enum class DimensionOperation : int32_t { kSUM = 0, kPROD = 1, kFLOOR_DIV = 7 };
+enum class DimensionOperation : int32_t {
+  kSUM = 0,
+  kPROD = 1,
+  kMAX = 2,
+  kMIN = 3,
+  kSUB = 4,
+  kFLOOR_DIV = 7,
+  kCEIL_DIV = 8
+};
 enum class PluginCapabilityType : int32_t { kCORE = 0, kBUILD = 1, kRUNTIME = 2 };
 enum class TensorFormat : int32_t { kLINEAR = 0, kHWC8 = 2 };
 enum class TensorRTPhase : int32_t { kBUILD = 0, kRUNTIME = 1 };
@@ -95,6 +103,10 @@ class IDimensionExpr {
  protected:
   virtual ~IDimensionExpr() = default;
   apiv::VDimensionExpr* mImpl;
+
+ public:
+  auto isConstant() const { return mImpl->isConstant(); }
+  auto getConstantValue() const { return mImpl->getConstantValue(); }
 };
 
 class IExprBuilder {

@@ -146,6 +146,7 @@ class Plugin final : public trt::IPluginV3,
     return status_of([&] {
       check_counts(input_count, output_count);
       op_.check_shapes(Tensors(std::span(inputs, input_count)));
+      if (gpu_present()) op_.prepare_gpu();
     });
   }
 
@@ -195,6 +196,7 @@ trt::IPluginV3* Creator::createPlugin(char const*, trt::PluginFieldCollection co
     std::unique_ptr<Op> op = make_op_();
     if (fields) read_fields(*fields, op->attributes());
     op->check_attributes();
+    op->interpret_attributes();
     return new Plugin(std::make_shared<Definition const>(std::move(op)));
   });
 }

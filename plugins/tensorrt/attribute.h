@@ -25,7 +25,7 @@ struct Choice {
 // Binds a name to a member of an op. The member's initial value is the default.
 struct Attribute {
   char const* name;
-  std::variant<bool*, int32_t*, float*, Choice> member;
+  std::variant<bool*, int32_t*, float*, std::string*, Choice> member;
 };
 
 }  // namespace trt_fuse

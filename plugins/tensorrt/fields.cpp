@@ -51,10 +51,16 @@ void read(trt::PluginField const& field, float* member) {
   *member = field.type == FieldType::kFLOAT32 ? scalar<float>(field) : scalar<double>(field);
 }
 
-void read(trt::PluginField const& field, Choice const& choice) {
+void read(trt::PluginField const& field, std::string* member) {
   if (field.type != FieldType::kCHAR || field.length < 0) refuse(field, "must be a string");
   std::string_view text(static_cast<char const*>(field.data), field.length);
   while (text.ends_with('\0')) text.remove_suffix(1);
+  *member = text;
+}
+
+void read(trt::PluginField const& field, Choice const& choice) {
+  std::string text;
+  read(field, &text);
   auto const found = std::ranges::find(choice.names, text);
   if (found == choice.names.end()) {
     std::string names;
@@ -124,7 +130,9 @@ void Fields::add(char const* name, float value) {
 
 void Fields::add(char const* name, std::string const& value) {
   int32_t const length = value.size() + 1;
-  add({name, value.c_str(), FieldType::kCHAR, length}, length, value);
+  constexpr size_t kLongestShown = 200;
+  add({name, value.c_str(), FieldType::kCHAR, length}, length,
+      value.size() <= kLongestShown ? value : std::to_string(std::hash<std::string>{}(value)));
 }
 
 void Fields::add(trt::PluginField field, size_t bytes, std::string const& value_text) {

@@ -1,6 +1,6 @@
 // Attributes to and from plugin fields. An engine stores them, so this is a stored format: every
-// attribute by name (flags and integers as INT32, reals as FLOAT32, choices as NUL-ended CHAR),
-// and `format_version`.
+// attribute by name (flags and integers as INT32, reals as FLOAT32, text and choices as NUL-ended
+// CHAR), and `format_version`.
 #pragma once
 
 #include <deque>
@@ -25,7 +25,7 @@ class Fields {
   Fields(Fields const&) = delete;
 
   trt::PluginFieldCollection const* collection() const { return &collection_; }
-  // As "name=value name=value". Different values give different text.
+  // As "name=value name=value". Different values give different text; a long one is hashed.
   std::string const& text() const { return text_; }
 
  private:

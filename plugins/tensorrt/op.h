@@ -26,6 +26,8 @@ class Op {
   virtual int kernel_revision() const = 0;
   virtual std::vector<Attribute> attributes() = 0;
   virtual void check_attributes() const {}
+  // Called once, after that check, for an op that derives more from them.
+  virtual void interpret_attributes() {}
 
   // Counts follow from the attributes alone, because enqueue is not told them.
   virtual int input_count() const = 0;
@@ -45,6 +47,8 @@ class Op {
   virtual void check_shapes(Tensors const& inputs) const = 0;
   virtual size_t workspace_bytes(Tensors const& /*largest_inputs*/) const { return 0; }
 
+  // For work that launch() may not do. Called, with a GPU current, whenever the shapes change.
+  virtual void prepare_gpu() const {}
   // Must not allocate or synchronize. Tensors may be empty and the workspace dirty.
   virtual void launch(Tensors const& inputs, Tensors const& outputs, void* workspace,
                       cudaStream_t stream) const = 0;

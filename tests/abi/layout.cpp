@@ -50,7 +50,11 @@ void compare_enums() {
   SAME_VALUE(DataType::kINT64);
   SAME_VALUE(DimensionOperation::kSUM);
   SAME_VALUE(DimensionOperation::kPROD);
+  SAME_VALUE(DimensionOperation::kMAX);
+  SAME_VALUE(DimensionOperation::kMIN);
+  SAME_VALUE(DimensionOperation::kSUB);
   SAME_VALUE(DimensionOperation::kFLOOR_DIV);
+  SAME_VALUE(DimensionOperation::kCEIL_DIV);
   SAME_VALUE(PluginCapabilityType::kCORE);
   SAME_VALUE(PluginCapabilityType::kBUILD);
   SAME_VALUE(PluginCapabilityType::kRUNTIME);

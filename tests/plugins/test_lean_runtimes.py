@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from trt_fuse.graph_passes.fusions import ALL
-from trt_fuse.plugins.library import PLUGIN_OPS, library_path
+from trt_fuse.plugins.library import COMPILED_OP, PLUGIN_OPS, library_path
 
 FOLDER = os.environ.get("TRT_FUSE_LEAN_RUNTIMES")
 RUNTIMES = sorted(Path(FOLDER).iterdir()) if FOLDER else []
@@ -55,7 +55,7 @@ def run(runtime, *steps, **variables):
 )
 def test_each_way_of_loading_registers_each_plugin_once(runtime, steps):
     names, _ = run(runtime, *steps, LIST)
-    assert sorted(names) == sorted(PLUGIN_OPS)
+    assert sorted(names) == sorted([*PLUGIN_OPS, COMPILED_OP])
 
 
 def test_nothing_is_registered_until_the_library_is_loaded(runtime):
@@ -65,14 +65,14 @@ def test_nothing_is_registered_until_the_library_is_loaded(runtime):
 def test_preloading_finds_tensorrt_by_name(runtime):
     libraries = str(runtime / "tensorrt_lean_libs")
     names, _ = run(runtime, IMPORT, LIST, LD_PRELOAD=str(library_path()), LD_LIBRARY_PATH=libraries)
-    assert sorted(names) == sorted(PLUGIN_OPS)
+    assert sorted(names) == sorted([*PLUGIN_OPS, COMPILED_OP])
 
 
 def test_a_second_copy_of_the_library_is_harmless(runtime, tmp_path):
     copy = tmp_path / "copy.so"
     copy.write_bytes(library_path().read_bytes())
     names, _ = run(runtime, IMPORT, DLOPEN, f"LIBRARY = {str(copy)!r}", DLOPEN, LOAD, LIST)
-    assert sorted(names) == sorted(PLUGIN_OPS)
+    assert sorted(names) == sorted([*PLUGIN_OPS, COMPILED_OP])
 
 
 def create(op, fields=""):

@@ -1,0 +1,1 @@
+"""Kernels that are compiled for a model, and carried in its engine by the CompiledKernel plugin."""
