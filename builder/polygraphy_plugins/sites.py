@@ -1,0 +1,92 @@
+"""Fuses a model at all of its sites or at chosen ones, and names each so that it can be chosen."""
+
+import dataclasses
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import onnx
+
+from trt_fuse import graph_passes
+from trt_fuse.graph_passes import Skipped
+from trt_fuse.graph_passes.fusion import Decline, Fusion, Site
+from trt_fuse.graph_passes.fusions import (
+    add_layernorm,
+    geglu,
+    groupnorm,
+    softmax_cross_entropy,
+    transpose_layernorm,
+)
+from trt_fuse.graph_passes.ir.graph import Graph, Node
+from trt_fuse.graph_passes.ir.writer import Writer
+from trt_fuse.graph_passes.model_io import Model
+
+OFFERED = {
+    module.FUSION.name: module.FUSION
+    for module in (transpose_layernorm, softmax_cross_entropy, groupnorm, add_layernorm, geglu)
+}
+
+
+class SiteId(NamedTuple):
+    """Tensors keep their names whatever is fused around them, so a site goes by its result's."""
+
+    fusion: str
+    result: str
+
+
+@dataclass(frozen=True)
+class FusedSite:
+    """What a site reads and writes in the unfused model, and its plugin's attributes."""
+
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Fusing:
+    model: Model
+    sites: dict[SiteId, FusedSite]
+    skipped: tuple[Skipped, ...]
+
+
+def fuse_sites(model: Model, chosen: Container[SiteId] | None = None) -> Fusing:
+    """The guards see only the `chosen` sites, so the others' nodes count as outside readers."""
+    sites: dict[SiteId, FusedSite] = {}
+
+    def recorded(site: Site, site_id: SiteId, fusion: Fusion) -> Site:
+        def rewrite(writer: Writer, with_optional: bool) -> Node:
+            plugin = site.rewrite(writer, with_optional)
+            sites[site_id] = FusedSite(
+                [value.name for value in site.inputs],
+                [value.name for value in (*site.outputs, *site.optional[:with_optional])],
+                {a.name: _plain(a) for a in plugin.proto.attribute if a.name in fusion.attributes},
+            )
+            return plugin
+
+        return dataclasses.replace(site, rewrite=rewrite)
+
+    def restricted(fusion: Fusion) -> Fusion:
+        def match(graph: Graph) -> Iterator[Site | Decline]:
+            for found in fusion.match(graph):
+                if isinstance(found, Decline):
+                    yield found
+                    continue
+                site_id = SiteId(fusion.name, _scope(graph) + found.outputs[0].name)
+                if chosen is None or site_id in chosen:
+                    yield recorded(found, site_id, fusion)
+
+        return dataclasses.replace(fusion, match=match)
+
+    fused, report = graph_passes.fuse(model, (), [restricted(f) for f in OFFERED.values()])
+    return Fusing(fused, sites, report.skipped)
+
+
+def _scope(graph: Graph) -> str:
+    """The branches of an If may use the same names."""
+    return "" if graph.parent is None else f"{_scope(graph.parent)}{graph.proto.name}/"
+
+
+def _plain(attribute: onnx.AttributeProto) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    return value.decode() if isinstance(value, bytes) else value
