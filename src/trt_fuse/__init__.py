@@ -14,6 +14,7 @@ __all__ = [
     "Engine",
     "FuseResult",
     "InputError",
+    "Kernel",
     "TrtFuseError",
     "build",
     "build_pipeline",
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from trt_fuse.builder.doctor import doctor
     from trt_fuse.builder.rewrite import FuseResult, expand, fuse
     from trt_fuse.builder.runtime.engine import Engine
+    from trt_fuse.builder.user_kernels.kernel import Kernel
     from trt_fuse.models.diffusion.build import build_pipeline
     from trt_fuse.models.diffusion.swap import use_engines
 else:
@@ -51,6 +53,7 @@ else:
         "builder.doctor": ("doctor",),
         "builder.rewrite": ("FuseResult", "expand", "fuse"),
         "builder.runtime.engine": ("Engine",),
+        "builder.user_kernels.kernel": ("Kernel",),
         "models.diffusion.build": ("build_pipeline",),
         "models.diffusion.swap": ("use_engines",),
     }

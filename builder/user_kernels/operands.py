@@ -1,0 +1,92 @@
+"""The types and ranks that a kernel takes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from trt_fuse.errors import InputError
+from trt_fuse.graph_passes.compiled_node import BOUNDARY_TYPES, MAX_RANK
+from trt_fuse.graph_passes.ir import dtypes
+from trt_fuse.graph_passes.ir.graph import Value
+from trt_fuse.graph_passes.user_ops.agreement import Mismatch
+
+FLOATS = ("float32", "float16", "bfloat16")
+RANKS = range(1, MAX_RANK + 1)
+
+Types = list[np.dtype[Any]]
+
+
+class Operands:
+    """Each choice is one list for all inputs, or a dict of lists for those that it names."""
+
+    def __init__(self, names: Sequence[str], types: object, ranks: object) -> None:
+        self._names = list(names)
+        self._types = [list(map(_type, t)) for t in self._each("dtypes", types, FLOATS)]
+        self._ranks = [list(map(_rank, r)) for r in self._each("ranks", ranks, RANKS)]
+
+    def admit(self, inputs: Sequence[Value]) -> None:
+        for value in inputs:
+            if value.dtype not in BOUNDARY_TYPES:
+                reason = f"{value.name!r} is {dtypes.name(value.dtype)}, which no plugin takes"
+                raise Mismatch("dtype", reason)
+            if value.shape is None:
+                raise Mismatch("shape", f"the rank of {value.name!r} isn't known")
+        self.admit_types(list(map(numpy_type, inputs)), [value.rank or 0 for value in inputs])
+
+    def admit_types(self, types: Sequence[np.dtype[Any]], ranks: Sequence[int]) -> None:
+        for index, name in enumerate(self._names):
+            if types[index] not in self._types[index]:
+                taken = _either(self._types[index])
+                raise Mismatch("dtype", f"the kernel takes {name} as {taken}, not {types[index]}")
+            if ranks[index] not in self._ranks[index]:
+                taken = _either(self._ranks[index])
+                reason = f"the kernel takes {name} of rank {taken}, not {ranks[index]}"
+                raise Mismatch("shape", reason)
+
+    def describe(self) -> str:
+        return repr((self._types, self._ranks))
+
+    def probes(self) -> Iterator[tuple[Types, list[int]]]:
+        """A few signatures, in which every type and rank of every input turns up."""
+        for turn in range(max(map(len, self._types))):
+            types = [choices[turn % len(choices)] for choices in self._types]
+            for rank in range(MAX_RANK + 1):
+                ranks = [min(choices, key=lambda r: abs(r - rank)) for choices in self._ranks]
+                yield types, ranks
+                yield types, [ranks[0], *map(min, self._ranks[1:])]
+
+    def _each(self, option: str, given: object, default: Sequence[Any]) -> list[list[Any]]:
+        by_name = given if isinstance(given, Mapping) else dict.fromkeys(self._names, given)
+        if unknown := [name for name in by_name if name not in self._names]:
+            known = ", ".join(self._names)
+            raise InputError(f"`{option}` names {unknown[0]!r}, and the inputs are {known}.")
+        chosen = [by_name.get(name, default) for name in self._names]
+        lists = [list(c) if isinstance(c, list | tuple | range) else [c] for c in chosen]
+        if not all(lists):
+            raise InputError(f"`{option}` must allow each input at least one choice.")
+        return lists
+
+
+def numpy_type(value: Value) -> np.dtype[Any]:
+    return onnx.helper.tensor_dtype_to_np_dtype(value.dtype)
+
+
+def _type(given: Any) -> np.dtype[Any]:
+    known = [onnx.helper.tensor_dtype_to_np_dtype(dtype) for dtype in BOUNDARY_TYPES]
+    for dtype in known:
+        if given in (dtype.name, dtype.type) or given is dtype:
+            return dtype
+    raise InputError(f"`dtypes` can have {_either(known)}, not {given!r}.")
+
+
+def _rank(given: object) -> int:
+    if not isinstance(given, int) or not 0 <= given <= MAX_RANK:
+        raise InputError(f"`ranks` can have 0 to {MAX_RANK}, not {given!r}.")
+    return given
+
+
+def _either(choices: Sequence[object]) -> str:
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}" if others else last

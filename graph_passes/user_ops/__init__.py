@@ -1,0 +1,1 @@
+"""Finds the sites of an op that a user has defined as an ONNX function."""

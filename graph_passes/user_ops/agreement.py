@@ -1,0 +1,165 @@
+"""Given an overlay of the right ops, compares their types, axes, attributes and constants."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from trt_fuse.graph_passes.canonical.patterns import origin
+from trt_fuse.graph_passes.fusion import Code
+from trt_fuse.graph_passes.ir import dims, dtypes
+from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
+from trt_fuse.graph_passes.user_ops.formula import Parameters, references
+from trt_fuse.graph_passes.user_ops.structure import Overlay, has_axes
+
+_OLD_SOFTMAXES = ("Hardmax", "LogSoftmax", "Softmax")  # took all axes from `axis` on
+# The opsets at which an op changed in a way that its attributes don't show.
+_REDEFINED_AT = {"DFT": 20, "GroupNormalization": 21, "RoiAlign": 16}
+
+
+@dataclass
+class Mismatch(Exception):
+    code: Code
+    reason: str
+
+
+def captured(
+    pattern: onnx.FunctionProto, overlay: Overlay, defaults: Parameters
+) -> dict[str, int | float]:
+    """The parameters as the graph has them. `compare` then finds any that has two values."""
+    users = {name: node for node in pattern.node for name in node.output}
+    found: dict[str, Any] = {}
+    for pair in overlay.pairs:
+        user = users.get(pair.name)
+        while user and pair.kind == "constant" and user.op_type in ("Cast", "CastLike", "Identity"):
+            user = users.get(user.input[0])
+        for attribute in references(user) if user else ():
+            if pair.kind == "node" and (node := pair.value.producer):
+                found.setdefault(attribute.ref_attr_name, node.attrs.get(attribute.name))
+            elif pair.kind == "constant" and user and user.op_type == "Constant":
+                found.setdefault(attribute.ref_attr_name, pair.value.scalar)
+    given = {name: value for name, value in found.items() if value is not None}
+    return with_defaults(given, defaults)
+
+
+def with_defaults(given: Mapping[str, Any], defaults: Parameters) -> dict[str, int | float]:
+    """Only numbers pass, so no text of a model's can reach a kernel's source."""
+    parameters = dict(defaults)
+    for name, value in given.items():
+        if name not in defaults:
+            raise Mismatch("operand", f"the kernel has no attribute {name!r}")
+        kind = type(defaults[name])
+        with np.errstate(over="ignore"):
+            is_number = isinstance(value, int | float) and math.isfinite(np.float32(value))
+        if not is_number or (kind is int and (value != int(value) or abs(value) >= 2**63)):
+            raise Mismatch("operand", f"its {name} is not one finite {kind.__name__}")
+        parameters[name] = kind(value)
+    return parameters
+
+
+def compare(body: Graph, overlay: Overlay, opset: int) -> None:
+    """Raises Mismatch unless the graph, of `opset`, computes what the pattern's `body` does."""
+    for pair in reversed(overlay.pairs):  # operands first, for the cause and not its effects
+        ours, theirs = body.values[pair.name], pair.value
+        if pair.kind == "constant":
+            _compare_constants(ours, theirs)
+        elif pair.kind == "node" and ours.producer and theirs.producer:
+            _compare_nodes(ours.producer, theirs.producer, (body.context.opset, opset))
+    for pair in reversed(overlay.pairs):
+        if pair.kind != "constant" and origin(pair.value).constant is None:
+            _compare_types(body.values[pair.name], pair.value)
+
+
+def _compare_types(ours: Value, theirs: Value) -> None:
+    are_floats = ours.dtype in dtypes.FLOATS and theirs.dtype in dtypes.FLOATS
+    if not are_floats and not dtypes.holds(theirs.dtype, ours.dtype):
+        given, wanted = dtypes.name(theirs.dtype), dtypes.name(ours.dtype)
+        raise Mismatch("dtype", f"{theirs.name!r} is {given} where the kernel has {wanted}")
+    if dims.conflict(ours.shape, theirs.shape):
+        given, wanted = dims.describe(theirs.shape), dims.describe(ours.shape)
+        raise Mismatch("shape", f"{theirs.name!r} is {given} where the kernel has {wanted}")
+
+
+def _compare_constants(ours: Value, theirs: Value) -> None:
+    wanted, given = ours.constant, theirs.constant
+    assert given is not None
+    if wanted is None:
+        raise Mismatch("operand", f"{theirs.name!r} is a constant, unlike the kernel's {ours.name}")
+    if wanted.size == given.size == 1:
+        wanted = wanted.reshape(given.shape)
+    if wanted.shape != given.shape or not _are_equal(wanted, given, origin(theirs).dtype):
+        reason = f"{theirs.name!r} is {_spell(given)} where the kernel has {_spell(wanted)}"
+        raise Mismatch("operand", reason)
+
+
+def _are_equal(wanted: Any, given: Any, stored_as: int) -> bool:
+    """But for rounding to the graph's type or to FP32, so long as that keeps the magnitude."""
+    if stored_as not in dtypes.FLOATS:
+        return bool(wanted.tolist() == given.tolist())
+    narrow = stored_as if stored_as in dtypes.PLUGIN_FLOATS else dtypes.FP32
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(narrow)
+    with np.errstate(all="ignore"):
+        wanted, given = wanted.astype(np.float64), given.astype(np.float64)
+        is_near = np.allclose(given, wanted, rtol=0.05, atol=0)
+        return is_near and bool((wanted.astype(dtype) == given.astype(dtype)).all())
+
+
+def _compare_nodes(ours: Node, theirs: Node, opsets: tuple[int, int]) -> None:
+    if min(opsets) < _REDEFINED_AT.get(ours.op, 0) <= max(opsets):
+        raise Mismatch("opset", f"{ours.op} differs between opsets {opsets[0]} and {opsets[1]}")
+    if has_axes(ours) and (ours.axes is None or ours.axes != theirs.axes):
+        given, wanted = (_spell(node.axes) for node in (theirs, ours))
+        raise Mismatch("axis", f"its {ours.op} has axes {given} where the kernel has {wanted}")
+    if ours.op in ("Cast", "CastLike"):
+        return  # the types tell
+    wanted_attrs, given_attrs = _attributes(ours, opsets[0]), _attributes(theirs, opsets[1])
+    for name in sorted(wanted_attrs.keys() | given_attrs.keys()):
+        wanted, given = wanted_attrs.get(name), given_attrs.get(name)
+        is_new_default = None in (wanted, given) and not any(
+            attribute.name == name and not _is_default(attribute, node, opset)
+            for node, opset in zip((ours, theirs), opsets, strict=True)
+            for attribute in node.proto.attribute
+        )
+        if wanted != given and not is_new_default:
+            reason = (
+                f"its {ours.op} has {name} {_spell(given)} where the kernel has {_spell(wanted)}"
+            )
+            raise Mismatch("axis" if name == "axis" else "operand", reason)
+
+
+def _is_default(attribute: onnx.AttributeProto, node: Node, opset: int) -> bool:
+    formal = onnx.defs.get_schema(node.op, opset).attributes.get(attribute.name)
+    if formal is None or not formal.default_value.type:
+        return False
+    values = map(onnx.helper.get_attribute_value, (attribute, formal.default_value))
+    return bool(next(values) == next(values))
+
+
+def _attributes(node: Node, opset: int) -> dict[str, Any]:
+    """With their defaults, and with `axis` counted from the front."""
+    attrs = {
+        name: _tensor(value) if isinstance(value, onnx.TensorProto) else value
+        for name, value in node.attrs.items()
+        if not (has_axes(node) and name in ("axes", "noop_with_empty_axes"))
+    }
+    rank = (node.output if node.op == "OneHot" else node.inputs[0]).rank
+    if isinstance(axis := attrs.get("axis"), int) and rank:
+        attrs["axis"] = axis = axis + rank * (axis < 0)
+        if node.op in _OLD_SOFTMAXES and opset < 13 and axis < rank - 1:
+            attrs["axis"] = list(range(axis, rank))
+    return attrs
+
+
+def _tensor(tensor: onnx.TensorProto) -> object:
+    is_inline = tensor.data_location != onnx.TensorProto.EXTERNAL
+    return onnx.numpy_helper.to_array(tensor).tolist() if is_inline else "in a file"
+
+
+def _spell(value: Any) -> str:
+    value = value.squeeze().tolist() if isinstance(value, np.ndarray) else value
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_spell, value))}]"
+    return f"{value:.7g}" if isinstance(value, float) else "unset" if value is None else str(value)

@@ -1,0 +1,206 @@
+"""The fusion of a user's op: subgraphs that equal one of its patterns, and nodes that name it."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import onnx
+
+from trt_fuse.graph_passes import compiled_node, definition
+from trt_fuse.graph_passes.canonical.patterns import origin, trace
+from trt_fuse.graph_passes.fusion import Decline, Fusion, Site, attempt
+from trt_fuse.graph_passes.fusions.precision import narrowed
+from trt_fuse.graph_passes.ir import dims, dtypes
+from trt_fuse.graph_passes.ir.graph import Fault, Graph, Node, Value, callee_of, id_of
+from trt_fuse.graph_passes.ir.writer import Writer
+from trt_fuse.graph_passes.user_ops.agreement import Mismatch, captured, compare, with_defaults
+from trt_fuse.graph_passes.user_ops.formula import Parameters, defaults_of, instantiate
+from trt_fuse.graph_passes.user_ops.structure import Overlay, Pattern
+
+_MOST_OVERLAYS = 64  # at one node; each symmetry of a pattern doubles their number
+
+
+@dataclass(frozen=True)
+class Use:
+    """The op, as it would stand at one place in a graph."""
+
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    parameters: Parameters
+    nodes: Sequence[Node] = ()
+
+
+@dataclass(frozen=True)
+class UserOp:
+    name: str
+    function: onnx.FunctionProto
+    patterns: Sequence[Pattern]
+    # Each raises Mismatch unless the kernel is sure to be right: the first for the inputs' types.
+    admit_inputs: Callable[[Sequence[Value]], None]
+    admit: Callable[[Use], None]
+
+    @property
+    def has_own_domain(self) -> bool:
+        """Else a standard op of the same name would pass for it."""
+        return self.function.domain not in ("", "ai.onnx")
+
+    def fusion(self) -> Fusion:
+        named = self.function if self.has_own_domain else None
+        return compiled_node.compiled_fusion(self.name, self._match, named)
+
+    def results_for(
+        self, inputs: Sequence[Value], parameters: Parameters, opset: int
+    ) -> list[Value]:
+        """The types and shapes that the definition gives, in a model of `opset`."""
+        self.admit_inputs(inputs)
+        body = _instance(self.function, inputs, parameters)
+        try:
+            definition.require_opset(body, opset)
+        except Fault as fault:
+            raise Mismatch("opset", str(fault)) from None
+        results = definition.results(body)
+        for value in results:
+            if value.dtype not in compiled_node.BOUNDARY_TYPES:
+                raise Mismatch("dtype", f"no plugin can write {dtypes.name(value.dtype)}")
+        return results
+
+    def _match(self, graph: Graph) -> Iterator[Site | Decline]:
+        for node in graph.nodes:
+            yield from attempt(self._site, graph, node)
+
+    def _site(self, graph: Graph, anchor: Node) -> Site | None:
+        is_call = self.has_own_domain and callee_of(anchor.proto) == id_of(self.function)
+        try:
+            use = self._call(graph, anchor) if is_call else self._subgraph(graph, anchor)
+        except Mismatch as mismatch:
+            raise Decline(anchor, mismatch.code, mismatch.reason) from None
+        if use is None:
+            return None
+        return Site(
+            anchor, use.nodes, use.inputs, use.outputs, lambda writer, _: self._rewrite(writer, use)
+        )
+
+    def _call(self, graph: Graph, call: Node) -> Use:
+        counts = len(self.function.input), len(self.function.output)
+        tensors = (*call.inputs, *call.outputs)
+        if (len(call.inputs), len(call.outputs)) != counts or not all(v.name for v in tensors):
+            raise Mismatch("operand", "the kernel has {} input(s) and {} output(s)".format(*counts))
+        self.admit_inputs(call.inputs)
+        local = graph.context.functions[id_of(self.function)]
+        if local == self.function:
+            given = {a.name: onnx.helper.get_attribute_value(a) for a in call.proto.attribute}
+            parameters = with_defaults(given, defaults_of(self.function))
+        else:
+            parameters = self._parameters_of(local, call)
+        results = self.results_for(call.inputs, parameters, graph.context.opset)
+        return self._admitted(Use(call.inputs, call.outputs, parameters, [call]), results)
+
+    def _parameters_of(self, local: onnx.FunctionProto, call: Node) -> Parameters:
+        """A model's own function has to do what the kernel does, whatever it is called."""
+        doubt = "its function in the model is neither the kernel's definition nor a pattern of it"
+        try:
+            body = definition.typed(definition.bound(local, call.proto), call.inputs)
+        except Fault:
+            raise Mismatch("operand", doubt) from None
+        ends = [[body.values[name] for name in names] for names in (local.input, local.output)]
+        for node in reversed(body.nodes):
+            use = self._subgraph(body, node)
+            if use and [list(use.inputs), list(use.outputs)] == ends:
+                return use.parameters
+        raise Mismatch("operand", doubt)
+
+    def _subgraph(self, graph: Graph, anchor: Node) -> Use | None:
+        """Raises the first Mismatch if the ops are right, and nothing fits in every detail."""
+        if any(value.data is not None for value in anchor.outputs):
+            return None  # arithmetic on shapes or constants
+        mismatches = []
+        for pattern in self.patterns:
+            for overlay in itertools.islice(pattern.overlays(anchor), _MOST_OVERLAYS):
+                for inputs in _input_choices(pattern, overlay):
+                    try:
+                        return self._use(graph, pattern, overlay, inputs)
+                    except Mismatch as mismatch:
+                        mismatches.append(mismatch)
+        if mismatches:
+            raise mismatches[0]
+        for pattern in self.patterns:
+            near = itertools.islice(pattern.overlays(anchor, lenient=True), _MOST_OVERLAYS)
+            if gaps := min((overlay.gaps for overlay in near), key=len, default=()):
+                raise Mismatch("operand", gaps[0])
+        return None
+
+    def _use(self, graph: Graph, pattern: Pattern, overlay: Overlay, inputs: list[Value]) -> Use:
+        opset = graph.context.opset
+        parameters = captured(pattern.function, overlay, defaults_of(self.function))
+        self.admit_inputs(inputs)
+        compare(_instance(pattern.function, inputs, parameters), overlay, opset)
+        results = self.results_for(inputs, parameters, opset)
+        outputs, nodes = [], list(overlay.nodes)
+        for name, result in zip(pattern.function.output, results, strict=True):
+            value = overlay.value_of(name)
+            assert value is not None
+            if value.dtype != result.dtype:
+                value, casts = narrowed(value, result.dtype)
+                nodes += casts
+            outputs.append(value)
+        # What only makes a constant may be shared with the rest of the graph.
+        working = {node for node in nodes if node.output.data is None}
+        use = Use(inputs, outputs, parameters, sorted(working, key=lambda node: node.position))
+        _require_separate(use)
+        return self._admitted(use, results)
+
+    def _admitted(self, use: Use, results: Sequence[Value]) -> Use:
+        for value, result in zip(use.outputs, results, strict=True):
+            if value.dtype != result.dtype:
+                given, wanted = dtypes.name(value.dtype), dtypes.name(result.dtype)
+                raise Mismatch("dtype", f"{value.name!r} is {given}, and the kernel's is {wanted}")
+            if value.shape is None or dims.conflict(value.shape, result.shape):
+                given, wanted = dims.describe(value.shape), dims.describe(result.shape)
+                raise Mismatch("shape", f"{value.name!r} is {given}, and the definition's {wanted}")
+        self.admit(use)
+        return use
+
+    def _rewrite(self, writer: Writer, use: Use) -> Node:
+        plugin = compiled_node.add_compiled(
+            writer, self.name, self.function, use.inputs, use.parameters
+        )
+        inner = [node for node in use.nodes if set(node.outputs).isdisjoint(use.outputs)]
+        writer.measure_instead(inner, *use.inputs)
+        for old, new in zip(use.outputs, plugin.outputs, strict=True):
+            new.shape = old.shape  # proven, and better known than ONNX can infer it
+            writer.replace(old, new)
+        return plugin
+
+
+def _instance(function: onnx.FunctionProto, inputs: Sequence[Value], values: Parameters) -> Graph:
+    try:
+        return instantiate(function, inputs, values)
+    except Fault as fault:
+        raise Mismatch("operand", f"the kernel isn't defined for its inputs: {fault}") from None
+
+
+def _input_choices(pattern: Pattern, overlay: Overlay) -> Iterator[list[Value]]:
+    """The inputs as they are stored, or else as the graph has widened them."""
+    reads = [overlay.reads[name] for name in pattern.function.input]
+    stored = [origin(values[0]) for values in reads]
+    widened = [
+        next((value for value in values if value.dtype != source.dtype), source)
+        for values, source in zip(reads, stored, strict=True)
+    ]
+    yield stored
+    if widened != stored:
+        yield widened
+
+
+def _require_separate(use: Use) -> None:
+    """A plugin writes its outputs at once, so no input may come after the first of them."""
+    inside = set(use.nodes)
+    if len(set(use.outputs)) < len(use.outputs) or any(
+        value.producer not in inside for value in use.outputs
+    ):
+        raise Mismatch("operand", "a result is a constant, or the same tensor as another")
+    first = min(value.inputs[0].position for value in use.outputs)
+    for value in use.inputs:
+        node = trace(value, lambda n: n.op in ("Cast", "Identity") and n not in inside)[0].producer
+        if node and node.inputs and (node in inside or node.position >= first):
+            raise Mismatch("cycle", f"its input {value.name!r} may depend on its own results")
