@@ -4,17 +4,14 @@ project(trt_fuse LANGUAGES CXX)
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
-  # sm_80 code also runs on sm_86 and sm_89. For newer GPUs the driver compiles sm_90's PTX.
-  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
-endif()
-include(cmake/FindNvcc.cmake)
-enable_language(CUDA)
+include(cmake/PluginLibrary.cmake)
+trt_fuse_enable_cuda()
 
 set(TENSORRT_INCLUDE_DIR "" CACHE PATH "A TensorRT SDK's headers, to use in place of abi.h")
 option(TRT_FUSE_TESTS "Build the C++ tests" OFF)
 
 add_subdirectory(plugins)
+include(cmake/Install.cmake)
 
 if(PROJECT_IS_TOP_LEVEL AND (TRT_FUSE_TESTS OR TENSORRT_INCLUDE_DIR))
   function(trt_fuse_add_executable target)

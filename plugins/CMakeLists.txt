@@ -1,35 +1,46 @@
+# What all code that includes our headers needs.
+add_library(trt_fuse_headers INTERFACE)
+set_target_properties(trt_fuse_headers PROPERTIES EXPORT_NAME headers)
+target_compile_features(trt_fuse_headers INTERFACE cxx_std_20)
+target_compile_options(trt_fuse_headers INTERFACE
+  $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>)  # Debian 12's CMake doesn't know cuda_std_20
+target_include_directories(trt_fuse_headers INTERFACE
+  "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>")
+
+# What trt_fuse_add_plugin_library puts into every plugin library, ours or a user's.
+add_library(trt_fuse_adapter INTERFACE)
+add_library(trt_fuse::adapter ALIAS trt_fuse_adapter)
+set_target_properties(trt_fuse_adapter PROPERTIES EXPORT_NAME adapter)
+target_link_libraries(trt_fuse_adapter INTERFACE trt_fuse_headers ${CMAKE_DL_LIBS})
+set(trt_fuse_adapter_sources device/gpu.cu tensorrt/adapter.cpp tensorrt/entry_points.cpp
+  tensorrt/errors.cpp tensorrt/fields.cpp tensorrt/registry.cpp tensorrt/tensor.cpp
+  CACHE INTERNAL "Relative to plugins/")
+foreach(source IN LISTS trt_fuse_adapter_sources)
+  target_sources(trt_fuse_adapter INTERFACE
+    "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/${source}>")
+endforeach()
+# nodelete: a registry keeps pointers to the creators after its host has closed the library.
+target_link_options(trt_fuse_adapter INTERFACE LINKER:-z,nodelete LINKER:--no-undefined
+  "$<BUILD_INTERFACE:LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map>")
+
+# For our own targets alone.
 add_library(trt_fuse_options INTERFACE)
-target_compile_features(trt_fuse_options INTERFACE cxx_std_20)
-target_include_directories(trt_fuse_options INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(trt_fuse_options SYSTEM INTERFACE
   ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(trt_fuse_options INTERFACE
-  $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>  # Debian 12's CMake doesn't know cuda_std_20
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
-target_link_libraries(trt_fuse_options INTERFACE ${CMAKE_DL_LIBS})
+target_link_libraries(trt_fuse_options INTERFACE trt_fuse_headers ${CMAKE_DL_LIBS})
 
 # Targets that see TensorRT's interface link to this, which chooses the headers.
 add_library(trt_fuse_tensorrt_headers INTERFACE)
-if(TENSORRT_INCLUDE_DIR)
-  if(NOT EXISTS "${TENSORRT_INCLUDE_DIR}/NvInferRuntime.h")
-    message(FATAL_ERROR "TENSORRT_INCLUDE_DIR has no NvInferRuntime.h: ${TENSORRT_INCLUDE_DIR}")
-  endif()
-  target_include_directories(trt_fuse_tensorrt_headers SYSTEM INTERFACE ${TENSORRT_INCLUDE_DIR})
-  target_compile_definitions(trt_fuse_tensorrt_headers INTERFACE TRT_FUSE_SDK_HEADERS)
-endif()
+_trt_fuse_choose_tensorrt_headers(trt_fuse_tensorrt_headers INTERFACE)
 
 function(trt_fuse_add_library target kind)
   add_library(${target} ${kind} ${ARGN})
   target_link_libraries(${target} PRIVATE trt_fuse_options)
-  set_target_properties(${target} PROPERTIES
-    POSITION_INDEPENDENT_CODE ON
-    CXX_VISIBILITY_PRESET hidden
-    CUDA_VISIBILITY_PRESET hidden
-    CUDA_RUNTIME_LIBRARY Static)
+  _trt_fuse_keep_private(${target})
   if(kind STREQUAL "SHARED")
-    # nodelete: a registry keeps pointers to the creators after its host has closed the library.
-    target_link_options(${target} PRIVATE LINKER:-z,nodelete LINKER:--no-undefined
-      "LINKER:--version-script=${CMAKE_CURRENT_FUNCTION_LIST_DIR}/exports.map")
+    target_link_options(${target} PRIVATE $<TARGET_PROPERTY:trt_fuse_adapter,INTERFACE_LINK_OPTIONS>)
   endif()
 endfunction()
 
@@ -42,31 +53,24 @@ trt_fuse_add_library(trt_fuse_kernels STATIC ${kernels}
   launch_rules/cross_entropy.cpp launch_rules/groupnorm.cpp launch_rules/layernorm.cpp)
 target_link_libraries(trt_fuse_kernels PUBLIC trt_fuse_gpu)
 
-function(trt_fuse_add_plugin_library target)
+function(trt_fuse_add_our_plugins target)
   set(sources ${trt_fuse_ops})
   list(TRANSFORM sources APPEND /op.cpp)
-  list(APPEND sources compiled_kernel/code.cpp compiled_kernel/formula.cpp compiled_kernel/op.cpp
-    compiled_kernel/pointwise_convention.cpp compiled_kernel/tensor_convention.cpp)
-  list(APPEND sources ops.cpp tensorrt/adapter.cpp tensorrt/entry_points.cpp tensorrt/errors.cpp
-    tensorrt/fields.cpp tensorrt/registry.cpp tensorrt/tensor.cpp)
+  list(APPEND sources ops.cpp compiled_kernel/code.cpp compiled_kernel/formula.cpp
+    compiled_kernel/op.cpp compiled_kernel/pointwise_convention.cpp
+    compiled_kernel/tensor_convention.cpp)
   list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/)
-  trt_fuse_add_library(${target} SHARED ${sources})
-  target_link_libraries(${target} PRIVATE trt_fuse_kernels)
+  trt_fuse_add_plugin_library(${target} NAMESPACE trt_fuse SOURCES ${sources})
+  target_link_libraries(${target} PRIVATE trt_fuse_kernels trt_fuse_options)
 endfunction()
 
-trt_fuse_add_plugin_library(trt_fuse_plugins)
-target_link_libraries(trt_fuse_plugins PRIVATE trt_fuse_tensorrt_headers)
-# Where pip puts TensorRT, for a host that loads the plugins first.
-set_target_properties(trt_fuse_plugins PROPERTIES INSTALL_RPATH "$ORIGIN/../../tensorrt_libs")
+trt_fuse_add_our_plugins(trt_fuse_plugins)
 add_library(trt_fuse::plugins ALIAS trt_fuse_plugins)
+# The RPATH is where pip puts TensorRT, for a host that loads the plugins first.
+set_target_properties(trt_fuse_plugins PROPERTIES
+  EXPORT_NAME plugins INSTALL_RPATH "$ORIGIN/../../tensorrt_libs")
 
 trt_fuse_add_library(trt_fuse_layer STATIC plugin_host/layer.cpp plugin_host/plugin_library.cpp)
 target_link_libraries(trt_fuse_layer PUBLIC trt_fuse_tensorrt_headers)
 trt_fuse_add_library(trt_fuse_host SHARED plugin_host/c_api.cpp plugin_host/memory_floor.cu)
 target_link_libraries(trt_fuse_host PRIVATE trt_fuse_layer trt_fuse_gpu)
-
-if(SKBUILD)
-  install(TARGETS trt_fuse_plugins trt_fuse_host LIBRARY DESTINATION trt_fuse/plugins)
-else()
-  install(TARGETS trt_fuse_plugins)
-endif()

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from support.cmake import ONE_ARCHITECTURE, build_example, configure
+
 ROOT = Path(__file__).parents[1]
 LIBRARY = "trt_fuse/plugins/libtrt_fuse_plugins.so"
 CUDA_VARIABLES = ("CUDACXX", "CUDA_HOME")
@@ -101,8 +103,12 @@ def assert_builds_the_unet(venv, folder):
     installed = {Path(line.split(",")[0]) for line in record.read_text().splitlines()}
     installed.remove(Path("../../../bin/trt-fuse"))
     assert {path.parts[0] for path in installed} == {"trt_fuse", record.parent.name}
-    in_package = {path.suffix for path in installed if path.parts[0] == "trt_fuse"}
-    assert in_package - {".pyc"} == {".py", ".so", ".typed"}
+    with_sources = {
+        "/".join(path.parts[1:3])
+        for path in installed
+        if path.parts[0] == "trt_fuse" and path.suffix not in (".py", ".pyc", ".so", ".typed")
+    }
+    assert with_sources == {"plugins/compiled", "plugins/include", "plugins/share"}
 
     library = Path(run(command, "plugin-path", cwd=folder).strip())
     assert library.samefile(site_packages / LIBRARY)
@@ -112,6 +118,25 @@ def assert_builds_the_unet(venv, folder):
     assert len(json.loads((folder / "report.json").read_text())["fused"]) == 37
     run(command, "build", "unet.onnx", "--backend", "rtx", cwd=folder)
     assert (folder / "unet.engine").read_bytes()[1:4] == b"trt"
+
+
+def assert_serves_other_tools(venv, folder):
+    """Polygraphy finds the patterns, and CMake the package. Needs the UNet in `folder`."""
+    patterns = run(venv / "bin/python", "-m", "trt_fuse.builder.polygraphy_plugins", cwd=folder)
+    match = (venv / "bin/polygraphy", "plugin", "match", "unet.onnx")
+    run(*match, "--plugin-dir", patterns.strip(), cwd=folder)
+    assert (folder / "config.yaml").read_text().count("site:") == 37
+
+    prefix = Path(run(venv / "bin/trt-fuse", "plugin-path", cwd=folder).strip()).parent
+    example = build_example(folder / "example", f"-DCMAKE_PREFIX_PATH={prefix}", ONE_ARCHITECTURE)
+    run(sys.executable, "-c", f"import ctypes; ctypes.CDLL('{example}').getCreators")
+    build = configure(
+        folder,
+        prefix,
+        "find_package(trt_fuse REQUIRED)",
+        "file(GENERATE OUTPUT ours CONTENT $<TARGET_FILE:trt_fuse::plugins>)",
+    )
+    assert (prefix / "libtrt_fuse_plugins.so").samefile((build / "ours").read_text())
 
 
 @pytest.mark.slow
@@ -127,6 +152,7 @@ def test_from_a_wheel_built_through_the_sdist_with_nvcc_from_pypi(clone, tmp_pat
     uv("venv", "--python", sys.executable, tmp_path / "venv")
     uv("pip", "install", "--python", tmp_path / "venv", f"{wheel}[rtx]")
     assert_builds_the_unet(tmp_path / "venv", tmp_path)
+    assert_serves_other_tools(tmp_path / "venv", tmp_path)
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tensorrt/fields.h"
+#include "tensorrt/identity.h"
 #include "tensorrt/op.h"
 
 namespace trt_fuse {

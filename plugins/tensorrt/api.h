@@ -11,7 +11,4 @@ namespace trt_fuse {
 
 namespace trt = nvinfer1;
 
-constexpr char kPluginNamespace[] = "trt_fuse";
-constexpr char kPluginVersion[] = "1";
-
 }  // namespace trt_fuse

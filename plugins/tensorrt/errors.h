@@ -18,8 +18,10 @@ Result reporting_errors(char const* op, Result on_error, Body body) noexcept {
     return body();
   } catch (std::exception const& error) {
     report_error(op, error.what());
-    return on_error;
+  } catch (...) {
+    report_error(op, "it threw something other than a std::exception");
   }
+  return on_error;
 }
 
 }  // namespace trt_fuse

@@ -56,7 +56,12 @@ class Op {
 
 using OpFactory = std::unique_ptr<Op> (*)();
 
-// The ops that the library offers; ops.cpp lists them.
+template <class Declared>
+std::unique_ptr<Op> make_op() {
+  return std::make_unique<Declared>();
+}
+
+// The ops that a library offers. Each library defines it once; ours does in ops.cpp.
 std::vector<OpFactory> library_ops();
 
 }  // namespace trt_fuse

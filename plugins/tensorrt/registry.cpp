@@ -5,6 +5,8 @@
 #include <cstring>
 #include <string>
 
+#include "tensorrt/identity.h"
+
 namespace trt_fuse {
 
 // The handle is never closed: the registry has to outlive us.

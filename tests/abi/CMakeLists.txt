@@ -1,5 +1,8 @@
 # A host built on the SDK's headers drives a library built on ours, and then one built on the SDK's.
-trt_fuse_add_plugin_library(trt_fuse_plugins_without_sdk)
+block()
+  set(TENSORRT_INCLUDE_DIR "")
+  trt_fuse_add_our_plugins(trt_fuse_plugins_without_sdk)
+endblock()
 
 trt_fuse_add_executable(abi_layout layout.cpp)
 target_link_libraries(abi_layout PRIVATE trt_fuse_tensorrt_headers)

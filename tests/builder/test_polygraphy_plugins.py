@@ -93,6 +93,7 @@ def test_every_fusion_with_a_plugin_of_its_own_has_a_folder():
     assert folders == set(OFFERED) == set(FUSIONS) - {"pointwise"}
 
 
+@pytest.mark.slow
 def test_the_manual_s_commands_fuse_the_sample_unet(tmp_path):
     manual = (ROOT / "docs/polygraphy.md").read_text()
     commands = re.search("```sh\n(.*?)```", manual, re.DOTALL)[1]
