@@ -1,42 +1,26 @@
-"""From an ONNX file to a checked engine: load, convert, fuse, build, check, choose, write."""
+"""Builds an engine, or copies it from the cache.
 
-import shutil
+A copy takes less time than importing onnx does, so what only a fresh build needs is imported late.
+"""
+
+import functools
+import os
 from collections.abc import Iterable
-from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-from trt_fuse.builder.backends import select_backend
-from trt_fuse.builder.check import CheckResult
-from trt_fuse.builder.checks.checker import Checker
-from trt_fuse.builder.checks.compare import Tolerance
-from trt_fuse.builder.child import HeadedProgress, Progress, no_progress
-from trt_fuse.builder.engine_maker import EngineMaker
-from trt_fuse.builder.open_model import open_model, scratch_folder
-from trt_fuse.builder.paths import StrPath, protect_inputs
-from trt_fuse.builder.precision.formats import Format, select_format
-from trt_fuse.builder.prepare import Precision, prepare
-from trt_fuse.builder.record import record_path, record_text
-from trt_fuse.builder.rewrite import select_fusions
-from trt_fuse.builder.selection.search import DEFAULT_BUILDS, Candidate
-from trt_fuse.builder.selection.trials import Outcome, fastest_engine
+from trt_fuse.builder.cache import engines
+from trt_fuse.builder.cache.description import describe
+from trt_fuse.builder.cache.store import open_cache
+from trt_fuse.builder.child import Progress, no_progress
+from trt_fuse.builder.outputs import Keep, Outputs
+from trt_fuse.builder.paths import StrPath
+from trt_fuse.builder.request import Request, read_options
+from trt_fuse.builder.results import BuildResult
+from trt_fuse.builder.selection.search import DEFAULT_BUILDS
 from trt_fuse.builder.shapes import ShapeSpec
-from trt_fuse.builder.triton import NOT_FOR_RTX, TritonModel
-from trt_fuse.builder.triton_config import config_text, refuse_scalars
-from trt_fuse.errors import InputError
-from trt_fuse.files import staged_files
+from trt_fuse.builder.user_kernels.loading import load_kernels
 
-
-@dataclass(frozen=True)
-class BuildResult(CheckResult):
-    """`candidates` holds the engines that were compared, and is empty if only one was built."""
-
-    engine: Path
-    backend: str
-    plugin_layers: tuple[str, ...]
-    candidates: tuple[Candidate, ...] = ()
-    cache: Literal["hit", "miss"] = "miss"
+__all__ = ["BuildResult", "build", "read_options"]
 
 
 def build(
@@ -63,78 +47,51 @@ def build(
     """Writes `engine` (by default MODEL.engine) and its record, ENGINE.json.
 
     With `fusions="auto"`, the tensorrt backend keeps only the fusions that make the engine faster.
+    `kernels` are files of your own kernels. With `cache=False`, the cache is not read or written.
     Raises CheckError if a check fails. After any error, every file is as it was.
     """
-    names, target_format, tolerance = read_options(fusions, max_builds, precision, rtol, atol)
-    progress("Fusing", None)
-    source = Path(model)
-    with open_model(source) as loaded, scratch_folder() as scratch, ExitStack() as writing:
-        chosen = select_backend(backend)
-        target = source.with_suffix(".engine") if engine is None else Path(engine)
-        caches = [] if timing_cache is None else [Path(timing_cache)]
-        outputs = [target, record_path(target), *caches]
-        triton = None if triton_repo is None else TritonModel(Path(triton_repo), target.stem)
-        others = [] if inputs is None else [Path(inputs)]
-        protect_inputs([*outputs, *(triton.files if triton else ())], source, others)
-        if triton:
-            writing.enter_context(triton.folders())
-        stage = writing.enter_context(staged_files())  # a bad path fails before the long work
-        plan, record, *cache_drafts = map(stage, outputs)
-        fill_triton = triton.staged(stage) if triton else None
-        timings = b"".join(map(_read_timing_cache, caches))
-
-        conversion = Precision(target_format, scratch, opt_shapes_only=not check)
-        prepared = prepare(loaded, names, (min_shapes, opt_shapes, max_shapes), inputs, conversion)
-        if triton:
-            refuse_scalars(prepared.original.proto.graph)
-        headed = HeadedProgress(progress)
-        maker = EngineMaker(chosen, Checker(prepared, tolerance, headed, check), headed, timings)
-        if fusions == "auto" and chosen.compares_engines and prepared.report.fused:
-            outcome = fastest_engine(maker, prepared, max_builds, scratch())
-            shutil.copyfile(outcome.made.plan, plan)
-        else:
-            outcome = Outcome(maker.make(prepared, plan))
-
-        made, warnings = outcome.made, prepared.warnings
-        record.write_text(record_text(chosen, outcome))
-        for draft in cache_drafts:
-            draft.write_bytes(maker.timing_cache)
-        if triton and fill_triton:
-            fill_triton(plan, config_text(triton.name, made.built.bindings, prepared.profile))
-            warnings += () if chosen.loads_in_triton else (NOT_FOR_RTX,)
-    return BuildResult(
-        made.prepared.report,
-        warnings,
-        made.checks,
-        target,
-        chosen.name,
-        tuple(made.built.plugin_layers),
-        outcome.candidates,
-        conversion=prepared.converted.conversion,
+    kernel_files = _paths(kernels)
+    request = Request(
+        model=Path(model),
+        shapes=(min_shapes, opt_shapes, max_shapes),
+        backend=backend,
+        fusions=fusions if isinstance(fusions, str) else tuple(fusions),
+        max_builds=max_builds,
+        precision=precision,
+        check=check,
+        inputs=_path(inputs),
+        rtol=rtol,
+        atol=atol,
+        kernels=load_kernels(kernel_files),
     )
+    target = _path(engine) or request.model.parent / f"{request.model.stem}.engine"
+    outputs = Outputs(target, _path(timing_cache), _path(triton_repo), kernel_files)
+
+    store = open_cache(cache)
+    progress("Reading the model", None)
+    described = describe(request, store) if store.root else None
+    if described is None:
+        return _build_afresh(request, outputs, cache, progress, None)
+    waiting = functools.partial(progress, "Waiting for another build of this engine", None)
+    with store.claim(engines.KIND, described.description, waiting) as claim:
+        keep = functools.partial(engines.keep, claim, described)
+        result = claim.found and engines.restore(claim.found, described, outputs, progress)
+        result = result or _build_afresh(request, outputs, cache, progress, keep)
+        described.remember(store)
+        return result
 
 
-def read_options(
-    fusions: str | Iterable[str],
-    max_builds: int,
-    precision: str | None,
-    rtol: float | None,
-    atol: float | None,
-) -> tuple[tuple[str, ...], Format | None, Tolerance]:
-    """Refuses what is wrong whatever the model."""
-    if max_builds < 2:
-        raise InputError(
-            f"--max-builds is {max_builds}, and a comparison takes 2 or more. "
-            "For one build, pass --fusions all or none."
-        )
-    names = select_fusions("all" if fusions == "auto" else fusions)
-    return names, select_format(precision), Tolerance(rtol, atol)
+def _build_afresh(
+    request: Request, outputs: Outputs, cache: bool, progress: Progress, keep: Keep | None
+) -> BuildResult:
+    from trt_fuse.builder.fresh_build import build_afresh
+
+    return build_afresh(request, outputs, cache, progress, keep)
 
 
-def _read_timing_cache(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except FileNotFoundError:
-        return b""
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Choose another path.") from error
+def _path(path: StrPath | None) -> Path | None:
+    return None if path is None else Path(path)
+
+
+def _paths(paths: Iterable[StrPath]) -> list[Path]:
+    return [Path(paths)] if isinstance(paths, str | os.PathLike) else [*map(Path, paths)]

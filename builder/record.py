@@ -1,7 +1,6 @@
 """ENGINE.json: how an engine was built and checked."""
 
 import dataclasses
-import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trt_fuse.builder.backends import BACKENDS, Backend, find_gpu
+from trt_fuse.builder.cache.manifest import file_digest
 from trt_fuse.builder.paths import beside
 from trt_fuse.builder.precision.formats import FORMATS
 from trt_fuse.builder.profile import Profile
@@ -46,7 +46,7 @@ def record_text(backend: Backend, outcome: Outcome) -> str:
     sites = prepared.report.to_dict()
     record = {
         "format_version": FORMAT_VERSION,
-        "engine_sha256": _sha256(made.plan),
+        "engine_sha256": file_digest(made.plan),
         "backend": backend.name,
         "versions": package_versions() | {backend.module: built.tensorrt_version},
         "gpu": None if isinstance(gpu, str) else dataclasses.asdict(gpu),
@@ -101,18 +101,13 @@ def read_origin(engine: Path) -> Origin:
                 f"{path} has format version {record['format_version']}, and this trt-fuse reads "
                 f"up to {FORMAT_VERSION}. Upgrade trt-fuse."
             )
-        if record["engine_sha256"] != _sha256(engine):
+        if record["engine_sha256"] != file_digest(engine):
             raise InputError(
                 f"{engine} is damaged, or is not the engine that {path} describes. {remedy}"
             )
-        low, usual, high = (
-            parse_shapes(record["profile"][level], str(path)) for level in ("min", "opt", "max")
-        )
-        if not low.keys() == usual.keys() == high.keys():
-            raise ValueError("the profile's levels name different inputs")
+        profile = profile_in(record, str(path))
         fusions = [str(name) for name in record["fusions"]["enabled"]]
-        bindings = [_binding(entry) for entry in record.get("bindings", ())] or None
-        origin = Origin(BACKENDS[record["backend"]], fusions, Profile(low, usual, high), bindings)
+        origin = Origin(BACKENDS[record["backend"]], fusions, profile, bindings_in(record) or None)
         if (conversion := record.get("precision")) is None:
             return origin
         return dataclasses.replace(
@@ -124,6 +119,19 @@ def read_origin(engine: Path) -> Origin:
         raise InputError(f"{path} is not a readable record of a build. {remedy}") from error
 
 
+def profile_in(record: Mapping[str, Any], source: str = "The record") -> Profile:
+    low, usual, high = (
+        parse_shapes(record["profile"][level], source) for level in ("min", "opt", "max")
+    )
+    if not low.keys() == usual.keys() == high.keys():
+        raise ValueError("the profile's levels name different inputs")
+    return Profile(low, usual, high)
+
+
+def bindings_in(record: Mapping[str, Any]) -> list[Binding]:
+    return [_binding(entry) for entry in record.get("bindings", ())]
+
+
 def _binding(entry: Mapping[str, Any]) -> Binding:
     return Binding(
         str(entry["name"]),
@@ -132,8 +140,3 @@ def _binding(entry: Mapping[str, Any]) -> Binding:
         [int(size) for size in entry["shape"]],
         bool(entry["is_shape_tensor"]),
     )
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

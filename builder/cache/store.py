@@ -54,6 +54,13 @@ class Cache:
             yield Entry(files, claim.found is not None, claim.warnings)
 
     @contextmanager
+    def lookup(self, kind: str, description: Mapping[str, JSON]) -> Iterator[Path | None]:
+        """Yields the verified files if there are any. It makes nothing and waits for no maker."""
+        key = Key(kind, description)
+        with ExitStack() as held:
+            yield self.root and _find(self.root / folder.entry_name(key), key, held)
+
+    @contextmanager
     def claim(
         self, kind: str, description: Mapping[str, JSON], on_wait: Callable[[], None] = lambda: None
     ) -> Iterator["Claim"]:
@@ -81,9 +88,9 @@ class Claim:
         if cache.root is None:
             return
         entry = cache.root / folder.entry_name(key)
-        self.found = self._find(entry)
+        self.found = _find(entry, key, held)
         if self.found is None and self._await_turn(entry, on_wait):
-            self.found = self._find(entry)
+            self.found = _find(entry, key, held)
             if self.found is None:
                 self._destination = entry
             else:
@@ -107,18 +114,6 @@ class Claim:
                 return None
             self._held.push(attempt.pop_all())
             return files
-
-    def _find(self, entry: Path) -> Path | None:
-        with ExitStack() as pin:
-            try:
-                pin.enter_context(folder.pinned(entry))
-                if not holds(entry, self._key):
-                    return None
-            except OSError:
-                return None
-            self._held.push(pin.pop_all())
-        folder.mark_used(entry)
-        return entry / FILES
 
     def _await_turn(self, entry: Path, on_wait: Callable[[], None]) -> bool:
         try:
@@ -155,6 +150,20 @@ class Claim:
             f"The {self._key.kind} was not cached in {entry.parent}: {error.strerror or error}. "
             "Set XDG_CACHE_HOME to a writable folder that has room, or pass --no-cache.",
         )
+
+
+def _find(entry: Path, key: Key, held: ExitStack) -> Path | None:
+    """A sound entry stays pinned until `held` closes."""
+    with ExitStack() as pin:
+        try:
+            pin.enter_context(folder.pinned(entry))
+            if not holds(entry, key):
+                return None
+        except OSError:
+            return None
+        held.push(pin.pop_all())
+    folder.mark_used(entry)
+    return entry / FILES
 
 
 def _temporary_folder(cleanup: ExitStack) -> Path:

@@ -1,0 +1,72 @@
+"""From an ONNX file to a checked engine: load, convert, fuse, build, check, choose, write."""
+
+import dataclasses
+import json
+import shutil
+
+from trt_fuse.builder.backends import Backend, select_backend
+from trt_fuse.builder.checks.checker import Checker
+from trt_fuse.builder.child import HeadedProgress, Progress
+from trt_fuse.builder.engine_maker import EngineMaker
+from trt_fuse.builder.open_model import open_model, scratch_folder
+from trt_fuse.builder.outputs import Keep, Outputs, Product
+from trt_fuse.builder.prepare import Precision, prepare
+from trt_fuse.builder.record import record_text
+from trt_fuse.builder.request import Request, read_options
+from trt_fuse.builder.results import BuildResult
+from trt_fuse.builder.selection.trials import Outcome, fastest_engine
+from trt_fuse.builder.triton_config import refuse_scalars
+
+
+def build_afresh(
+    request: Request, outputs: Outputs, cache: bool, progress: Progress, keep: Keep | None
+) -> BuildResult:
+    """`cache` is for the compiled kernels."""
+    kernels = request.kernels
+    names, target_format, tolerance = read_options(
+        request.fusions, request.max_builds, request.precision, request.rtol, request.atol, kernels
+    )
+    progress("Fusing", None)
+    with open_model(request.model) as loaded, scratch_folder() as scratch:
+        backend = select_backend(request.backend)
+        with outputs.staged(request) as drafts:
+            timings = outputs.read_timing_cache()
+            conversion = Precision(target_format, scratch, opt_shapes_only=not request.check)
+            prepared = prepare(
+                loaded,
+                names,
+                request.shapes,
+                request.inputs,
+                conversion,
+            )
+            if outputs.triton_repo is not None:
+                refuse_scalars(prepared.original.proto.graph)
+            headed = HeadedProgress(progress)
+            checker = Checker(prepared, tolerance, headed, request.check)
+            maker = EngineMaker(backend, checker, headed, timings)
+            if request.fusions == "auto" and backend.compares_engines and prepared.report.fused:
+                outcome = fastest_engine(maker, prepared, request.max_builds, scratch())
+                shutil.copyfile(outcome.made.plan, drafts.plan)
+            else:
+                outcome = Outcome(maker.make(prepared, drafts.plan))
+
+            product = _product(backend, outcome, maker.timing_cache)
+            result = drafts.finish(product)
+            # Last, so that on a full disk it is the cache that goes without.
+            warnings = keep(drafts.plan, product, timings) if keep else ()
+    return dataclasses.replace(result, warnings=(*result.warnings, *warnings))
+
+
+def _product(backend: Backend, outcome: Outcome, timing_cache: bytes) -> Product:
+    made = outcome.made
+    result = BuildResult(
+        made.prepared.report,
+        made.prepared.warnings,
+        made.checks,
+        made.plan,
+        backend.name,
+        tuple(made.built.plugin_layers),
+        outcome.candidates,
+        conversion=made.prepared.converted.conversion,
+    )
+    return Product(result, json.loads(record_text(backend, outcome)), timing_cache)

@@ -1,0 +1,56 @@
+"""What a build was asked for, as its caller spelled it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trt_fuse.builder.selection.search import DEFAULT_BUILDS
+from trt_fuse.errors import InputError
+
+if TYPE_CHECKING:
+    from trt_fuse.builder.checks.compare import Tolerance
+    from trt_fuse.builder.precision.formats import Format
+    from trt_fuse.builder.prepare import ShapeSpecs
+    from trt_fuse.builder.user_kernels.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that shapes the engine and its checks, so each field has its part in the cache's key."""
+
+    model: Path
+    shapes: ShapeSpecs = (None, None, None)
+    backend: str = "auto"
+    fusions: str | Sequence[str] = "auto"
+    max_builds: int = DEFAULT_BUILDS
+    precision: str | None = None
+    check: bool = True
+    inputs: Path | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    kernels: Sequence[Kernel] = ()
+
+
+def read_options(
+    fusions: str | Iterable[str],
+    max_builds: int,
+    precision: str | None,
+    rtol: float | None,
+    atol: float | None,
+    kernels: Sequence[Kernel] = (),
+) -> tuple[tuple[str, ...], Format | None, Tolerance]:
+    """Refuses what is wrong whatever the model."""
+    from trt_fuse.builder.checks.compare import Tolerance
+    from trt_fuse.builder.precision.formats import select_format
+    from trt_fuse.builder.rewrite import select_fusions
+
+    if max_builds < 2:
+        raise InputError(
+            f"--max-builds is {max_builds}, and a comparison takes 2 or more. "
+            "For one build, pass --fusions all or none."
+        )
+    names = select_fusions("all" if fusions == "auto" else fusions)
+    return names, select_format(precision), Tolerance(rtol, atol)
