@@ -1,6 +1,6 @@
 """Checks a model's rewrite, and an engine built from it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from trt_fuse.builder.record import Origin, read_origin
 from trt_fuse.builder.rewrite import FuseResult, select_fusions
 from trt_fuse.builder.shapes import ShapeSpec
 from trt_fuse.builder.signature import model_inputs
+from trt_fuse.builder.user_kernels.loading import load_kernels
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.model_io import Model
 
@@ -40,24 +41,31 @@ def check(
     inputs: StrPath | None = None,
     rtol: float | None = None,
     atol: float | None = None,
+    kernels: Iterable[StrPath] = (),
+    cache: bool = True,
     progress: Progress = no_progress,
 ) -> CheckResult:
     """Runs every check that can run here. Raises CheckError if one fails.
 
     The shapes, the fusions and the precision default to those that `engine` was built with.
+    `kernels` are files of your own, and `cache` is for the code that is compiled.
     """
-    tolerance = Tolerance(rtol, atol)
+    tolerance, own = Tolerance(rtol, atol), load_kernels(kernels)
     progress("Fusing", None)
     with open_model(Path(model)) as loaded, scratch_folder() as scratch:
         origin = None if engine is None else read_origin(Path(engine))
         if fusions is None:
             fusions = "all" if origin is None or origin.fusions is None else origin.fusions
-        names, shapes = select_fusions(fusions), (min_shapes, opt_shapes, max_shapes)
+        names, shapes = select_fusions(fusions, own), (min_shapes, opt_shapes, max_shapes)
         conversion = _precision_for(origin, precision, scratch)
+
+        def prepare_at(shapes: ShapeSpecs) -> Prepared:
+            return prepare(loaded, names, shapes, inputs, conversion, own, cache, progress)
+
         if origin is None or origin.profile is None:
-            prepared = prepare(loaded, names, shapes, inputs, conversion)
+            prepared = prepare_at(shapes)
         else:
-            prepared = _prepare_within(origin.profile, loaded, names, shapes, inputs, conversion)
+            prepared = _prepare_within(origin.profile, loaded, shapes, prepare_at)
 
         checker = Checker(prepared, tolerance, progress)
         checks = [checker.graph(prepared), checker.sites(prepared)]
@@ -90,10 +98,8 @@ def _precision_for(
 def _prepare_within(
     built_for: Profile,
     model: Model,
-    fusions: Sequence[str],
     shapes: ShapeSpecs,
-    inputs: StrPath | None,
-    precision: Precision,
+    prepare_at: Callable[[ShapeSpecs], Prepared],
 ) -> Prepared:
     """An engine can't be blamed for inputs that it wasn't built for."""
     if not built_for.suits(model_inputs(model.proto.graph)):
@@ -102,7 +108,7 @@ def _prepare_within(
             "Pass the model that it was built from."
         )
     recorded = (built_for.min, built_for.opt, built_for.max)
-    prepared = prepare(model, fusions, shapes if any(shapes) else recorded, inputs, precision)
+    prepared = prepare_at(shapes if any(shapes) else recorded)
     if not (built_for.holds(prepared.profile.min) and built_for.holds(prepared.profile.max)):
         raise InputError(
             f"The shapes to check ({prepared.profile}) lie outside the profile of the engine "

@@ -15,6 +15,10 @@ from trt_fuse.builder.protos import plugin_nodes, serialize
 from trt_fuse.builder.signature import Tensors
 from trt_fuse.builder.tensorrt_jobs.build_plan import BuildJob, Built, Range
 from trt_fuse.errors import TrtFuseError
+from trt_fuse.graph_passes.fusions.pointwise import is_unparsable
+from trt_fuse.graph_passes.ir.graph import label_of
+from trt_fuse.graph_passes.model_io import Model
+from trt_fuse.graph_passes.proto_walk import model_nodes
 
 _MAX_SHAPE_TENSOR_VALUES = 64  # TensorRT's limit
 
@@ -63,6 +67,7 @@ def _build_plan(
         values=_value_ranges(prepared.feeds),
         timing_cache=timing_cache,
         plan=plan,
+        fusible=_unparsable_nodes(prepared.original),
     )
     try:
         return run_in_child(job, progress)
@@ -73,6 +78,12 @@ def _build_plan(
             f"{backend.title} failed to build the engine for the profile ({profile}): {error}\n"
             f"Try {' or '.join(remedies) or 'other shapes, or another export of the model'}."
         ) from error
+
+
+def _unparsable_nodes(model: Model) -> dict[str, str]:
+    """The first of each op."""
+    nodes = list(filter(is_unparsable, model_nodes(model.proto)))
+    return {node.op_type: label_of(node) for node in reversed(nodes)}
 
 
 def _value_ranges(feeds: Sequence[Tensors]) -> dict[str, Range]:

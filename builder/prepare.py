@@ -1,6 +1,7 @@
 """The steps that `build` and `check` share: repair, settle the shapes, convert, fuse."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,14 +10,20 @@ from trt_fuse import graph_passes
 from trt_fuse.builder.checks.baseline import Baseline, run_baseline
 from trt_fuse.builder.checks.result import Check, CheckError
 from trt_fuse.builder.checks.user_inputs import read_inputs
+from trt_fuse.builder.child import Progress, no_progress
+from trt_fuse.builder.embed_code import embed_code
 from trt_fuse.builder.paths import StrPath
 from trt_fuse.builder.precision.convert import Converted, convert
 from trt_fuse.builder.precision.formats import Format
 from trt_fuse.builder.profile import Profile, profile_around, require_within, resolve_profile
 from trt_fuse.builder.shapes import ShapeSpec
 from trt_fuse.builder.signature import Tensors, model_inputs
+from trt_fuse.builder.user_kernels.kernel import Kernel
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes import Report
+from trt_fuse.graph_passes import FUSIONS, Report
+from trt_fuse.graph_passes.custom_calls import write_out_calls
+from trt_fuse.graph_passes.fusing import CHOICES, carried_fusions
+from trt_fuse.graph_passes.fusions import pointwise
 from trt_fuse.graph_passes.model_io import Model
 
 ShapeSpecs = tuple[ShapeSpec | None, ShapeSpec | None, ShapeSpec | None]  # min, opt, max
@@ -37,15 +44,17 @@ class Prepared:
     converted: Converted  # what the fusions start from: repaired, and in the chosen precision
     original: Model  # that, in standard ONNX even if it came fused
     fusions: tuple[str, ...]
-    fused: Model
+    fused: Model  # with the code of its CompiledKernel nodes
     expanded: Model
     report: Report
     warnings: tuple[str, ...]
     profile: Profile
     feeds: list[Tensors]  # the user's own inputs, if any
+    kernels: Sequence[Kernel] = ()
+    cache: bool = True
 
     def with_fusions(self, fusions: tuple[str, ...]) -> "Prepared":
-        fused, expanded, report = _fuse(self.converted.model, self.original, fusions)
+        fused, expanded, report = _fuse(self.converted.model, fusions, self.kernels, self.cache)
         return dataclasses.replace(
             self, fusions=fusions, fused=fused, expanded=expanded, report=report
         )
@@ -57,16 +66,24 @@ def prepare(
     shapes: ShapeSpecs,
     inputs: StrPath | None,
     precision: Precision | None = None,
+    kernels: Sequence[Kernel] = (),
+    cache: bool = True,
+    progress: Progress = no_progress,
 ) -> Prepared:
+    """Of `kernels`, those apply that `fusions` names. `cache` is for compiled code."""
     repaired, warnings = graph_passes.repair(model)
     profile, feeds = settle_inputs(repaired, shapes, inputs)
     converted = Converted(repaired)
     if precision is not None:
-        converted = convert_within(repaired, precision, profile, feeds)
-    original = graph_passes.expand(converted.model)
-    rewrite = _fuse(converted.model, original, fusions)
+        converted = convert_within(repaired, precision, profile, feeds, kernels)
+    original = write_out_calls(graph_passes.expand(converted.model), [k.fusion for k in kernels])
+    if set(fusions).issuperset(FUSIONS):  # `all` keeps what the model came fused with
+        fusions = (*fusions, *sorted(carried_fusions(repaired).difference(fusions)))
+    rewrite = _fuse(converted.model, fusions, kernels, cache, progress)
     all_warnings = (*warnings, *converted.warnings)
-    return Prepared(converted, original, tuple(fusions), *rewrite, all_warnings, profile, feeds)
+    return Prepared(
+        converted, original, tuple(fusions), *rewrite, all_warnings, profile, feeds, kernels, cache
+    )
 
 
 def settle_inputs(
@@ -82,7 +99,11 @@ def settle_inputs(
 
 
 def convert_within(
-    model: Model, precision: Precision, profile: Profile, feeds: Sequence[Tensors]
+    model: Model,
+    precision: Precision,
+    profile: Profile,
+    feeds: Sequence[Tensors],
+    kernels: Sequence[Kernel] = (),
 ) -> Converted:
     """Measures the activations on the inputs that the checks use."""
     if precision.opt_shapes_only:
@@ -91,18 +112,40 @@ def convert_within(
     def run(observed: Model, probes: Collection[str]) -> Baseline:
         return run_baseline(observed, profile, feeds, probes, in_order=True)
 
-    known = precision.out_of_range
-    return convert(model, precision.target, run if known is None else known, precision.scratch)
+    activations = run if precision.out_of_range is None else precision.out_of_range
+    return convert(
+        model, precision.target, activations, precision.scratch, [k.fusion for k in kernels]
+    )
 
 
-def _fuse(model: Model, original: Model, fusions: Sequence[str]) -> tuple[Model, Model, Report]:
-    fused, report = graph_passes.fuse(model, fusions)
-    if any(site.fusion not in fusions for site in report.fused):  # it came fused with others
-        fused, report = graph_passes.fuse(original, fusions)
+def apply_fusions(
+    model: Model, fusions: Collection[str], kernels: Sequence[Kernel]
+) -> tuple[Model, Report]:
+    """A node that names a kernel's op and isn't fused is written in standard ops."""
+    chosen = [kernel.fusion for kernel in kernels if kernel.name in fusions]
+    others = [kernel.fusion for kernel in kernels if kernel.name not in fusions]
+    fuse = functools.partial(graph_passes.fuse, extra=chosen) if chosen else graph_passes.fuse
+    fused, report = fuse(write_out_calls(model, others), [n for n in CHOICES if n in fusions])
+    return write_out_calls(fused, chosen), report
+
+
+def _fuse(
+    model: Model,
+    fusions: Collection[str],
+    kernels: Sequence[Kernel],
+    cache: bool,
+    progress: Progress = no_progress,
+) -> tuple[Model, Model, Report]:
+    implied = [pointwise.NEEDED] * (pointwise.NAME in fusions)
+    if carried_fusions(model).difference(fusions, implied):  # it came fused with others
+        model = graph_passes.expand(model)
+    fused, report = apply_fusions(model, fusions, kernels)
     try:
-        return fused, graph_passes.expand(fused), report
+        expanded = graph_passes.expand(fused)
     except InputError as error:  # the original has expanded, so the fault is not the user's
         fault = Check("graph", "failed", f"the rewritten model is invalid: {error}".rstrip("."))
         skipped = "the graph check failed"
         others = [Check("sites", "not run", skipped), Check("engine", "not run", skipped)]
         raise CheckError([fault, *others]) from error
+    embed_code(fused, kernels, cache, progress)
+    return fused, expanded, report

@@ -1,22 +1,32 @@
 """Runs the graph passes from file to file."""
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from trt_fuse import graph_passes
 from trt_fuse.builder.checks.baseline import Baseline, NoBaseline
+from trt_fuse.builder.embed_code import embed_code
 from trt_fuse.builder.open_model import scratch_folder
 from trt_fuse.builder.paths import StrPath, beside, protect_inputs
 from trt_fuse.builder.precision.convert import Conversion, Converted, convert
 from trt_fuse.builder.precision.formats import select_format
-from trt_fuse.builder.prepare import Precision, ShapeSpecs, convert_within, settle_inputs
+from trt_fuse.builder.prepare import (
+    Precision,
+    ShapeSpecs,
+    apply_fusions,
+    convert_within,
+    settle_inputs,
+)
 from trt_fuse.builder.shapes import ShapeSpec
 from trt_fuse.builder.signature import model_inputs
+from trt_fuse.builder.user_kernels.kernel import Kernel
+from trt_fuse.builder.user_kernels.loading import load_kernels
 from trt_fuse.errors import InputError
 from trt_fuse.files import staged_files
 from trt_fuse.graph_passes import FUSIONS, Report
+from trt_fuse.graph_passes.fusing import CHOICES
 from trt_fuse.graph_passes.model_io import Model, load_model, save_model
 
 
@@ -40,12 +50,17 @@ def fuse(
     opt_shapes: ShapeSpec | None = None,
     max_shapes: ShapeSpec | None = None,
     inputs: StrPath | None = None,
+    kernels: Iterable[StrPath] = (),
+    cache: bool = True,
 ) -> FuseResult:
     """Writes `model` to `output` with plugin nodes, and the report as JSON to `report`.
 
     The shapes and `inputs` are those on which `precision` measures the activations.
+    `kernels` are files of your own, and `cache` is for the code that is compiled.
     """
-    names, target_format = select_fusions(fusions), select_format(precision)
+    files = _paths(kernels)
+    own = load_kernels(files)
+    names, target_format = select_fusions(fusions, own), select_format(precision)
     shapes = (min_shapes, opt_shapes, max_shapes)
     if target_format is None and (any(shapes) or inputs is not None):
         raise InputError(
@@ -58,31 +73,42 @@ def fuse(
         if Path(report).resolve() in (path.resolve() for path in outputs):
             raise InputError(f"Cannot write the report to {report}: the fused model goes there.")
         outputs.append(Path(report))
-    protect_inputs(outputs, source, [] if inputs is None else [Path(inputs)])
+    protect_inputs(outputs, source, files if inputs is None else [*files, Path(inputs)])
 
     repaired, warnings = graph_passes.repair(loaded)
     with scratch_folder() as scratch, staged_files() as stage:
-        converted = _convert(repaired, Precision(target_format, scratch), shapes, inputs)
-        fused, sites = graph_passes.fuse(converted.model, names)
+        converted = _convert(repaired, Precision(target_format, scratch), shapes, inputs, own)
+        fused, sites = apply_fusions(converted.model, names, own)
+        embed_code(fused, own, cache)
         if report is not None:
             stage(Path(report)).write_text(json.dumps(sites.to_dict(), indent=2) + "\n")
         save_model(fused, target)
     return FuseResult(sites, (*warnings, *converted.warnings), conversion=converted.conversion)
 
 
+def _paths(files: Iterable[StrPath]) -> list[Path]:
+    return [Path(files)] if isinstance(files, str | Path) else list(map(Path, files))
+
+
 def _convert(
-    model: Model, precision: Precision, shapes: ShapeSpecs, inputs: StrPath | None
+    model: Model,
+    precision: Precision,
+    shapes: ShapeSpecs,
+    inputs: StrPath | None,
+    kernels: Sequence[Kernel],
 ) -> Converted:
     """Unlike a build, a rewrite can do without shapes."""
     if precision.target is None:
         return Converted(model)
     if any(shapes) or inputs or not any(i.is_dynamic for i in model_inputs(model.proto.graph)):
-        return convert_within(model, precision, *settle_inputs(model, shapes, inputs))
+        return convert_within(model, precision, *settle_inputs(model, shapes, inputs), kernels)
 
     def cannot_run(observed: Model, probes: Collection[str]) -> Baseline:
         raise NoBaseline("the model's shapes are dynamic; pass --opt-shapes or --inputs")
 
-    return convert(model, precision.target, cannot_run, precision.scratch)
+    return convert(
+        model, precision.target, cannot_run, precision.scratch, [k.fusion for k in kernels]
+    )
 
 
 def expand(model: StrPath, output: StrPath) -> None:
@@ -93,16 +119,19 @@ def expand(model: StrPath, output: StrPath) -> None:
     save_model(graph_passes.expand(loaded), target)
 
 
-def select_fusions(fusions: str | Iterable[str]) -> tuple[str, ...]:
-    """Reads "all", "none", "a,b" or a list of names."""
+def select_fusions(fusions: str | Iterable[str], kernels: Sequence[Kernel] = ()) -> tuple[str, ...]:
+    """Reads "none", "a,b" or a list of names. One of them may be "all"."""
     names = [name.strip() for name in (fusions.split(",") if isinstance(fusions, str) else fusions)]
-    if names == ["all"]:
-        return tuple(FUSIONS)
     if names == ["none"]:
         return ()
-    if unknown := [name for name in names if name not in FUSIONS]:
+    own = [kernel.name for kernel in kernels]
+    known = (*CHOICES, *own)
+    if unknown := [name for name in names if name not in (*known, "all")]:
         raise InputError(
             f"There is no fusion named {unknown[0]!r}. "
-            f"Pass all, none, or some of: {','.join(FUSIONS)}."
+            f"Pass all, none, or some of: {','.join(known)}. "
+            "For a kernel of your own, pass its file with --kernels."
         )
-    return tuple(name for name in FUSIONS if name in names)
+    if "all" in names:
+        names += [*FUSIONS, *own]
+    return tuple(name for name in known if name in names)

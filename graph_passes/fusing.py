@@ -1,7 +1,7 @@
 """Replaces what the chosen fusions match by plugin nodes."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx
@@ -9,18 +9,20 @@ import onnx
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes import guards, loss_nodes
 from trt_fuse.graph_passes.fusion import OLDEST_OPSET, VERSION, Decline, Fusion, Site, functions_of
-from trt_fuse.graph_passes.fusions import ALL
+from trt_fuse.graph_passes.fusions import ALL, pointwise
 from trt_fuse.graph_passes.ir.commit import commit
 from trt_fuse.graph_passes.ir.folding import MAX_ELEMENTS
 from trt_fuse.graph_passes.ir.graph import DOMAIN, Graph
 from trt_fuse.graph_passes.ir.inline import Call, inline
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.model_io import Model
-from trt_fuse.graph_passes.proto_walk import nested_nodes
+from trt_fuse.graph_passes.proto_walk import model_nodes, nested_nodes
 from trt_fuse.graph_passes.report import Fused, Report, Skipped
 from trt_fuse.graph_passes.view import copy_of, fusion_of, is_loss, is_plugin, open_view
 
-FUSIONS = tuple(fusion.name for fusion in ALL)
+# What `all` stands for. TensorRT fuses other pointwise groups itself, so they must be named.
+FUSIONS = (*(fusion.name for fusion in ALL), pointwise.NEEDED)
+CHOICES = (*FUSIONS, pointwise.NAME)
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,48 @@ def fuse(
     `extra` holds users' fusions, which all apply, and win over ours.
     Whichever fusions are chosen, the result has no loss node that TensorRT can't parse.
     """
-    chosen = [*extra, *_select([name for name in fusions if all(name != f.name for f in extra)])]
-    calls, skipped_in_functions = _survey_functions(model, chosen)
+    names = set(fusions) - {fusion.name for fusion in extra}
+    if unknown := sorted(names.difference(CHOICES)):
+        raise InputError(f"There is no fusion {unknown[0]!r}. Choose from {', '.join(CHOICES)}.")
     model = copy_of(model)
+    replaced, skipped = _apply(model, [*extra, *(f for f in ALL if f.name in names)], extra)
+    # A pass of its own, over what the others have left.
+    if groups := _pointwise_fusion(model, names):
+        in_groups, outside_groups = _apply(model, [groups], extra)
+        replaced, skipped = replaced | in_groups, skipped + outside_groups
+    fused = [
+        Fused(fusion_of(node), node.name, replaced.get(node.name, ()))
+        for node in nested_nodes(model.proto.graph.node)
+        if is_plugin(node)
+    ]
+    return model, Report(tuple(fused), tuple(skipped))
+
+
+def carried_fusions(model: Model) -> set[str]:
+    """The names that would choose the plugin nodes that a valid model has already."""
+    return {
+        pointwise.choice_of(node) if fusion_of(node) == pointwise.NAME else fusion_of(node)
+        for node in model_nodes(model.proto)
+        if is_plugin(node)
+    }
+
+
+def _pointwise_fusion(model: Model, names: Collection[str]) -> Fusion | None:
+    if pointwise.NAME in names:
+        return pointwise.EVERY_GROUP
+    if pointwise.NEEDED in names and any(map(pointwise.is_unparsable, model_nodes(model.proto))):
+        return pointwise.NEEDED_GROUPS
+    return None
+
+
+def _apply(
+    model: Model, fusions: Sequence[Fusion], extra: Sequence[Fusion]
+) -> tuple[dict[str, tuple[str, ...]], list[Skipped]]:
+    """Edits `model`. Returns the nodes that each new plugin node replaces, and the near misses."""
+    calls, skipped_in_functions = _survey_functions(model, fusions, extra)
     inline(model.proto, holding=_must_be_inlined, also=calls.__contains__)
-    graph = open_view(model, chosen)
-    findings = list(_find(graph, chosen))
+    graph = open_view(model, extra)
+    findings = list(_find(graph, fusions))
     replaced = {}
     for found in findings:
         if isinstance(found, _Accepted):
@@ -56,19 +94,10 @@ def fuse(
             if node.op in loss_nodes.LOSS_OPS:
                 loss_nodes.write_out(part, node)
     commit(graph)
-
-    plugins = [node for node in nested_nodes(model.proto.graph.node) if is_plugin(node)]
-    if plugins and all(opset.domain != DOMAIN for opset in model.proto.opset_import):
+    has_plugins = any(map(is_plugin, nested_nodes(model.proto.graph.node)))
+    if has_plugins and all(opset.domain != DOMAIN for opset in model.proto.opset_import):
         model.proto.opset_import.add(domain=DOMAIN, version=VERSION)
-    fused = [Fused(fusion_of(node), node.name, replaced.get(node.name, ())) for node in plugins]
-    skipped = [found for found in findings if isinstance(found, Skipped)]
-    return model, Report(tuple(fused), (*skipped, *skipped_in_functions))
-
-
-def _select(names: list[str]) -> list[Fusion]:
-    if unknown := [name for name in names if name not in FUSIONS]:
-        raise InputError(f"There is no fusion {unknown[0]!r}. Choose from {', '.join(FUSIONS)}.")
-    return [fusion for fusion in ALL if fusion.name in names]
+    return replaced, [f for f in findings if isinstance(f, Skipped)] + skipped_in_functions
 
 
 def _must_be_inlined(node: onnx.NodeProto) -> bool:
@@ -90,15 +119,15 @@ def _find(root: Graph, fusions: Sequence[Fusion]) -> Iterator[_Accepted | Skippe
                 yield _Accepted(graph, found, verdict)
 
 
-def _survey_functions(model: Model, fusions: Sequence[Fusion]) -> tuple[set[Call], list[Skipped]]:
+def _survey_functions(
+    model: Model, fusions: Sequence[Fusion], extra: Sequence[Fusion]
+) -> tuple[set[Call], list[Skipped]]:
     """Returns the calls that hold part of a site, and the near misses inside the other calls."""
     if not model.proto.functions or not fusions:
         return set(), []
     trial = _without_weights(model.proto)
-    origins = inline(
-        trial, holding=_must_be_inlined, also=lambda _: True, keep=functions_of(fusions)
-    )
-    graph = open_view(Model(trial, model.folder), fusions)
+    origins = inline(trial, holding=_must_be_inlined, also=lambda _: True, keep=functions_of(extra))
+    graph = open_view(Model(trial, model.folder), extra)
     findings = list(_find(graph, fusions))
     nodes = [
         node for found in findings if isinstance(found, _Accepted) for node in found.site.nodes

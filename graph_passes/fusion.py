@@ -26,6 +26,7 @@ Code = Literal[
     "axis",
     "cycle",
     "dtype",
+    "limit",
     "operand",
     "opset",
     "outside_reader",

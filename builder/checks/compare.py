@@ -58,13 +58,24 @@ class Comparison:
         self._finite = 0
         self._not_finite = 0
         self._flipped = 0
+        self._jumped = 0
         self._largest_error = 0.0
 
     def fail(self, fault: str) -> None:
         self._faults.append(fault)
 
-    def add(self, what: str, actual: NDArray[Any], expected: NDArray[Any], precision: str) -> None:
-        """`precision` names the type whose tolerance applies."""
+    def add(
+        self,
+        what: str,
+        actual: NDArray[Any],
+        expected: NDArray[Any],
+        precision: str,
+        jumps: bool = False,
+    ) -> None:
+        """`precision` names the type whose tolerance applies.
+
+        With `jumps`, floats may fall on the other side of a threshold, as integers may.
+        """
         if actual.shape != expected.shape:
             self.fail(
                 f"{what} has shape {spell_shape(actual.shape)}, not {spell_shape(expected.shape)}"
@@ -79,6 +90,12 @@ class Comparison:
         actual, expected = actual.astype(wide).reshape(-1), expected.astype(wide).reshape(-1)
 
         finite = np.isfinite(expected)
+        if jumps:
+            rtol, atol = self._tolerance.bounds(expected[finite], relative)
+            jumped = ~np.isclose(actual, expected, rtol, atol, equal_nan=True)
+            if np.count_nonzero(jumped) <= rtol * jumped.size:
+                self._jumped += int(np.count_nonzero(jumped))
+                actual = np.where(jumped, expected, actual)
         alike = np.where(
             finite,
             np.isfinite(actual),
@@ -109,6 +126,8 @@ class Comparison:
         detail = f"{scope}; largest error {self._largest_error:.2g}"
         if self._flipped:
             detail += f"; {self._flipped:,} integers differ"
+        if self._jumped:
+            detail += f"; {self._jumped:,} values fall on the other side of a threshold"
         if self._not_finite:
             detail += f"; {self._not_finite:,} values are NaN or infinite, as in the original"
         return Check(self._name, "passed", detail)

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from trt_fuse.builder.checks.allowance import allowance_for, explicit_roundings
 from trt_fuse.builder.checks.baseline import Baseline, Case
 from trt_fuse.builder.checks.compare import ROUNDING, Comparison, Tolerance, counted
 from trt_fuse.builder.checks.reference import EvaluationError, Evaluator
@@ -15,7 +16,7 @@ from trt_fuse.builder.checks.result import Check
 from trt_fuse.builder.protos import plugin_nodes
 from trt_fuse.builder.signature import Tensors
 from trt_fuse.errors import TrtFuseError
-from trt_fuse.graph_passes import DOMAIN, expand
+from trt_fuse.graph_passes import DOMAIN, compiled_node, expand
 from trt_fuse.graph_passes.model_io import Model, read_tensor
 
 Attributes = dict[str, int | float | str]
@@ -106,7 +107,8 @@ def _definition(
     alone = onnx.helper.make_model(
         graph, opset_imports=fused.proto.opset_import, ir_version=fused.proto.ir_version
     )
-    results = Evaluator(expand(Model(alone, fused.folder)))(feed)
+    plain = expand(Model(alone, fused.folder))
+    results = Evaluator(plain, rounded=explicit_roundings(site, plain))(feed)
     return [results[name] for name in site.output]
 
 
@@ -120,7 +122,7 @@ def _compare_site(
     types: Sequence[np.dtype[Any]],
 ) -> set[str]:
     """Returns the names of the formats that were run."""
-    attributes = plugin_attributes(site)
+    attributes, allowance = plugin_attributes(site), allowance_for(site, inputs)
     where = f"site {site.name!r} at {case.label}"
     try:
         formats = runner.accepted_formats(site.op_type, attributes, inputs)
@@ -136,7 +138,11 @@ def _compare_site(
             comparison.fail(f"{where} in {format_name} gives {got}, not {wanted}")
             continue
         for name, actual, want in zip(site.output, outputs, expected, strict=True):
-            comparison.add(f"{where} in {format_name} ({name})", actual, want, actual.dtype.name)
+            what, precision = (
+                f"{where} in {format_name} ({name})",
+                allowance.precision(actual.dtype),
+            )
+            comparison.add(what, actual, want, precision, allowance.jumps)
     return set(results)
 
 
@@ -145,5 +151,5 @@ def plugin_attributes(node: onnx.NodeProto) -> Attributes:
     return {
         name: value.decode() if isinstance(value, bytes) else value
         for name, value in values.items()
-        if name not in ("plugin_namespace", "plugin_version")
+        if name not in ("plugin_namespace", "plugin_version", *compiled_node.ATTRIBUTES)
     }

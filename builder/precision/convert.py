@@ -1,6 +1,6 @@
 """The conversion: measure, decide, retype, store."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,8 @@ from trt_fuse.builder.precision.summaries import with_summaries
 from trt_fuse.builder.precision.weights import constant_peaks, fp32_constants, store
 from trt_fuse.builder.protos import plugin_nodes
 from trt_fuse.errors import InputError
+from trt_fuse.graph_passes.custom_calls import write_out_calls
+from trt_fuse.graph_passes.fusion import Fusion, functions_of
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Graph
 from trt_fuse.graph_passes.ir.inline import inline
@@ -48,10 +50,12 @@ def convert(
     target: Format | None,
     activations: Run | Collection[str],
     scratch: Callable[[], Path],
+    extra: Sequence[Fusion] = (),
 ) -> Converted:
     """`activations` measures them, or names those that an earlier run found out of range.
 
-    The result's external data lies in `scratch()`. `model` is left as it is.
+    The result's external data lies in `scratch()`. `model` is left as it is. A node that
+    names the op of one of `extra` stays in FP32.
     """
     if target is None:
         return Converted(model)
@@ -60,9 +64,11 @@ def convert(
             "The model is fused already, and --precision converts before fusing. Pass the original."
         )
     source = copy_of(model)
-    inline(source.proto, holding=lambda _: True)  # calls of one function may differ in type
+    # Calls of one function may differ in type.
+    inline(source.proto, holding=lambda _: True, keep=functions_of(extra))
     result = copy_of(source)
-    graph = open_view(result)
+    source = write_out_calls(source, extra)
+    graph = open_view(result, extra)
     if _is_converted_already(graph, target):
         return Converted(model, warnings=(f"The model computes in {target} already. Left it so.",))
 

@@ -26,14 +26,14 @@ _CONVERTIBLE = (
     MOVES
     | _LAYERS
     | _ops(
-        "Abs Add AveragePool Clip Div Elu Erf Gelu GlobalAveragePool GlobalMaxPool HardSigmoid "
-        "HardSwish LeakyRelu Max MaxPool Mean Min Mish Mul Neg PRelu Reciprocal ReduceMax "
-        "ReduceMean ReduceMin Relu Resize RotaryEmbedding Selu Sigmoid Softmax Softplus Softsign "
-        "Sqrt Sub Sum Swish Tanh"
+        "Abs Add AveragePool Clip Div Elu Erf GeGLU Gelu GlobalAveragePool GlobalMaxPool "
+        "HardSigmoid HardSwish LeakyRelu Max MaxPool Mean Min Mish Mul Neg PRelu Reciprocal "
+        "ReduceMax ReduceMean ReduceMin Relu Resize RotaryEmbedding Selu Sigmoid Softmax Softplus "
+        "Softsign Sqrt Sub Sum SwiGLU Swish Tanh"
     )
 )
 # A small error in the argument is a large one in the result. BF16 can't even hold timestep 999.
-_NEED_EXACT_ARGUMENTS = _ops("Ceil Cos Floor Log Mod Range Round Sin Tan")
+_NEED_EXACT_ARGUMENTS = _ops("BitCast Ceil Cos Floor Log Mod Range Round Sin Tan")
 _EXACT_OPERANDS = {"Resize": (1, 2), "GridSample": (1,)}  # coordinates
 _CARRY_A_FILL = MOVES | _ops("Add Clip LogSoftmax Max Min Mul Neg Sub Sum")
 _CARRY_A_VARIANCE = MOVES | _ops("Add Clip Max ReduceMean ReduceSum Sqrt")

@@ -9,11 +9,12 @@ from trt_fuse.builder.checks.compare import Tolerance
 from trt_fuse.builder.child import HeadedProgress, Progress
 from trt_fuse.builder.engine_maker import EngineMaker
 from trt_fuse.builder.open_model import open_model, scratch_folder
-from trt_fuse.builder.paths import protect_inputs
+from trt_fuse.builder.paths import StrPath, protect_inputs
 from trt_fuse.builder.precision.formats import select_format
 from trt_fuse.builder.prepare import Precision, ShapeSpecs, prepare
 from trt_fuse.builder.rewrite import select_fusions
-from trt_fuse.builder.selection.trials import Outcome, fastest_engine
+from trt_fuse.builder.selection.trials import Outcome, fastest_engine, kinds_with_sites
+from trt_fuse.builder.user_kernels.loading import load_kernels
 from trt_fuse.errors import InputError
 
 _STOCK_AND_FUSED = 2
@@ -30,9 +31,12 @@ def stock_against_fused(
     outputs: Iterable[Path],
     check: bool,
     progress: Progress,
+    kernels: Iterable[StrPath] = (),
+    cache: bool = True,
 ) -> Outcome:
     """`outputs` are the files that the caller means to write."""
-    names, target = select_fusions(fusions), select_format(precision)
+    own = load_kernels(kernels)
+    names, target = select_fusions(fusions, own), select_format(precision)
     progress("Fusing", None)
     with open_model(model) as loaded, scratch_folder() as scratch:
         protect_inputs(outputs, model, [inputs] if inputs else [])
@@ -40,12 +44,12 @@ def stock_against_fused(
         if obstacle := chosen.why_no_run():
             raise InputError(f"Cannot time an engine: {obstacle}.")
         conversion = Precision(target, scratch, opt_shapes_only=not check)
-        prepared = prepare(loaded, names, shapes, inputs, conversion)
-        if not prepared.report.fused:
+        prepared = prepare(loaded, names, shapes, inputs, conversion, own, cache, progress)
+        if not kinds_with_sites(prepared):
             raise InputError(
-                "Nothing is fused, so there is no engine to compare with the stock one. "
-                "`trt-fuse fuse` says why a site is not."
+                "Nothing is fused that the stock engine can do without, so there is nothing to "
+                "compare. `trt-fuse fuse` says why a site is not."
             )
         headed = HeadedProgress(progress)
         maker = EngineMaker(chosen, Checker(prepared, Tolerance(), headed, check), headed)
-        return fastest_engine(maker, prepared, _STOCK_AND_FUSED, scratch())
+        return fastest_engine(maker, prepared, _STOCK_AND_FUSED, scratch(), named_only=True)

@@ -46,13 +46,17 @@ class Candidate:
         return self.speedup > 1 + SMALLEST_GAIN and wins >= SHARE_OF_ROUNDS * len(self.rounds_ms)
 
 
-def search(kinds: Fusions, builds: int, trial: Callable[[Fusions], Candidate]) -> list[Candidate]:
+def search(
+    kinds: Fusions, builds: int, trial: Callable[[Fusions], Candidate], doubtful: Fusions = ()
+) -> list[Candidate]:
     """Tries stock, then all `kinds`, then the fastest so far with one kind added or taken out.
 
+    The `doubtful` kinds are left out at the start, and are the first to be added.
     Calls `trial` at most `builds` times, and never twice for the same fusions.
     """
     tried = {start: trial(start) for start in list(dict.fromkeys([STOCK, kinds]))[:builds]}
-    turns, passes = itertools.cycle(kinds), 0
+    turns, passes = itertools.cycle((*doubtful, *kinds)), 0
+    kinds = (*kinds, *doubtful)
     while len(tried) < builds and passes < len(kinds):
         # Gains within noise count here, because several may add up to one that isn't.
         base = max(_passed(list(tried.values())), key=lambda c: c.speedup, default=tried[STOCK])

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trt_fuse.builder.engine_maker import EngineMaker, Made
-from trt_fuse.builder.prepare import Prepared
+from trt_fuse.builder.prepare import Prepared, apply_fusions
 from trt_fuse.builder.selection import timing
 from trt_fuse.builder.selection.search import Candidate, Fusions, choose, reference, search
 from trt_fuse.errors import TrtFuseError
+from trt_fuse.graph_passes.fusing import carried_fusions
+from trt_fuse.graph_passes.fusions import pointwise
 
 
 @dataclass(frozen=True)
@@ -16,15 +18,34 @@ class Outcome:
     candidates: tuple[Candidate, ...] = ()
 
 
-def fastest_engine(maker: EngineMaker, prepared: Prepared, builds: int, folder: Path) -> Outcome:
-    """Searches among the fusions of `prepared`. The plan that it keeps lies in `folder`."""
+def fastest_engine(
+    maker: EngineMaker, prepared: Prepared, builds: int, folder: Path, named_only: bool = False
+) -> Outcome:
+    """Searches among the fusions of `prepared`, and `pointwise` too unless `named_only`.
+
+    The plan that it keeps lies in `folder`.
+    """
     trials = _Trials(maker, prepared, folder)
-    return trials.outcome(search(_kinds_with_sites(prepared), builds, trials))
+    doubtful = () if named_only else _unnamed_kinds_with_sites(prepared)
+    return trials.outcome(search(kinds_with_sites(prepared), builds, trials, doubtful))
 
 
-def _kinds_with_sites(prepared: Prepared) -> Fusions:
-    found = {site.fusion for site in prepared.report.fused}
+def has_rivals(prepared: Prepared) -> bool:
+    """Whether `fastest_engine` has more than one engine to try."""
+    return bool(kinds_with_sites(prepared) or _unnamed_kinds_with_sites(prepared))
+
+
+def kinds_with_sites(prepared: Prepared) -> Fusions:
+    """Those that an engine can do without."""
+    found = carried_fusions(prepared.fused) - {pointwise.NEEDED}
     return tuple(kind for kind in prepared.fusions if kind in found)
+
+
+def _unnamed_kinds_with_sites(prepared: Prepared) -> Fusions:
+    if pointwise.NAME in prepared.fusions:
+        return ()
+    fused, _ = apply_fusions(prepared.fused, [pointwise.NAME], ())
+    return (pointwise.NAME,) if pointwise.NAME in carried_fusions(fused) else ()
 
 
 class _Trials:
@@ -34,6 +55,8 @@ class _Trials:
         self._maker = maker
         self._prepared = prepared
         self._folder = folder
+        # Stock too gets the groups without which the parser refuses the model.
+        self._needed = tuple(carried_fusions(prepared.fused) & {pointwise.NEEDED})
         self._feed = timing.timing_feed(prepared)
         self._candidates: list[Candidate] = []
         self._made: dict[Fusions, Made] = {}
@@ -59,7 +82,8 @@ class _Trials:
         return Outcome(self._made[chosen.fusions], tuple(candidates))
 
     def _try(self, fusions: Fusions, plan: Path) -> Candidate:
-        made = self._made[fusions] = self._maker.make(self._prepared.with_fusions(fusions), plan)
+        prepared = self._prepared.with_fusions((*fusions, *self._needed))
+        made = self._made[fusions] = self._maker.make(prepared, plan)
         rival = reference(self._candidates)
         if rival is None:
             return Candidate(fusions)

@@ -2,7 +2,7 @@
 
 import glob
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,7 @@ class BuildJob:
     values: Mapping[str, Range]  # for the inputs that TensorRT finds to be shape tensors
     timing_cache: bytes
     plan: Path
+    fusible: Mapping[str, str] = field(default_factory=dict)  # see `parser_refusal`
 
     def __call__(self, progress: Progress) -> Built:
         progress(f"Loading {self.backend.title}", None)
@@ -83,7 +84,7 @@ class BuildJob:
         """Fills `network`, and returns the names of our plugin layers in it."""
         # The path only locates the external data, which therefore needn't be copied.
         if not parser.parse(self.model, str(self.data_folder / "model.onnx")) or parser.num_errors:
-            raise parser_refusal(parser, self.backend.title, self.plugin_nodes)
+            raise parser_refusal(parser, self.backend, self.plugin_nodes, self.fusible)
         layers = map(network.get_layer, range(network.num_layers))
         plugins = [layer.name for layer in layers if layer.type == trt.LayerType.PLUGIN_V3]
         return require_plugin_layers(self.plugin_nodes, plugins, self.backend.title)

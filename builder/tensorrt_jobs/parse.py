@@ -1,17 +1,26 @@
 """Explains the ONNX parser's refusals, and counts the plugin layers that it made."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from trt_fuse.builder.backends import Backend
 from trt_fuse.builder.child import NO_DRIVER_NOISE, without_source_location
 from trt_fuse.errors import InputError, TrtFuseError
 
 _WITHOUT_PLUGINS = "Run `trt-fuse doctor`, or build with --fusions none."
+_AS_A_GROUP = " Or pass --fusions all; `trt-fuse fuse` says why a node is not fused."
+_WITH_TENSORRT = " Or pass --backend tensorrt, which runs it as a plugin."
 
 
-def parser_refusal(parser: Any, title: str, plugin_nodes: Sequence[str]) -> TrtFuseError:
-    """A fault in the model is bad input. A plugin that is refused is a failure of ours."""
+def parser_refusal(
+    parser: Any, backend: Backend, plugin_nodes: Sequence[str], fusible: Mapping[str, str]
+) -> TrtFuseError:
+    """A fault in the model is bad input. A plugin that is refused is a failure of ours.
+
+    `fusible` maps the ops that a pointwise group can stand for to a node of the user's model.
+    """
+    title = backend.title
     errors = [parser.get_error(index) for index in range(parser.num_errors)]
     if not errors:
         return InputError(f"{title} cannot parse the model. Export it again.")
@@ -27,10 +36,12 @@ def parser_refusal(parser: Any, title: str, plugin_nodes: Sequence[str]) -> TrtF
         if error.node_operator() and not parser.supports_operator(error.node_operator())
     }
     if lacking:
-        ops = ", ".join(_spell_node(op, lacking[op]) for op in sorted(lacking))
+        ops = ", ".join(_spell_node(op, fusible.get(op, lacking[op])) for op in sorted(lacking))
+        as_a_plugin = _AS_A_GROUP if backend.takes_plugins else _WITH_TENSORRT
+        otherwise = as_a_plugin if lacking.keys() <= fusible.keys() else ""
         return InputError(
             f"{title} has no operator {ops}. Export the model without it, or write that "
-            "step in operators that TensorRT supports."
+            f"step in operators that TensorRT supports.{otherwise}"
         )
     first = errors[0]
     where = _spell_node(first.node_operator(), first.node_name()) or "the model"

@@ -22,6 +22,11 @@ from trt_fuse.graph_passes.model_io import read_tensor
 
 _REQUIRED = onnx.defs.OpSchema.FormalParameterOption.Single
 _TO_THE_END = 2**31 - 1
+_READ_TYPES = (*dtypes.FLOATS, *dtypes.INTEGERS, dtypes.BOOL)
+_BROADCASTING = (
+    "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal GeGLU Greater GreaterOrEqual Less "
+    "LessOrEqual Max Mean Min Mod Mul Or PRelu Pow Sub Sum SwiGLU Where Xor"
+)
 _SHAPED_LIKE_INPUT = ("GroupNormalization", "LayerNormalization", "MeanVarianceNormalization")
 
 
@@ -58,7 +63,7 @@ def infer(node: Node, context: Context) -> None:
 
 def read_constant(value: Value, tensor: onnx.TensorProto, folder: Path) -> None:
     value.dtype, value.shape = tensor.data_type, tuple(tensor.dims)
-    if math.prod(tensor.dims) <= MAX_ELEMENTS and value.dtype in (*dtypes.FLOATS, *dtypes.INDICES):
+    if math.prod(tensor.dims) <= MAX_ELEMENTS and value.dtype in _READ_TYPES:
         value.data = read_tensor(tensor, folder)
 
 
@@ -295,7 +300,7 @@ def _counted(node: Node) -> dims.Shape | None:
 
 
 _SHAPE_RULES: dict[str, Callable[[Node], dims.Shape | None]] = {
-    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Pow", "Where", "And", "Or"), _elementwise),
+    **dict.fromkeys(_BROADCASTING.split(), _elementwise),
     "Conv": _convolved,
     "Expand": _expanded,
     "MatMul": _multiplied,

@@ -1,0 +1,1 @@
+"""Lowers a pointwise group to the CUDA source of its kernel."""

@@ -1,0 +1,130 @@
+r"""Connected elementwise ops, as one generated kernel.
+
+ x   bias
+  \  /
+  Add                    x  bias  y
+ /   \                    \  |   /
+|  Sigmoid  y     =>    CompiledKernel
+ \   /     /                 |
+  Mul --- Sub
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
+
+import onnx
+
+from trt_fuse.graph_passes import compiled_node
+from trt_fuse.graph_passes.compiled_node import BOUNDARY_TYPES, add_compiled, compiled_fusion
+from trt_fuse.graph_passes.fusion import Decline, Site
+from trt_fuse.graph_passes.ir import dtypes
+from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
+from trt_fuse.graph_passes.ir.writer import Writer
+from trt_fuse.graph_passes.pointwise import ops
+from trt_fuse.graph_passes.pointwise.candidates import candidates, is_inlined
+from trt_fuse.graph_passes.pointwise.grouping import MAX_INPUTS, Group, groups_of, shape_twins
+from trt_fuse.graph_passes.pointwise.structure import Placed, canonical
+
+NAME = "pointwise"
+NEEDED = "pointwise_needed"  # only the groups without which TensorRT can't parse the model
+
+_MOVES = ("Cast", "CastLike", "Identity")
+_ROUNDS = 3  # leaving nodes out can bring other tensors to a boundary, but seldom does
+
+
+def is_unparsable(node: onnx.NodeProto) -> bool:
+    return node.op_type in ops.UNPARSABLE and node.domain in ("", "ai.onnx")
+
+
+def choice_of(plugin: onnx.NodeProto) -> str:
+    """The least that must be named for a node of this fusion to be made."""
+    return NEEDED if any(map(is_unparsable, compiled_node.definition_of(plugin).node)) else NAME
+
+
+def _match_needed(graph: Graph) -> Iterator[Site | Decline]:
+    if any(node.op in ops.UNPARSABLE for node in graph.nodes):
+        for found in _match(graph):
+            if (found.anchor if isinstance(found, Site) else found.node).op in ops.UNPARSABLE:
+                yield found
+
+
+def _match(graph: Graph) -> Iterator[Site | Decline]:
+    findings = list(candidates(graph))
+    yield from (found for found in findings if isinstance(found, Decline))
+    nodes = [found for found in findings if isinstance(found, Node)]
+    twins = shape_twins(nodes)
+    for rounds_left in reversed(range(_ROUNDS)):
+        groups = groups_of(graph, nodes, twins)
+        left_out = {d.node: d for group in groups for d in _at_a_narrow_boundary(group)}
+        yield from sorted(left_out.values(), key=lambda decline: decline.node.position)
+        if not left_out or not rounds_left:
+            break
+        nodes = [node for node in nodes if node not in left_out]
+    for group in groups:
+        if len(group.inputs) > MAX_INPUTS:
+            yield Decline(*group.nodes, "limit", f"it has over {MAX_INPUTS} inputs")
+        elif _is_worthwhile(group) and group.nodes.isdisjoint(left_out):
+            yield _site(group, twins)
+        elif group.obstacle is not None and group.obstacle.node not in left_out:
+            yield group.obstacle
+
+
+def _at_a_narrow_boundary(group: Group) -> Iterator[Decline]:
+    """A Cast there costs a pass over memory, which only an op that TensorRT lacks is worth."""
+    if group.is_needed or not _is_worthwhile(group):
+        return
+    for boundary in sorted(_narrow(group.inputs | group.outputs), key=lambda value: value.name):
+        reason = (
+            f"{boundary.name!r} is {dtypes.name(boundary.dtype)}, which no plugin takes or gives"
+        )
+        reached, pending = {boundary}, [boundary]
+        while pending:
+            value = pending.pop()
+            for node in (n for n in group.nodes if value in (n.output, *ops.operands(n))):
+                yield Decline(node, "dtype", reason)
+                new = _narrow([node.output, *ops.operands(node)]) - reached
+                reached |= new
+                pending += new
+
+
+def _narrow(values: Collection[Value]) -> set[Value]:
+    return {value for value in values if value.name and value.dtype not in BOUNDARY_TYPES}
+
+
+def _is_worthwhile(group: Group) -> bool:
+    """TensorRT runs a single op as well as we can, though older versions lack Swish."""
+    work = [node.op for node in group.nodes if node.op != "Identity"]
+    return group.is_needed or "Swish" in work or (len(work) > 1 and not {*work} <= {*_MOVES})
+
+
+def _site(group: Group, twins: Mapping[Value, Value]) -> Site:
+    nodes = sorted(group.nodes, key=lambda node: node.position)
+    anchor = next((node for node in nodes if node.op in ops.UNPARSABLE), nodes[-1])
+    placed = canonical(nodes, group.outputs, is_inlined)
+    rewrite = partial(_rewrite, placed, nodes, twins)
+    return Site(anchor, nodes, placed.inputs, placed.outputs, rewrite)
+
+
+def _rewrite(
+    placed: Placed, nodes: Sequence[Node], twins: Mapping[Value, Value], writer: Writer, _: bool
+) -> Node:
+    structure = placed.structure
+    inputs = list(map(partial(_carried, writer), placed.inputs, structure.input_types))
+    plugin = add_compiled(writer, NAME, structure.to_function(writer.opset), inputs)
+    for value in (node.output for node in nodes):
+        if value in twins and value not in placed.outputs:
+            writer.move_shape_readers(value, twins[value])
+    for old, new in zip(placed.outputs, plugin.outputs, strict=True):
+        writer.replace(old, writer.cast(new, old.dtype))
+    return plugin
+
+
+def _carried(writer: Writer, value: Value, carrier: int) -> Value:
+    """A constant is converted now, as TensorRT may lack its type altogether."""
+    if value.dtype != carrier and value.constant is not None:
+        return writer.constant(value.constant.astype(dtypes.to_numpy(carrier)), carrier)
+    return writer.cast(value, carrier)
+
+
+EVERY_GROUP = compiled_fusion(NAME, _match)
+NEEDED_GROUPS = compiled_fusion(NAME, _match_needed)

@@ -1,0 +1,1 @@
+"""Gathers connected elementwise ops into groups, and says what each group computes."""
