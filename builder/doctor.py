@@ -9,6 +9,7 @@ from trt_fuse.builder.child import run_in_child
 from trt_fuse.builder.tensorrt_jobs.load_backend import tensorrt_version
 from trt_fuse.builder.versions import package_versions
 from trt_fuse.errors import TrtFuseError
+from trt_fuse.plugins.compiled import nvrtc
 from trt_fuse.plugins.gpu import Gpu
 from trt_fuse.plugins.library import library_path
 
@@ -28,6 +29,7 @@ def doctor() -> dict[str, str]:
         "packages": ", ".join(f"{name} {version}" for name, version in versions.items()),
         "GPU": gpu if isinstance(gpu, str) else _spell_gpu(gpu),
         "plugin library": library,
+        "NVRTC": _nvrtc_version(),
     }
     faults = {}
     for backend in BACKENDS.values():
@@ -54,6 +56,13 @@ def doctor() -> dict[str, str]:
 def _spell_gpu(gpu: Gpu) -> str:
     major, minor = gpu.compute_capability
     return f"{gpu.name}, sm_{major}{minor}"
+
+
+def _nvrtc_version() -> str:
+    try:
+        return nvrtc.version()
+    except TrtFuseError as error:
+        return str(error)
 
 
 def _installed_version(backend: Backend) -> str:
