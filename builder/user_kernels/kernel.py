@@ -20,7 +20,7 @@ from trt_fuse.builder.user_kernels.operands import FLOATS, RANKS, Operands, nump
 from trt_fuse.builder.user_kernels.plan import Plan, Rule, Rules, Unmet, alike
 from trt_fuse.builder.user_kernels.user_code import PlacedError, caller, read_text
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes import FUSIONS, compiled_node, definition
+from trt_fuse.graph_passes import FUSIONS, compiled_node
 from trt_fuse.graph_passes.user_ops import formula
 from trt_fuse.graph_passes.user_ops.agreement import Mismatch, with_defaults
 from trt_fuse.graph_passes.user_ops.formula import Parameters
@@ -130,9 +130,7 @@ class Kernel:
     def _parameters_at(self, node: onnx.NodeProto) -> Parameters:
         defaults = formula.defaults_of(self.definition)
         parameters = with_defaults(compiled_node.attributes_of(node), defaults)
-        ours = definition.bound(self.definition, formula.call_of(self.definition, parameters))
-        theirs = compiled_node.definition_of(node)
-        if (ours.input, ours.output, ours.node) != (theirs.input, theirs.output, theirs.node):
+        if not formula.is_instance(compiled_node.definition_of(node), self.definition, parameters):
             raise Mismatch("operand", "it was fused with another definition")
         return parameters
 

@@ -1,5 +1,6 @@
 """An op's definition, or another spelling of it: an ONNX function of standard ops."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,6 +57,28 @@ def outline(function: onnx.FunctionProto, parameters: Parameters) -> Graph:
     return body
 
 
+def for_opset(function: onnx.FunctionProto, body: Graph, opset: int) -> onnx.FunctionProto:
+    """With Cast to the types that `body` has, in an opset that has no CastLike."""
+    spelled = copy.deepcopy(function)
+    for node in spelled.node:
+        if node.op_type == "CastLike" and schema_of("CastLike", opset) is None:
+            dtype = body.values[node.output[0]].dtype
+            node.CopyFrom(onnx.helper.make_node("Cast", node.input[:1], node.output, to=dtype))
+    return spelled
+
+
+def is_instance(bound: onnx.FunctionProto, function: onnx.FunctionProto, given: Parameters) -> bool:
+    """Whether `bound` is the function with these parameters, as spelled for some opset."""
+    ours = definition.bound(function, call_of(function, given))
+    if (ours.input, ours.output, len(ours.node)) != (bound.input, bound.output, len(bound.node)):
+        return False
+    return ours.opset_import == bound.opset_import and all(
+        a == b
+        or (a.op_type, b.op_type, a.input[:1], a.output) == ("CastLike", "Cast", b.input, b.output)
+        for a, b in zip(ours.node, bound.node, strict=True)
+    )
+
+
 def references(node: onnx.NodeProto) -> Iterator[onnx.AttributeProto]:
     """The node's attributes that take a parameter's value."""
     return (attribute for attribute in node.attribute if attribute.ref_attr_name)
@@ -64,6 +87,8 @@ def references(node: onnx.NodeProto) -> Iterator[onnx.AttributeProto]:
 def check_definition(function: onnx.FunctionProto) -> None:
     if function.domain == DOMAIN:
         raise Flaw(f"the domain {DOMAIN!r} is reserved. Choose another")
+    if function.domain in ("", "ai.onnx") and onnx.defs.has(function.name):
+        raise Flaw(f"{function.name} is a standard op. Give it another name, or a domain")
     if function.attribute:
         name = function.attribute[0]
         raise Flaw(f"attribute {name!r} needs a type and a default, as in <{name}: float = 1.0>")

@@ -14,7 +14,7 @@ from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Fault, Graph, Node, Value, callee_of, id_of
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.user_ops.agreement import Mismatch, captured, compare, with_defaults
-from trt_fuse.graph_passes.user_ops.formula import Parameters, defaults_of, instantiate
+from trt_fuse.graph_passes.user_ops.formula import Parameters, defaults_of, for_opset, instantiate
 from trt_fuse.graph_passes.user_ops.structure import Overlay, Pattern
 
 _MOST_OVERLAYS = 64  # at one node; each symmetry of a pattern doubles their number
@@ -39,23 +39,18 @@ class UserOp:
     admit_inputs: Callable[[Sequence[Value]], None]
     admit: Callable[[Use], None]
 
-    @property
-    def has_own_domain(self) -> bool:
-        """Else a standard op of the same name would pass for it."""
-        return self.function.domain not in ("", "ai.onnx")
-
     def fusion(self) -> Fusion:
-        named = self.function if self.has_own_domain else None
-        return compiled_node.compiled_fusion(self.name, self._match, named)
+        return compiled_node.compiled_fusion(self.name, self._match, self.function)
 
-    def results_for(
+    def _results_for(
         self, inputs: Sequence[Value], parameters: Parameters, opset: int
     ) -> list[Value]:
         """The types and shapes that the definition gives, in a model of `opset`."""
         self.admit_inputs(inputs)
         body = _instance(self.function, inputs, parameters)
         try:
-            definition.require_opset(body, opset)
+            spelled = for_opset(self.function, body, opset)
+            definition.require_opset(instantiate(spelled, inputs, parameters), opset)
         except Fault as fault:
             raise Mismatch("opset", str(fault)) from None
         results = definition.results(body)
@@ -65,11 +60,15 @@ class UserOp:
         return results
 
     def _match(self, graph: Graph) -> Iterator[Site | Decline]:
-        for node in graph.nodes:
-            yield from attempt(self._site, graph, node)
+        findings = [found for node in graph.nodes for found in attempt(self._site, graph, node)]
+        # Part of a site, or of a near miss, often looks like a near miss of its own.
+        taken = {node for found in findings if isinstance(found, Site) for node in found.nodes}
+        for anchor in (found.node for found in findings if isinstance(found, Decline)):
+            taken.update(node for node in self._nearest(anchor).nodes if node is not anchor)
+        return (found for found in findings if isinstance(found, Site) or found.node not in taken)
 
     def _site(self, graph: Graph, anchor: Node) -> Site | None:
-        is_call = self.has_own_domain and callee_of(anchor.proto) == id_of(self.function)
+        is_call = callee_of(anchor.proto) == id_of(self.function)
         try:
             use = self._call(graph, anchor) if is_call else self._subgraph(graph, anchor)
         except Mismatch as mismatch:
@@ -92,7 +91,7 @@ class UserOp:
             parameters = with_defaults(given, defaults_of(self.function))
         else:
             parameters = self._parameters_of(local, call)
-        results = self.results_for(call.inputs, parameters, graph.context.opset)
+        results = self._results_for(call.inputs, parameters, graph.context.opset)
         return self._admitted(Use(call.inputs, call.outputs, parameters, [call]), results)
 
     def _parameters_of(self, local: onnx.FunctionProto, call: Node) -> Parameters:
@@ -123,18 +122,21 @@ class UserOp:
                         mismatches.append(mismatch)
         if mismatches:
             raise mismatches[0]
-        for pattern in self.patterns:
-            near = itertools.islice(pattern.overlays(anchor, lenient=True), _MOST_OVERLAYS)
-            if gaps := min((overlay.gaps for overlay in near), key=len, default=()):
-                raise Mismatch("operand", gaps[0])
+        if gaps := self._nearest(anchor).gaps:
+            raise Mismatch("operand", gaps[0])
         return None
+
+    def _nearest(self, anchor: Node) -> Overlay:
+        searches = (pattern.overlays(anchor, lenient=True) for pattern in self.patterns)
+        near = (found for search in searches for found in itertools.islice(search, _MOST_OVERLAYS))
+        return min(near, key=lambda overlay: len(overlay.gaps), default=Overlay())
 
     def _use(self, graph: Graph, pattern: Pattern, overlay: Overlay, inputs: list[Value]) -> Use:
         opset = graph.context.opset
         parameters = captured(pattern.function, overlay, defaults_of(self.function))
         self.admit_inputs(inputs)
         compare(_instance(pattern.function, inputs, parameters), overlay, opset)
-        results = self.results_for(inputs, parameters, opset)
+        results = self._results_for(inputs, parameters, opset)
         outputs, nodes = [], list(overlay.nodes)
         for name, result in zip(pattern.function.output, results, strict=True):
             value = overlay.value_of(name)
@@ -161,9 +163,9 @@ class UserOp:
         return use
 
     def _rewrite(self, writer: Writer, use: Use) -> Node:
-        plugin = compiled_node.add_compiled(
-            writer, self.name, self.function, use.inputs, use.parameters
-        )
+        body = instantiate(self.function, use.inputs, use.parameters)
+        spelled = for_opset(self.function, body, writer.opset)
+        plugin = compiled_node.add_compiled(writer, self.name, spelled, use.inputs, use.parameters)
         inner = [node for node in use.nodes if set(node.outputs).isdisjoint(use.outputs)]
         writer.measure_instead(inner, *use.inputs)
         for old, new in zip(use.outputs, plugin.outputs, strict=True):

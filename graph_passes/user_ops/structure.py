@@ -10,7 +10,7 @@ import onnx
 
 from trt_fuse.graph_passes.canonical.patterns import is_exact_cast, is_float_cast, origin, trace
 from trt_fuse.graph_passes.ir import dtypes
-from trt_fuse.graph_passes.ir.graph import Node, Value
+from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.user_ops.formula import defaults_of, outline
 
 _COMMUTATIVE = ("Add", "And", "Equal", "Max", "Mean", "Min", "Mul", "Or", "Sum", "Xor")
@@ -52,6 +52,7 @@ class Pattern:
     def __init__(self, function: onnx.FunctionProto, definition: onnx.FunctionProto) -> None:
         self.function = function
         self._body = outline(function, defaults_of(definition))
+        self._foldable = _foldable(self._body)
         results = [self._body.values[name] for name in function.output]
         # The last first: the others are mostly on the way to it.
         self._results = sorted(results, key=lambda value: -value.inputs[0].position)
@@ -60,7 +61,7 @@ class Pattern:
         """Those that end at `anchor`. A lenient one may lack a constant, or mix up inputs."""
         root, *others = self._results
         for value in anchor.outputs:
-            for found in _Search(lenient).at(root, value, Overlay()):
+            for found in _Search(self._foldable, lenient).at(root, value, Overlay()):
                 if anchor in found.nodes and (not _is_transparent(anchor) or _ends_in_cast(root)):
                     yield from self._with_results(others, found, lenient)
 
@@ -74,7 +75,7 @@ class Pattern:
             yield from self._with_results(results[1:], so_far, lenient)
         else:
             for value in self._nearby(so_far):
-                for found in _Search(lenient).at(results[0], value, so_far):
+                for found in _Search(self._foldable, lenient).at(results[0], value, so_far):
                     yield from self._with_results(results[1:], found, lenient)
 
     def _nearby(self, overlay: Overlay) -> Iterator[Value]:
@@ -92,6 +93,7 @@ class Pattern:
 
 @dataclass(frozen=True)
 class _Search:
+    foldable: set[Value]
     lenient: bool
 
     def at(self, wanted: Value, value: Value, so_far: Overlay) -> Iterator[Overlay]:
@@ -105,7 +107,7 @@ class _Search:
             if _is_optional(step):
                 yield from self.at(step.inputs[0], value, _with(so_far, Pair(wanted.name, value)))
             yield from self._computed(wanted, step, value, so_far)
-            if value.constant is not None:
+            if value.constant is not None and wanted in self.foldable:
                 yield _with(so_far, Pair(wanted.name, value, "constant"))
             elif self.lenient and step.op == "Constant":
                 yield replace(so_far, gaps=(*so_far.gaps, _not_constant(value)))
@@ -150,6 +152,16 @@ class _Search:
             return
         for found in self.at(wanted[0], values[0], so_far):
             yield from self._all(wanted[1:], values[1:], found)
+
+
+def _foldable(body: Graph) -> set[Value]:
+    """The tensors that depend on no input's elements, so that a graph may have them as constants."""
+    found: set[Value] = set()
+    for node in body.nodes:
+        read = node.inputs[:1] if node.op == "CastLike" else node.inputs
+        if node.op in ("Shape", "Size") or all(value in found or not value.name for value in read):
+            found.update(node.outputs)
+    return found
 
 
 def _with(overlay: Overlay, pair: Pair, *nodes: Node) -> Overlay:
