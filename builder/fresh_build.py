@@ -38,6 +38,9 @@ def build_afresh(
                 request.shapes,
                 request.inputs,
                 conversion,
+                kernels,
+                cache,
+                progress,
             )
             if outputs.triton_repo is not None:
                 refuse_scalars(prepared.original.proto.graph)

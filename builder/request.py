@@ -52,5 +52,5 @@ def read_options(
             f"--max-builds is {max_builds}, and a comparison takes 2 or more. "
             "For one build, pass --fusions all or none."
         )
-    names = select_fusions("all" if fusions == "auto" else fusions)
+    names = select_fusions("all" if fusions == "auto" else fusions, kernels)
     return names, select_format(precision), Tolerance(rtol, atol)
