@@ -14,7 +14,7 @@ from trt_fuse.builder.prepare import Precision, prepare
 from trt_fuse.builder.record import record_text
 from trt_fuse.builder.request import Request, read_options
 from trt_fuse.builder.results import BuildResult
-from trt_fuse.builder.selection.trials import Outcome, fastest_engine
+from trt_fuse.builder.selection.trials import Outcome, fastest_engine, has_rivals
 from trt_fuse.builder.triton_config import refuse_scalars
 
 
@@ -47,7 +47,7 @@ def build_afresh(
             headed = HeadedProgress(progress)
             checker = Checker(prepared, tolerance, headed, request.check)
             maker = EngineMaker(backend, checker, headed, timings)
-            if request.fusions == "auto" and backend.compares_engines and prepared.report.fused:
+            if request.fusions == "auto" and backend.compares_engines and has_rivals(prepared):
                 outcome = fastest_engine(maker, prepared, request.max_builds, scratch())
                 shutil.copyfile(outcome.made.plan, drafts.plan)
             else:
