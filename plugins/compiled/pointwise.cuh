@@ -19,39 +19,45 @@ struct Slot {
 template <class... Each>
 struct Slots;
 
+template <class S, int kWidth>
+struct Elements {
+  typename S::Stored items[kWidth];
+};
+
 // Held as whole words, so that a load doesn't stall the thread until its values are used.
 template <class S, int kWidth>
 struct Vector {
   using T = typename S::Stored;
+  uint4 words[kWidth * sizeof(T) / 16];
 
-  union {
-    T items[kWidth];
-    uint4 words[kWidth == 1 ? 1 : kWidth * sizeof(T) / 16];
-  };
+  __device__ static Vector of(Elements<S, kWidth> const& elements) {
+    return __builtin_bit_cast(Vector, elements);
+  }
 
-  __device__ void load(void const* tensor, int64_t element, bool repeated) {
-    T const* const source = static_cast<T const*>(tensor) + element;
-    if (kWidth == 1 || repeated) {
-      T const value = *source;
+  __device__ void load(T const* source, bool repeated) {
+    if (repeated) {
+      Elements<S, kWidth> copies;
 #pragma unroll
-      for (T& item : items) item = value;
+      for (int i = 0; i < kWidth; ++i) copies.items[i] = *source;
+      *this = of(copies);
     } else {
-      auto const* next = reinterpret_cast<uint4 const*>(source);
-#pragma unroll
-      for (uint4& word : words) word = *next++;
+      *this = *reinterpret_cast<Vector const*>(source);
     }
   }
 
-  __device__ void store(void* tensor, int64_t element) const {
-    T* const target = static_cast<T*>(tensor) + element;
-    if constexpr (kWidth == 1) {
-      *target = items[0];
-    } else {
-      auto* next = reinterpret_cast<uint4*>(target);
-#pragma unroll
-      for (uint4 const& word : words) *next++ = word;
-    }
-  }
+  __device__ void store(T* target) const { *reinterpret_cast<Vector*>(target) = *this; }
+  __device__ T at(int i) const { return __builtin_bit_cast(Elements<S, kWidth>, *this).items[i]; }
+};
+
+template <class S>
+struct Vector<S, 1> {
+  using T = typename S::Stored;
+  T value;
+
+  __device__ static Vector of(Elements<S, 1> const& elements) { return {elements.items[0]}; }
+  __device__ void load(T const* source, bool) { value = *source; }
+  __device__ void store(T* target) const { *target = value; }
+  __device__ T at(int) const { return value; }
 };
 
 template <class S>
@@ -74,7 +80,7 @@ struct Pointwise<Group, Slots<In...>, Slots<Out...>> {
   template <int kWidth>
   struct Loaded : Vector<In, kWidth>... {};
   template <int kWidth>
-  struct Rounded : Vector<Out, kWidth>... {};
+  struct Rounded : Elements<Out, kWidth>... {};
   struct Results : Result<Out>... {};
 
   template <int kWidth, bool kBroadcasts>
@@ -126,8 +132,9 @@ struct Pointwise<Group, Slots<In...>, Slots<Out...>> {
     }
     auto const& outermost = args.axis[kBroadcasts ? args.axes - 1 : 0];
     (static_cast<Vector<In, kWidth>&>(loaded).load(
-         args.inputs[In::kIndex],
-         kBroadcasts ? offsets[In::kIndex] + element * outermost.strides[In::kIndex] : element,
+         static_cast<typename In::Stored const*>(args.inputs[In::kIndex]) +
+             (kBroadcasts ? offsets[In::kIndex] + element * outermost.strides[In::kIndex]
+                          : element),
          kBroadcasts && args.axis[0].strides[In::kIndex] == 0),
      ...);
   }
@@ -139,13 +146,15 @@ struct Pointwise<Group, Slots<In...>, Slots<Out...>> {
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       Results results;
-      Group::apply(static_cast<Vector<In, kWidth> const&>(loaded).items[i]...,
+      Group::apply(static_cast<Vector<In, kWidth> const&>(loaded).at(i)...,
                    static_cast<Result<Out>&>(results).value...);
-      ((static_cast<Vector<Out, kWidth>&>(rounded).items[i] =
+      ((static_cast<Elements<Out, kWidth>&>(rounded).items[i] =
             static_cast<Result<Out>&>(results).value),
        ...);
     }
-    (static_cast<Vector<Out, kWidth>&>(rounded).store(args.outputs[Out::kIndex], element), ...);
+    (Vector<Out, kWidth>::of(rounded).store(
+         static_cast<typename Out::Stored*>(args.outputs[Out::kIndex]) + element),
+     ...);
   }
 };
 

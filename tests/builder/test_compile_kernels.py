@@ -69,3 +69,12 @@ def test_a_workers_compile_error_reaches_the_caller():
 def test_a_gpu_newer_than_the_compiler_gets_code_that_it_can_run():
     assert nvrtc.target_for((9, 0)) == 90
     assert 120 <= nvrtc.target_for((99, 0)) < 990
+
+
+@pytest.mark.parametrize("types", [["float16"] * 2, ["float32"] * 8, ["float16", "int64", "int32"]])
+def test_a_pointwise_kernel_moves_whole_vectors_and_keeps_them_in_registers(types):
+    total = " + ".join(f"in{index}" for index in range(len(types)))
+    program = pointwise_program(f"out0 = {total};", types, types[:1], [2] * len(types))
+    ptx = nvrtc.compile_source(program.source, 90)["ptx"]
+    assert "ld.global.v4" in ptx and "st.global.v4" in ptx
+    assert ".local" not in ptx
