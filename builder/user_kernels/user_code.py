@@ -72,9 +72,12 @@ def running_user_code(
 
 def read_file(path: Path) -> bytes:
     try:
-        return path.read_bytes()
+        content = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if b"\0" in content:
+        raise InputError(f"{path} isn't UTF-8 text. Check the path, or save it as UTF-8.")
+    return content
 
 
 def read_text(given: str | os.PathLike[str], declared_at: Place, role: str) -> Text:
@@ -83,8 +86,6 @@ def read_text(given: str | os.PathLike[str], declared_at: Place, role: str) -> T
         return Text(given, _find(given, declared_at) or Place(f"<{role} at {declared_at}>", 1))
     path = Path(declared_at.file).parent / given
     content = read_file(path).decode("utf-8-sig", errors="replace")
-    if "\0" in content:
-        raise InputError(f"{path} isn't UTF-8 text. Save it as UTF-8.")
     return Text(content.replace("\r\n", "\n").replace("\r", "\n"), Place(str(path), 1))
 
 

@@ -21,6 +21,12 @@ RMS_NORM = trt_fuse.Kernel(
             y = CastLike(scaled, x)
         }
     """,
+    patterns=[
+        """
+        <opset_import: ["" : 23]>
+        OneNode (x, weight) => (y) { y = RMSNormalization <epsilon: float = @epsilon> (x, weight) }
+        """
+    ],
     requires=lambda x, weight: {"a weight for each column": (weight.shape, x.shape[-1:])},
     outputs=lambda x, weight: [x.shape],
     blocks=lambda x, weight: x.size // x.shape[-1].maximum(1),

@@ -33,6 +33,7 @@ def defaults_of(function: onnx.FunctionProto) -> dict[str, int | float]:
 
 def call_of(function: onnx.FunctionProto, parameters: Parameters) -> onnx.NodeProto:
     call = onnx.helper.make_node(function.name, function.input, function.output)
+    call.domain, call.overload = function.domain, function.overload
     call.attribute.extend(onnx.helper.make_attribute(*item) for item in parameters.items())
     return call
 

@@ -155,7 +155,7 @@ class _Search:
 
 
 def _foldable(body: Graph) -> set[Value]:
-    """The tensors that depend on no input's elements, so that a graph may have them as constants."""
+    """The tensors that depend on no input's elements, which a graph may have as constants."""
     found: set[Value] = set()
     for node in body.nodes:
         read = node.inputs[:1] if node.op == "CastLike" else node.inputs

@@ -63,3 +63,14 @@ def assert_near_miss(kernel, model, code, words):
     (site,) = report.skipped
     assert (site.fusion, site.code) == (kernel.name, code), site
     assert words in site.reason
+
+
+def edited_example(folder, *changes):
+    """Copies the example there, replacing each text where it is. Returns the Python file."""
+    texts = {name: (EXAMPLE / name).read_text() for name in ("kernels.py", "rms_norm.cu")}
+    for old, new in changes:
+        (name,) = [name for name, text in texts.items() if old in text]
+        texts[name] = texts[name].replace(old, new)
+    for name, text in texts.items():
+        (folder / name).write_text(text)
+    return folder / "kernels.py"

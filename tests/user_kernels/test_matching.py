@@ -54,6 +54,13 @@ def test_each_spelling_becomes_one_node(x, opset, changes):
     assert not outcome.report.skipped
 
 
+def test_the_standard_node_of_opset_23():
+    node = "y = RMSNormalization <axis = AXIS> (x, w)"
+    outcome = fuse_with(rms_norm(), norm_model(node.replace("AXIS", "2"), opset=23))
+    assert attributes_of(outcome.plugin) == {"epsilon": np.float32(1e-5)}
+    assert_near_miss(rms_norm(), norm_model(node.replace("AXIS", "1"), opset=23), "axis", "axis 1")
+
+
 def test_a_result_that_stays_wide_keeps_the_wide_input():
     body = edited(("narrow = CastLike(unit, x)", ""), ("narrow", "unit"))
     model = norm_model(body, "float16[n,8]", "float[n,8]", w=vector(8))

@@ -1,6 +1,6 @@
 """What is timed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,12 +8,19 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from trt_fuse.plugins.host import Attributes, Format
+from trt_fuse.plugins import reference
+from trt_fuse.plugins.host import Attributes, Format, TensorSpec
 
 Shape = tuple[int, ...]
 Array = NDArray[Any]
 
 FP32, FP16, BF16 = np.float32, np.float16, ml_dtypes.bfloat16
+
+
+@dataclass(frozen=True)
+class Plugin:
+    fields: Attributes
+    order: Sequence[int]  # which of the case's inputs each of its own is
 
 
 @dataclass(frozen=True)
@@ -36,14 +43,28 @@ class Case:
         words = [self.fusion, shape, np.dtype(self.dtype).name, layout, self.mode]
         return " ".join(filter(None, words))
 
+    @property
+    def is_ours(self) -> bool:
+        """A user's kernel has neither peers nor a target."""
+        return True
 
-def _normal(random: np.random.Generator, shape: Shape, dtype: DTypeLike) -> Array:
+    def plugin(self, inputs: Sequence[TensorSpec]) -> Plugin:
+        return Plugin(self.attributes, range(len(inputs)))
+
+    def expected(self, inputs: Sequence[Array]) -> list[Array]:
+        return reference.evaluate(self.op, self.attributes, inputs)
+
+    def disagreement(self, actual: Array, expected: Array) -> str | None:
+        return reference.disagreement(actual, expected)
+
+
+def normal(random: np.random.Generator, shape: Shape, dtype: DTypeLike) -> Array:
     return random.standard_normal(shape, np.float32).astype(dtype)
 
 
 def transpose_layernorm(shape: Shape, dtype: DTypeLike, layout: Format = Format.LINEAR) -> Case:
     def make_inputs(shape: Shape, random: np.random.Generator) -> list[Array]:
-        return [_normal(random, shape, dtype), *_normal(random, (2, shape[1]), dtype)]
+        return [normal(random, shape, dtype), *normal(random, (2, shape[1]), dtype)]
 
     attributes = {"epsilon": 1e-5, "output_transposed": 1}
     op = "TransposeLayerNorm"
@@ -58,7 +79,7 @@ def cross_entropy(
             labels = (random.random(shape, np.float32) * (2 / shape[1])).astype(dtype)
         else:
             labels = random.integers(0, shape[1], (shape[0], *shape[2:]))
-        return [_normal(random, shape, dtype), labels]
+        return [normal(random, shape, dtype), labels]
 
     attributes = {"axis": 1, "reduction": reduction, "extra_output": extra}
     words = ["soft" if soft else "hard", reduction, extra]
@@ -71,8 +92,8 @@ def groupnorm(shape: Shape, layout: Format, mode: str = "silu") -> Case:
     with_addend = "add" in mode
 
     def make_inputs(shape: Shape, random: np.random.Generator) -> list[Array]:
-        gamma, beta, addend = _normal(random, (3, shape[1]), FP16)
-        return [_normal(random, shape, FP16), gamma, beta, addend[None]][: 3 + with_addend]
+        gamma, beta, addend = normal(random, (3, shape[1]), FP16)
+        return [normal(random, shape, FP16), gamma, beta, addend[None]][: 3 + with_addend]
 
     activation = "silu" if "silu" in mode else "none"
     attributes = {
@@ -86,8 +107,8 @@ def groupnorm(shape: Shape, layout: Format, mode: str = "silu") -> Case:
 
 def add_layernorm(shape: Shape, with_bias: bool = False) -> Case:
     def make_inputs(shape: Shape, random: np.random.Generator) -> list[Array]:
-        vectors = _normal(random, (2 + with_bias, shape[-1]), FP16)
-        return [*_normal(random, (2, *shape), FP16), *vectors]
+        vectors = normal(random, (2 + with_bias, shape[-1]), FP16)
+        return [*normal(random, (2, *shape), FP16), *vectors]
 
     attributes = {"epsilon": 1e-5, "with_bias": int(with_bias), "output_sum": 1}
     mode = "bias" if with_bias else ""
@@ -96,7 +117,7 @@ def add_layernorm(shape: Shape, with_bias: bool = False) -> Case:
 
 def geglu(shape: Shape) -> Case:
     return Case(
-        "geglu", "GeGLU", {}, shape, FP16, lambda shape, random: [_normal(random, shape, FP16)]
+        "geglu", "GeGLU", {}, shape, FP16, lambda shape, random: [normal(random, shape, FP16)]
     )
 
 

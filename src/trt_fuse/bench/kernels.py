@@ -23,7 +23,7 @@ class Measurement:
 def measure(
     cases: Sequence[Case], with_peers: bool, on_start: Callable[[Case], None]
 ) -> list[Measurement]:
-    time_peers = _peer_timer() if with_peers else None
+    time_peers = _peer_timer() if with_peers and any(case.is_ours for case in cases) else None
     measurements = []
     for case in cases:
         on_start(case)
@@ -31,7 +31,7 @@ def measure(
         workload.check()
         moved = workload.read_bytes + workload.written_bytes
         us, floor_us = workload.time(), time_floor(workload)
-        peers = time_peers(workload) if time_peers else {}
+        peers = time_peers(workload) if time_peers and case.is_ours else {}
         measurements.append(Measurement(case, moved, us, floor_us, peers))
         del workload  # before the next one takes its memory
     return measurements

@@ -16,7 +16,7 @@ from trt_fuse.plugins.host import Format, TensorSpec
 
 
 def time_peers(workload: Workload) -> dict[str, float]:
-    sets = [list(map(_tensor, buffers.inputs, workload.layer.inputs)) for buffers in workload.sets]
+    sets = [list(map(_tensor, buffers.inputs, workload.specs)) for buffers in workload.sets]
     times = {
         name: _time(name, peer, workload, sets) for name, peer in peers_of(workload.case).items()
     }

@@ -16,6 +16,8 @@ _LARGE_BYTES = 100e6
 
 def floor_target(measurement: Measurement) -> float:
     """The least share of the floor's speed that the case should reach."""
+    if not measurement.case.is_ours:
+        return 0
     if measurement.case.fusion == "groupnorm":
         return 0.60  # a large group is read twice, and the floor reads it once
     return 0.90 if measurement.bytes >= _LARGE_BYTES else 0.75

@@ -95,10 +95,21 @@ def _geglu(case: Case) -> tuple[Function, Peer | None]:
     return eager, None
 
 
+def _pointwise(case: Case) -> tuple[Function, Peer | None]:
+    groups: dict[str, Function] = {
+        "swiglu": lambda gate, up: [functional.silu(gate) * up],
+        "gated residual": lambda x, gate, skip: [x * gate.tanh() + skip],
+        "bias silu": lambda x, bias: [functional.silu(x + bias)],
+        "bit mask": lambda x, flags: [x * (flags & 1)],
+    }
+    return groups[case.mode], None
+
+
 _SPELLINGS = {
     "transpose_layernorm": _transpose_layernorm,
     "softmax_cross_entropy": _cross_entropy,
     "groupnorm": _groupnorm,
     "add_layernorm": _add_layernorm,
     "geglu": _geglu,
+    "pointwise": _pointwise,
 }

@@ -9,7 +9,6 @@ import numpy as np
 from trt_fuse.bench.cases import Array, Case
 from trt_fuse.bench.timing import time_as_graph
 from trt_fuse.errors import TrtFuseError
-from trt_fuse.plugins import reference
 from trt_fuse.plugins.device_memory import DeviceMemory
 from trt_fuse.plugins.host import Layer, TensorSpec
 from trt_fuse.plugins.numpy_run import logical, specs_of, stored
@@ -27,25 +26,32 @@ class Buffers:
     outputs: list[DeviceMemory]
 
 
+def inputs_of(case: Case) -> tuple[list[Array], list[TensorSpec]]:
+    """The inputs' first items, and the specs of the whole."""
+    shape = case.shape
+    if case.batched:
+        batch, *item = shape
+        most = max(_DISTINCT_ELEMENTS // math.prod(item), 1)
+        shape = (max(n for n in range(1, min(batch, most) + 1) if batch % n == 0), *item)
+    sample = case.make_inputs(shape, np.random.default_rng(0))
+    return sample, [
+        TensorSpec((case.shape[0], *s.shape[1:]), s.dtype, s.format) if index < case.batched else s
+        for index, s in enumerate(specs_of(sample, case.format))
+    ]
+
+
 class Workload:
     def __init__(self, case: Case) -> None:
         self.case = case
-        batch, *item = case.shape
-        most = max(_DISTINCT_ELEMENTS // math.prod(item), 1)
-        distinct = max(n for n in range(1, min(batch, most) + 1) if batch % n == 0)
-        sample = case.make_inputs((distinct, *item), np.random.default_rng(0))
-        self.expected = reference.evaluate(case.op, case.attributes, sample)
-
-        sample_specs = specs_of(sample, case.format)
-        specs = [
-            TensorSpec((batch, *s.shape[1:]), s.dtype, s.format) if index < case.batched else s
-            for index, s in enumerate(sample_specs)
-        ]
-        self.layer = Layer(case.op, case.attributes, specs)
+        sample, self.specs = inputs_of(case)
+        self.expected = case.expected(sample)
+        plugin = case.plugin(self.specs)
+        self._order = plugin.order
+        self.layer = Layer(case.op, plugin.fields, [self.specs[index] for index in plugin.order])
         self.read_bytes = sum(spec.nbytes for spec in self.layer.inputs)
         self.written_bytes = sum(spec.nbytes for spec in self.layer.outputs)
         count = math.ceil(_ROTATED_BYTES / (self.read_bytes + self.written_bytes))
-        contents = [stored(array, spec) for array, spec in zip(sample, sample_specs, strict=True)]
+        contents = list(map(stored, sample, specs_of(sample, case.format)))
         self.sets = [
             self._allocate(contents) for _ in range(np.clip(count, _FEWEST_SETS, _MOST_SETS))
         ]
@@ -64,18 +70,19 @@ class Workload:
         ):
             tail = TensorSpec(expected.shape, spec.dtype, spec.format)
             actual = logical(memory.read(spec.dtype, spec.nbytes - tail.nbytes), tail)
-            if problem := reference.disagreement(actual, expected):
+            if problem := self.case.disagreement(actual, expected):
                 raise TrtFuseError(f"{self.case.label} is wrong, so it wasn't timed: {problem}.")
 
     def time(self) -> float:
         return time_as_graph([functools.partial(self._launch, self.sets[i]) for i in self.rotation])
 
     def _launch(self, buffers: Buffers, stream: int) -> None:
-        inputs, outputs = ([m.address for m in side] for side in (buffers.inputs, buffers.outputs))
+        inputs = [buffers.inputs[index].address for index in self._order]
+        outputs = [memory.address for memory in buffers.outputs]
         self.layer.enqueue(inputs, outputs, self._workspace.address, stream)
 
     def _allocate(self, contents: list[Array]) -> Buffers:
-        inputs = [DeviceMemory(spec.nbytes) for spec in self.layer.inputs]
+        inputs = [DeviceMemory(spec.nbytes) for spec in self.specs]
         for memory, array in zip(inputs, contents, strict=True):
             memory.fill_with(array)
         outputs = [DeviceMemory(spec.nbytes) for spec in self.layer.outputs]

@@ -24,17 +24,19 @@ def kernels(
         str, typer.Option(metavar="WORDS", help="Run the cases whose names hold all these words.")
     ] = "",
     no_peers: Annotated[bool, typer.Option("--no-peers", help="Skip PyTorch and Liger.")] = False,
+    kernels: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Time this file's kernels, and not ours. Repeatable."),
+    ] = None,
 ) -> None:
     """Time each plugin beside the memory floor and every peer that is installed."""
     from trt_fuse.bench import report
-    from trt_fuse.bench.cases import CASES
+    from trt_fuse.bench.choice import choose_cases
     from trt_fuse.bench.kernels import measure, source_commit
     from trt_fuse.plugins.gpu import GpuUnavailable, current_gpu
 
-    cases = [case for case in CASES if all(word in case.label for word in only.split())]
-    if not cases:
-        raise InputError(f"No case is named {only!r}. They look like {CASES[0].label!r}.")
     chart = _chart_path(chart, json)
+    cases = choose_cases(only, kernels or [], lambda text: typer.echo(f"warning: {text}", err=True))
     try:
         device = current_gpu().name
     except GpuUnavailable as error:
@@ -48,7 +50,7 @@ def kernels(
             json_draft.write_text(report.as_json(results, device, source_commit()))
         if chart_draft:
             report.draw_chart(results, device, chart_draft)
-    if not no_peers and not any(result.peers for result in results):
+    if not no_peers and any(r.case.is_ours and not r.peers for r in results):
         print("No peer was timed: install PyTorch with CUDA, and liger-kernel.")
 
 

@@ -1,0 +1,47 @@
+"""The pointwise groups that are timed."""
+
+import numpy as np
+import onnx.parser
+from numpy.typing import DTypeLike
+
+from trt_fuse.bench.cases import FP16, FP32, Array, Case, Shape, normal
+from trt_fuse.bench.compiled import CompiledCase
+from trt_fuse.graph_passes import compiled_node
+
+_GROUPS = {
+    "swiglu": "(gate, up) => (y) { s = Sigmoid(gate) silu = Mul(gate, s) y = Mul(silu, up) }",
+    "gated residual": "(x, gate, skip) => (y) { t = Tanh(gate) m = Mul(x, t) y = Add(m, skip) }",
+    "bias silu": "(x, bias) => (y) { h = Add(x, bias) s = Sigmoid(h) y = Mul(h, s) }",
+    # TensorRT's parser has no bitwise op.
+    "bit mask": """(x, flags) => (y) {
+        one = Constant <value = int32 {1}> ()
+        bit = BitwiseAnd(flags, one)
+        keep = CastLike(bit, x)
+        y = Mul(x, keep)
+    }""",
+}
+
+
+def pointwise(mode: str, shape: Shape, dtype: DTypeLike) -> Case:
+    function = onnx.parser.parse_function(f'<opset_import: ["" : 18]> Group {_GROUPS[mode]}')
+
+    def make_inputs(shape: Shape, random: np.random.Generator) -> list[Array]:
+        return [
+            random.integers(0, 256, shape, np.int32)
+            if name == "flags"
+            else normal(random, shape[-1:] if name == "bias" else shape, dtype)
+            for name in function.input
+        ]
+
+    batched = sum(name != "bias" for name in function.input)
+    arguments = (compiled_node.OP, {}, shape, dtype, make_inputs, batched)
+    return CompiledCase("pointwise", *arguments, mode=mode, function=function)
+
+
+POINTWISE_CASES = [
+    pointwise("swiglu", (8192, 4096), FP16),
+    pointwise("gated residual", (4096, 4096), FP32),
+    pointwise("bias silu", (16, 1024, 4096), FP16),
+    pointwise("bit mask", (4096, 4096), FP32),
+    pointwise("swiglu", (256, 4096), FP16),
+]
