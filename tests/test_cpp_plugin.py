@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from support import lean_runtimes
-from support.cmake import ONE_ARCHITECTURE, build_example, cmake, configure
+from support.cmake import EXAMPLE, ONE_ARCHITECTURE, build_example, cmake, configure
 from support.kernels import FP16, FP32, Placed, addresses, floats, normal
 from support.lean_runtimes import DLOPEN, IMPORT, LOAD
 from trt_fuse.errors import TrtFuseError
@@ -173,6 +173,7 @@ def test_another_minor_version_is_not_found(prefix, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="CMake alone looks for nvcc on PATH")
 def test_two_libraries_in_a_project_that_enables_cuda_itself(prefix, tmp_path):
     (tmp_path / "NvInferRuntime.h").touch()
     (tmp_path / "op.cpp").touch()
@@ -209,6 +210,32 @@ def test_a_subproject_still_offers_our_library(tmp_path):
         "file(GENERATE OUTPUT ours CONTENT $<TARGET_FILE_NAME:trt_fuse::plugins>)",
     )
     assert (build / "ours").read_text() == library_path().name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ops", "words"),
+    [
+        ("make_op<RmsNorm>, make_op<RmsNorm>", "two ops are named RmsNorm"),
+        ("[]() -> std::unique_ptr<Op> { throw 7; }", "it threw something other than"),
+    ],
+    ids=["same name", "throws"],
+)
+def test_a_faulty_list_of_ops_is_reported_and_offers_none(prefix, tmp_path, capfd, ops, words):
+    source = (EXAMPLE / "rms_norm.cu").read_text()
+    (tmp_path / "op.cu").write_text(source.replace("make_op<RmsNorm>", ops))
+    build = configure(
+        tmp_path,
+        prefix,
+        "find_package(trt_fuse REQUIRED)",
+        "set(CMAKE_CUDA_ARCHITECTURES 75-virtual)",
+        "trt_fuse_enable_cuda()",
+        "trt_fuse_add_plugin_library(faulty NAMESPACE acme SOURCES op.cu)",
+    )
+    cmake("--build", build)
+    with pytest.raises(TrtFuseError, match="no op named RmsNorm"):
+        rms_norm(build / "libfaulty.so")
+    assert f"[trt-fuse] library_ops: {words}" in capfd.readouterr().err
 
 
 # ---- On a GPU ----

@@ -4,6 +4,7 @@
 #include <execinfo.h>
 
 #include <algorithm>
+#include <set>
 
 #include "tensorrt/adapter.h"
 #include "tensorrt/errors.h"
@@ -14,13 +15,24 @@
 namespace trt_fuse {
 namespace {
 
+using Creators = std::vector<trt::IPluginCreatorInterface*>;
+
+Creators make_creators() {
+  Creators made;
+  std::set<std::string> names;
+  for (OpFactory const factory : library_ops()) {
+    auto* const creator = new Creator(factory);
+    std::string const name = creator->getPluginName();
+    if (!names.insert(name).second) throw std::invalid_argument("two ops are named " + name);
+    made.push_back(creator);
+  }
+  return made;
+}
+
 // Never destroyed: a registry may still use them while the process exits.
-std::span<trt::IPluginCreatorInterface* const> creators() {
-  static auto const* const all = [] {
-    auto* const made = new std::vector<trt::IPluginCreatorInterface*>;
-    for (OpFactory const make_op : library_ops()) made->push_back(new Creator(make_op));
-    return made;
-  }();
+Creators const& creators() {
+  static auto const* const all =
+      new Creators(reporting_errors("library_ops", Creators{}, make_creators));
   return *all;
 }
 
