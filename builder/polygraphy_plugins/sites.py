@@ -10,21 +10,12 @@ import onnx
 from trt_fuse import graph_passes
 from trt_fuse.graph_passes import Skipped
 from trt_fuse.graph_passes.fusion import Decline, Fusion, Site
-from trt_fuse.graph_passes.fusions import (
-    add_layernorm,
-    geglu,
-    groupnorm,
-    softmax_cross_entropy,
-    transpose_layernorm,
-)
+from trt_fuse.graph_passes.fusions import ALL
 from trt_fuse.graph_passes.ir.graph import Graph, Node
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.model_io import Model
 
-OFFERED = {
-    module.FUSION.name: module.FUSION
-    for module in (transpose_layernorm, softmax_cross_entropy, groupnorm, add_layernorm, geglu)
-}
+OFFERED = {fusion.name: fusion for fusion in ALL}
 
 
 class SiteId(NamedTuple):

@@ -18,7 +18,7 @@ from trt_fuse import models
 from trt_fuse.builder import polygraphy_plugins
 from trt_fuse.builder.polygraphy_plugins import adapter
 from trt_fuse.builder.polygraphy_plugins.sites import OFFERED, fuse_sites
-from trt_fuse.graph_passes import DOMAIN, FUSIONS, expand, fuse, repair
+from trt_fuse.graph_passes import DOMAIN, expand, fuse, repair
 from trt_fuse.graph_passes.model_io import Model, load_model
 from trt_fuse.graph_passes.proto_walk import model_nodes
 
@@ -90,7 +90,7 @@ def assert_is_as_fuse_writes_it(replaced, original, fusions=tuple(OFFERED)):
 
 def test_every_fusion_with_a_plugin_of_its_own_has_a_folder():
     folders = {path.parent.name for path in FOLDER.glob("*/pattern.py")}
-    assert folders == set(OFFERED) == set(FUSIONS) - {"pointwise"}
+    assert folders == set(OFFERED)
 
 
 @pytest.mark.slow
