@@ -42,10 +42,13 @@ def function_program(
 
     Constants are scalar Constant nodes, which CastLike can give the type of an input.
     """
-    if isinstance(function, str):
-        function = onnx.parser.parse_function(_HEADER + function)
+    function = read_function(function) if isinstance(function, str) else function
     tensors = [(dtype, ("n",) * rank) for dtype, rank in zip(types, ranks, strict=True)]
     return program_of(function_structure(function, tensors), ranks)
+
+
+def read_function(text: str) -> onnx.FunctionProto:
+    return onnx.parser.parse_function(_HEADER + text)
 
 
 def function_structure(

@@ -5,9 +5,17 @@ from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.pointwise.structure import Step, Structure
 
 _STAIRS = ("Ceil", "Floor", "Mod", "Round", "Shrink", "Sign", "ThresholdedRelu")
+_SELECTIONS = ("Abs", "BitCast", "Clip", "Identity", "Max", "Min", "Neg", "Relu", "Where")
 _CORRECTLY_ROUNDED = (
     *_STAIRS,
-    *"Abs Add BitCast Cast Clip Div Identity Max Min Mul Neg Reciprocal Relu Sqrt Sub Where".split(),
+    *_SELECTIONS,
+    "Add",
+    "Cast",
+    "Div",
+    "Mul",
+    "Reciprocal",
+    "Sqrt",
+    "Sub",
 )
 
 

@@ -14,10 +14,9 @@ from trt_fuse.graph_passes.ir.inference import schema_of
 Attributes = tuple[tuple[str, bytes | int | str], ...]
 _Signature = Callable[[Sequence[int], int], bool]  # of the operands' types and the result's
 
-# ONNX has these, and the parser of no TensorRT does.
-UNPARSABLE = frozenset(
-    "BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Expm1 GeGLU Log1p SwiGLU".split()
-)
+_ON_BITS = ("BitCast", "BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor")
+# What TensorRT's parser rejects, in every version.
+UNPARSABLE = frozenset((*_ON_BITS, "Expm1", "GeGLU", "Log1p", "SwiGLU"))
 
 _FLOATS, _INTEGERS, _BOOL = dtypes.PLUGIN_FLOATS, dtypes.INTEGERS, (dtypes.BOOL,)
 _NUMBERS = (*_FLOATS, *_INTEGERS)
