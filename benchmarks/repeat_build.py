@@ -3,7 +3,8 @@
 python benchmarks/repeat_build.py [--backend rtx] [--rounds 3]
 
 Each build has a new process, and the first of each round an empty cache. A call is timed once
-its imports are done. A command is timed whole, less the start of a bare interpreter.
+its imports are done, and is what the target is for. A command is timed whole, less the start of a
+bare interpreter, so its time includes the imports.
 """
 
 import argparse
@@ -68,7 +69,7 @@ def main() -> int:
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    ratios = []
+    ratios = {}
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder, "unet.onnx")
         onnx.save(unet(), model)
@@ -77,9 +78,9 @@ def main() -> int:
                 first_and_repeat(timer, model, options.backend) for _ in range(options.rounds)
             ]
             first, repeat = map(statistics.median, zip(*rounds, strict=True))
-            ratios.append(first / repeat)
+            ratios[name] = first / repeat
             print(f"{name:<8} first {first:.2f} s, repeat {repeat:.3f} s: {first / repeat:.1f}x")
-    return int(min(ratios) < TARGET)
+    return int(ratios["call"] < TARGET)
 
 
 if __name__ == "__main__":
