@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
@@ -28,6 +29,8 @@ Progress = Callable[[str, float | None], None]
 
 # TensorRT-RTX logs this error all through a build that needs no GPU.
 NO_DRIVER_NOISE = "cudaError 35"
+
+SECONDS_TO_UNWIND = 3.0  # for a child to end its own children and remove its drafts
 
 _LOG_LINES = 5
 _SERVE = f"import sys, {__name__} as child; child.serve(int(sys.argv[1]))"
@@ -97,6 +100,9 @@ class Child:
         """Readable when `receive` won't wait."""
         return self._connection.fileno()
 
+    def has_news(self, within_seconds: float) -> bool:
+        return self._connection.poll(within_seconds)
+
     def start(self, job: Callable[[Progress], object]) -> None:
         self._log.truncate(0)
         with contextlib.suppress(ConnectionError):  # the next read finds that it has died
@@ -155,6 +161,7 @@ def serve(descriptor: int) -> None:
     """The child's side of the connection."""
     connection = Connection(descriptor)
     jobs: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    working_thread = threading.get_ident()
     lock = threading.Lock()  # TensorRT reports progress from several threads
 
     def send(news: Phase | Returned | TrtFuseError | str) -> None:
@@ -165,7 +172,9 @@ def serve(descriptor: int) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
                 jobs.put(connection.recv_bytes())
-        os._exit(1)  # the parent is gone
+        signal.pthread_kill(working_thread, signal.SIGTERM)  # the parent is gone
+        time.sleep(SECONDS_TO_UNWIND)
+        os._exit(1)
 
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     threading.Thread(target=listen, daemon=True).start()

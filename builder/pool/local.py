@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TypeVar
 
-from trt_fuse.builder.child import Child, ChildFailed, Phase, Progress, Returned
+from trt_fuse.builder.child import SECONDS_TO_UNWIND, Child, ChildFailed, Phase, Progress, Returned
 from trt_fuse.errors import InputError, TrtFuseError
 
 T = TypeVar("T")
@@ -18,7 +18,6 @@ T = TypeVar("T")
 JobProgress = Callable[[int, str, float | None], None]
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-_SECONDS_TO_UNWIND = 3.0
 
 
 def ignore(*news: object) -> None:
@@ -123,6 +122,6 @@ def _stop(pool: Sequence[_Worker], busy: Sequence[_Worker]) -> None:
         children = [worker.child() for worker in busy]
         for child in children:
             child.interrupt()
-        deadline = time.monotonic() + _SECONDS_TO_UNWIND
+        deadline = time.monotonic() + SECONDS_TO_UNWIND
         for child in children:
             child.wait(max(deadline - time.monotonic(), 0))

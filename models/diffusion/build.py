@@ -1,25 +1,29 @@
 """From a Stable Diffusion pipeline to a folder of engines."""
 
-import dataclasses
 import functools
 import os
-import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+import shutil
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from trt_fuse.builder.backends import select_backend
-from trt_fuse.builder.build import BuildResult, build, read_options
+from trt_fuse.builder.build import BuildResult
 from trt_fuse.builder.child import ChildFailed, Progress, no_progress, run_in_child
-from trt_fuse.builder.paths import StrPath
-from trt_fuse.builder.profile import Profile
-from trt_fuse.builder.record import record_path
+from trt_fuse.builder.paths import StrPath, protect_inputs
+from trt_fuse.builder.pool.board import Board, board_for
+from trt_fuse.builder.pool.builds import Outcome, run_builds, scratch_in, with_warnings
+from trt_fuse.builder.pool.destination import Destination, require_writable
+from trt_fuse.builder.pool.options import BuildOptions, as_paths
+from trt_fuse.builder.pool.orders import Order, model_files
+from trt_fuse.builder.pool.shared_files import find_shared_files
+from trt_fuse.builder.pool.venue import find_venue
 from trt_fuse.builder.selection.search import DEFAULT_BUILDS
 from trt_fuse.builder.signature import model_inputs
-from trt_fuse.builder.triton import NOT_FOR_RTX, TritonModel, recorded_config
+from trt_fuse.builder.triton import TritonModel
 from trt_fuse.builder.triton_config import refuse_scalars
-from trt_fuse.errors import InputError, TrtFuseError
+from trt_fuse.builder.user_kernels.loading import load_kernels
+from trt_fuse.errors import TrtFuseError
 from trt_fuse.files import staged_files
 from trt_fuse.graph_passes.model_io import load_model
 from trt_fuse.models.diffusion import manifest
@@ -50,115 +54,124 @@ def build_pipeline(
     check: bool = True,
     rtol: float | None = None,
     atol: float | None = None,
+    jobs: int | None = None,
+    ray: str | None = None,
+    cache: bool = True,
+    kernels: Iterable[StrPath] = (),
     progress: Progress = no_progress,
 ) -> dict[str, BuildResult]:
     """Writes each PART.engine and its record, pipeline.json and Triton's files, all or none.
 
     `pipeline` is a folder of diffusers weights or of ONNX models, or a name on the hub. A range is
-    a size or (min, opt, max). Options that `build` has too mean the same.
+    a size or (min, opt, max). Options that `build_all` has too mean the same, but without `ray`
+    the parts are built one at a time unless `jobs` says otherwise.
     """
-    chosen = select_backend(backend)
-    options: dict[str, Any] = {
-        "backend": chosen.name,
-        "fusions": fusions if isinstance(fusions, str) else list(fusions),
-        "max_builds": max_builds,
-        "precision": precision,
-        "timing_cache": timing_cache,
-        "check": check,
-        "rtol": rtol,
-        "atol": atol,
-    }
     # Before the download and the export, which take minutes.
-    read_options(options["fusions"], max_builds, precision, rtol, atol)
+    options = BuildOptions(fusions, max_builds, precision, check, rtol, atol, cache)
+    kernel_files = as_paths(kernels)
+    loaded_kernels = load_kernels(kernel_files)
+    options.require_valid(loaded_kernels)
+    # The checks' activations can fill the memory, and a model's size doesn't tell when.
+    venue = find_venue(backend, 1 if jobs is None and ray is None else jobs, ray, progress)
+    shared = find_shared_files(None, timing_cache, kernel_files, loaded_kernels, travel=bool(ray))
     source = find_source(os.fspath(pipeline), variant, progress)
     sizes = resolve_sizes(source, batch, height, width)
-    if source.is_onnx:  # so that no refusal waits for the builds before it
-        for part in source.parts:
-            _profile(source.onnx_file(part), part, source, sizes)
-            if triton_repo is not None:
-                refuse_scalars(load_model(source.onnx_file(part)).proto.graph)
-    folder = Path(output)
-    served = (
-        [] if triton_repo is None else [TritonModel(Path(triton_repo), p) for p in source.parts]
-    )
-    results, fingerprints = {}, {}
+    folder, board = Path(output), board_for(progress)
+    destinations = {
+        part: Destination(
+            manifest.engine_path(folder, part),
+            None if triton_repo is None else TritonModel(Path(triton_repo), part),
+        )
+        for part in source.parts
+    }
     with ExitStack() as writing:
-        for triton in served:
+        for triton in filter(None, (destination.triton for destination in destinations.values())):
             writing.enter_context(triton.folders())
-        scratch = writing.enter_context(_scratch_in(folder))
-        stage = writing.enter_context(staged_files())
-        engines = {part: manifest.engine_path(folder, part) for part in source.parts}
-        drafts = {part: (stage(e), stage(record_path(e))) for part, e in engines.items()}
+        scratch = writing.enter_context(scratch_in(folder))
+        stage = functools.cache(writing.enter_context(staged_files()))  # Triton's library is shared
+        fills = {part: destination.staged(stage) for part, destination in destinations.items()}
         manifest_draft = stage(folder / manifest.FILE_NAME)
-        stage_once = functools.cache(stage)  # the models share one plugin library
-        fill_triton = {triton.name: triton.staged(stage_once) for triton in served}
-        for part, (plan, record) in drafts.items():
-            report = functools.partial(_report, progress, part)
-            with _onnx_of(part, source, variant, scratch, report) as (model, fingerprint):
-                settings = options | {"progress": report}
-                built = _build_part(model, part, source, sizes, scratch, settings)
-            if served:
-                fill_triton[part](built.engine, recorded_config(part, built.engine))
-            if served and not chosen.loads_in_triton:
-                built = dataclasses.replace(built, warnings=(*built.warnings, NOT_FOR_RTX))
-            built.engine.replace(plan)
-            record_path(built.engine).replace(record)
-            results[part] = dataclasses.replace(built, engine=engines[part])
-            fingerprints[part] = fingerprint
+        outputs = [file for destination in destinations.values() for file in destination.files]
+        if timing_cache is not None:
+            require_writable(Path(timing_cache), [*outputs, folder / manifest.FILE_NAME])
+            outputs.append(Path(timing_cache))
+
+        orders, fingerprints = [], {}
+        for part in source.parts:
+            model, fingerprints[part] = _onnx_of(part, source, variant, scratch, board)
+            keywords = options.keywords(venue.backend)
+            keywords |= _own_options(model, part, source, sizes, precision, triton_repo is not None)
+            protect_inputs(outputs, model, kernel_files)
+            orders.append(Order(part, model_files(model), keywords))
+
+        def deliver(order: Order, built: Outcome) -> Outcome:
+            part = order.name
+            shutil.rmtree(scratch / part, ignore_errors=True)  # its export, if it has one
+            if isinstance(built, BuildResult):
+                kept = _keeps_type(part, source, precision)
+                return fills[part](with_warnings(built, [_VAE_NOT_IN_FP16] * kept))
+            if not cache:  # nothing would keep the other parts, so don't wait for them
+                _require_all_built({part: built}, cached=False)
+            return built
+
+        outcomes = run_builds(orders, shared, venue, scratch, board, deliver)
+        results = _require_all_built(outcomes, cached=cache)
         manifest_draft.write_text(manifest.manifest_text(os.fspath(pipeline), sizes, fingerprints))
     return results
 
 
-def _build_part(
-    model: Path, part: str, source: Source, sizes: Sizes, scratch: Path, options: dict[str, Any]
-) -> BuildResult:
-    # Generated latents don't reach the values that overflow, so no check would notice.
-    keeps_type = (
-        part == VAE_DECODER and options["precision"] == "fp16" and source.vae_overflows_fp16
-    )
-    if keeps_type:
-        options = options | {"precision": None}
-    profile = _profile(model, part, source, sizes)
-    try:
-        built = build(
-            model,
-            manifest.engine_path(scratch, part),
-            min_shapes=profile.min,
-            opt_shapes=profile.opt,
-            max_shapes=profile.max,
-            **options,
-        )
-    except TrtFuseError as error:
-        error.add_note(f"The build of {part} failed, so no engine has been written.")
-        raise
-    if keeps_type:
-        return dataclasses.replace(built, warnings=(*built.warnings, _VAE_NOT_IN_FP16))
-    return built
+def _own_options(
+    model: Path, part: str, source: Source, sizes: Sizes, precision: str | None, is_served: bool
+) -> dict[str, Any]:
+    graph = load_model(model).proto.graph
+    profile = profile_of(part, model_inputs(graph), source, sizes)
+    if is_served:
+        refuse_scalars(graph)
+    return {
+        "min_shapes": profile.min,
+        "opt_shapes": profile.opt,
+        "max_shapes": profile.max,
+        "precision": None if _keeps_type(part, source, precision) else precision,
+    }
 
 
-def _profile(model: Path, part: str, source: Source, sizes: Sizes) -> Profile:
-    return profile_of(part, model_inputs(load_model(model).proto.graph), source, sizes)
+def _keeps_type(part: str, source: Source, precision: str | None) -> bool:
+    """Generated latents don't reach the values that overflow, so no check would notice."""
+    return part == VAE_DECODER and precision == "fp16" and source.vae_overflows_fp16
 
 
-@contextmanager
+def _require_all_built(outcomes: Mapping[str, Outcome], cached: bool) -> dict[str, BuildResult]:
+    """Raises the first part's error, with notes on the other parts."""
+    built = {part: result for part, result in outcomes.items() if isinstance(result, BuildResult)}
+    failed = [(part, error) for part, error in outcomes.items() if isinstance(error, TrtFuseError)]
+    if not failed:
+        return built
+    (part, error), *others = failed
+    error.add_note(f"The build of {part} failed, so no engine has been written.")
+    for other, cause in others:
+        error.add_note(f"The build of {other} failed too: {cause}")
+    if built and cached:
+        error.add_note(f"The cache keeps {', '.join(built)} for the next run, if it has room.")
+    raise error
+
+
 def _onnx_of(
-    part: str, source: Source, variant: str | None, scratch: Path, progress: Progress
-) -> Iterator[tuple[Path, Fingerprint]]:
+    part: str, source: Source, variant: str | None, scratch: Path, board: Board
+) -> tuple[Path, Fingerprint]:
+    """Exports run one at a time and before any build, since each holds its model several times."""
     if source.is_onnx:
-        yield source.onnx_file(part), {}
-        return
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        progress("Exporting to ONNX", None)
-        model = Path(folder, "model.onnx")
-        try:
-            # In a process of its own, whose memory is free again before the build needs it.
-            fingerprint = run_in_child(functools.partial(_export, source, part, variant, model))
-        except ChildFailed as error:
-            raise TrtFuseError(
-                f"Cannot export {part} of {source.folder}: {error}\n"
-                "Free some memory and disk space, or pass a folder that is already ONNX."
-            ) from error
-        yield model, fingerprint
+        return source.onnx_file(part), {}
+    board(f"{part}: Exporting to ONNX", None)
+    model = scratch / part / "model.onnx"
+    model.parent.mkdir()
+    try:
+        # In a process of its own, whose memory is free again before the builds need it.
+        return model, run_in_child(functools.partial(_export, source, part, variant, model))
+    except ChildFailed as error:
+        raise TrtFuseError(
+            f"Cannot export {part} of {source.folder}: {error}\n"
+            "Free some memory and disk space, or pass a folder that is already ONNX."
+        ) from error
 
 
 def _export(
@@ -167,28 +180,3 @@ def _export(
     from trt_fuse.models.diffusion.export import export_part
 
     return export_part(source, part, variant, model)
-
-
-def _report(progress: Progress, part: str, phase: str, fraction: float | None) -> None:
-    progress(f"{part}: {phase}", fraction)
-
-
-@contextmanager
-def _scratch_in(folder: Path) -> Iterator[Path]:
-    """Makes `folder` if need be. Exports wait there, since TMPDIR is often too small for them."""
-    missing = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
-    try:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            scratch = tempfile.TemporaryDirectory(prefix=".trt-fuse-", dir=folder)
-        except OSError as error:
-            raise InputError(
-                f"Cannot write in {folder}: {error.strerror}. Choose another folder."
-            ) from error
-        with scratch as name:
-            yield Path(name)
-    except BaseException:
-        for path in missing:
-            with suppress(OSError):
-                path.rmdir()
-        raise

@@ -74,7 +74,7 @@ def test_workers_share_the_cores_unless_told_otherwise(monkeypatch):
 
 
 def test_ctrl_c_unwinds_a_job_and_kills_one_that_wont(tmp_path, monkeypatch):
-    monkeypatch.setattr(local, "_SECONDS_TO_UNWIND", 1.5)
+    monkeypatch.setattr(local, "SECONDS_TO_UNWIND", 1.5)
     pids = []
 
     def progress(index, phase, fraction):

@@ -4,10 +4,12 @@ import os
 import signal
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 from support import builder_jobs
 from trt_fuse.builder.child import run_in_child
+from trt_fuse.builder.pool.portable import under
 
 PATIENCE_SECONDS = 60
 
@@ -61,3 +63,44 @@ def stall_with_a_draft(draft, progress):
 def stall_deafly(progress):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     builder_jobs.stall(progress)
+
+
+def gpus_seen(progress):
+    from trt_fuse.builder.pool.gpus import visible_gpu_models
+
+    return visible_gpu_models()
+
+
+@dataclass(frozen=True)
+class Reverse:
+    """A portable job: writes the bytes of each file that it reads backwards, and says where."""
+
+    reads: list[Path]
+    folder: Path
+
+    def __call__(self, progress, root):
+        for path in self.reads:
+            (under(root, self.folder) / path.name).write_bytes(under(root, path).read_bytes()[::-1])
+        return root
+
+
+@dataclass(frozen=True)
+class Anywhere:
+    """Makes a job portable without bringing any of its files."""
+
+    job: object
+    folder: Path
+    reads = ()
+
+    def __call__(self, progress, root):
+        return self.job(progress)
+
+
+def read(path, progress):
+    return path.read_bytes()
+
+
+def kill_parent(progress):
+    """On a Ray node, that is the worker which started this job."""
+    os.kill(os.getppid(), signal.SIGKILL)
+    time.sleep(PATIENCE_SECONDS)

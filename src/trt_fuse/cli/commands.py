@@ -6,25 +6,21 @@ from typing import Annotated
 import typer
 
 import trt_fuse
-from trt_fuse.builder.selection.search import DEFAULT_BUILDS
-from trt_fuse.cli import bench, bench_engine, summary
+from trt_fuse.cli import bench, bench_engine, cache, summary
+from trt_fuse.cli.build import build
 from trt_fuse.cli.options import (
     Atol,
-    Backend,
-    BuildFusions,
     Fusions,
     Inputs,
-    MaxBuilds,
+    Kernels,
     MaxShapes,
     MinShapes,
     Model,
-    NoCheck,
+    NoCache,
     OptShapes,
     Output,
     Precision,
     Rtol,
-    TimingCache,
-    TritonRepo,
     joined,
 )
 from trt_fuse.cli.pipeline import pipeline
@@ -37,55 +33,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(cache.app, name="cache")
 app.add_typer(bench.app, name="bench")
 bench.app.command()(bench_engine.engine)
 
 
-@app.command()
-def build(
-    model: Model,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The engine, if not MODEL.engine.")
-    ] = None,
-    min_shapes: MinShapes = None,
-    opt_shapes: OptShapes = None,
-    max_shapes: MaxShapes = None,
-    backend: Backend = "auto",
-    fusions: BuildFusions = "auto",
-    max_builds: MaxBuilds = DEFAULT_BUILDS,
-    precision: Precision = None,
-    timing_cache: TimingCache = None,
-    triton_repo: TritonRepo = None,
-    no_check: NoCheck = False,
-    inputs: Inputs = None,
-    rtol: Rtol = None,
-    atol: Atol = None,
-) -> None:
-    """Fuse a model, build its engine and check it."""
-    with summary.checks_shown_on_failure(), shown_progress() as progress:
-        result = trt_fuse.build(
-            model,
-            output,
-            min_shapes=joined(min_shapes),
-            opt_shapes=joined(opt_shapes),
-            max_shapes=joined(max_shapes),
-            backend=backend,
-            fusions=fusions,
-            max_builds=max_builds,
-            precision=precision,
-            timing_cache=timing_cache,
-            triton_repo=triton_repo,
-            check=not no_check,
-            inputs=inputs,
-            rtol=rtol,
-            atol=atol,
-            progress=progress,
-        )
-    summary.show_sites(result)
-    summary.show_checks(result.checks)
-    summary.show_engine(result)
-    if triton_repo is not None:
-        summary.show_triton_repository(triton_repo, result)
+app.command()(build)
 
 
 @app.command()
@@ -99,6 +52,8 @@ def fuse(
     opt_shapes: OptShapes = None,
     max_shapes: MaxShapes = None,
     inputs: Inputs = None,
+    no_cache: NoCache = False,
+    kernels: Kernels = None,
 ) -> None:
     """Rewrite a model to use the plugins. Needs no GPU and no TensorRT."""
     result = trt_fuse.fuse(
@@ -111,6 +66,8 @@ def fuse(
         opt_shapes=joined(opt_shapes),
         max_shapes=joined(max_shapes),
         inputs=inputs,
+        cache=not no_cache,
+        kernels=kernels or (),
     )
     summary.show_sites(result)
     print(f"Wrote {output}")
@@ -138,6 +95,8 @@ def check(
     inputs: Inputs = None,
     rtol: Rtol = None,
     atol: Atol = None,
+    no_cache: NoCache = False,
+    kernels: Kernels = None,
 ) -> None:
     """Compare the rewrite, the plugins and an engine with the original model."""
     with summary.checks_shown_on_failure(), shown_progress() as progress:
@@ -152,6 +111,8 @@ def check(
             inputs=inputs,
             rtol=rtol,
             atol=atol,
+            cache=not no_cache,
+            kernels=kernels or (),
             progress=progress,
         )
     summary.show_sites(result)

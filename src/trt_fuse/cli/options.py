@@ -46,6 +46,18 @@ TritonRepo = Annotated[
     typer.Option(metavar="DIR", help="Also add each engine to this Triton model repository."),
 ]
 NoCheck = Annotated[bool, typer.Option("--no-check", help="Skip all three checks.")]
+NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither read nor fill the cache.")]
+Kernels = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FILE", help="A Python file of your own kernels. Repeat it for more."),
+]
+Jobs = Annotated[
+    int | None, typer.Option("--jobs", "-j", metavar="N", help="How many builds may run at once.")
+]
+Ray = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="Build on this Ray cluster: [ray://]HOST:PORT or auto."),
+]
 
 
 def joined(shapes: list[str] | None) -> str | None:

@@ -38,6 +38,10 @@ def pipeline(
     no_check: options.NoCheck = False,
     rtol: options.Rtol = None,
     atol: options.Atol = None,
+    jobs: options.Jobs = None,
+    ray: options.Ray = None,
+    no_cache: options.NoCache = False,
+    kernels: options.Kernels = None,
 ) -> None:
     """Build the engines of a Stable Diffusion pipeline."""
     with _failed_part_named(), summary.checks_shown_on_failure(), shown_progress() as progress:
@@ -57,19 +61,19 @@ def pipeline(
             check=not no_check,
             rtol=rtol,
             atol=atol,
+            jobs=jobs,
+            ray=ray,
+            cache=not no_cache,
+            kernels=kernels or (),
             progress=progress,
         )
     for part, result in results.items():
         print(f"{part}:")
-        summary.show_sites(result)
-        summary.show_checks(result.checks)
-        summary.show_engine(result)
+        summary.show_build(result)
         print()
     print(f"To use them: trt_fuse.use_engines(pipeline, {str(output)!r})")
     if triton_repo is not None:
-        from trt_fuse.builder.triton import serve_command
-
-        print(f"To serve them: {serve_command(triton_repo)}")
+        summary.show_serve_command(triton_repo)
 
 
 @contextmanager

@@ -1,24 +1,54 @@
-"""Shows the phase and the elapsed time of a long command, on standard error."""
+"""Shows the phase and the elapsed time of a long command, or of each job, on standard error."""
 
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
+from typing import Any
 
-Progress = Callable[[str, float | None], None]
+from trt_fuse.builder.pool.board import Board
 
 _SECONDS_BETWEEN_LINES = 15.0
 
 
-def shown_progress() -> AbstractContextManager[Progress]:
+def shown_progress() -> AbstractContextManager[Board]:
     """Both displays have a clock of their own: TensorRT can be silent for minutes."""
-    return _bar() if sys.stderr.isatty() else _lines()
+    return _bars() if sys.stderr.isatty() else _lines()
+
+
+class _Bars:
+    """A bar for the command, and one for each running job. A job that ends leaves a line."""
+
+    def __init__(self, display: Any) -> None:
+        self._display, self._start = display, time.monotonic()
+        self._tasks: dict[str | None, Any] = {}
+        self("Starting", None)
+
+    def __call__(self, phase: str, fraction: float | None) -> None:
+        self._show(None, phase, fraction)
+
+    def job(self, name: str, phase: str, fraction: float | None) -> None:
+        self._show(name, f"{name}: {phase}", fraction)
+
+    def ended(self, name: str, outcome: str) -> None:
+        if name in self._tasks:
+            self._display.remove_task(self._tasks.pop(name).id)
+        self._display.console.out(_stamped(self._start, f"{name}: {outcome}"), highlight=False)
+
+    def _show(self, name: str | None, text: str, fraction: float | None) -> None:
+        if name not in self._tasks:
+            self._display.add_task(text, total=None)
+            self._tasks[name] = self._display.tasks[-1]
+        task = self._tasks[name]
+        task.total = None if fraction is None else 1  # without one, the bar pulses
+        # Rich stops the clock of a task that is complete.
+        self._display.update(task.id, description=text, completed=min(fraction or 0, 0.99))
 
 
 @contextmanager
-def _bar() -> Iterator[Progress]:
+def _bars() -> Iterator[Board]:
     from rich import console, progress
 
     columns = (
@@ -26,34 +56,61 @@ def _bar() -> Iterator[Progress]:
         progress.BarColumn(),
         progress.TextColumn("{task.description}", markup=False),
     )
-    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
-        task_id = bar.add_task("Starting", total=None)
+    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bars:
+        yield _Bars(bars)
 
-        def show(phase: str, fraction: float | None) -> None:
-            bar.tasks[0].total = None if fraction is None else 1  # without one, the bar pulses
-            # Rich stops the clock of a task that is complete.
-            bar.update(task_id, description=phase, completed=min(fraction or 0, 0.99))
 
-        yield show
+class _Lines:
+    """A line when a job starts and when it ends, and between those only on `repeat`."""
+
+    def __init__(self) -> None:
+        self._start, self._status = time.monotonic(), "Starting"
+        self._running: dict[str, str] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, phase: str, fraction: float | None) -> None:
+        self._status = _in_words(phase, fraction)
+
+    def job(self, name: str, phase: str, fraction: float | None) -> None:
+        with self._lock:
+            if name not in self._running:
+                self._print(f"{name}: {phase}")
+            self._running[name] = f"{name}: {_in_words(phase, fraction)}"
+
+    def ended(self, name: str, outcome: str) -> None:
+        with self._lock:
+            self._running.pop(name, None)
+            self._print(f"{name}: {outcome}")
+
+    def repeat(self) -> None:
+        with self._lock:
+            for status in self._running.values() or [self._status]:
+                self._print(status)
+
+    def _print(self, text: str) -> None:
+        print(_stamped(self._start, text), file=sys.stderr, flush=True)
 
 
 @contextmanager
-def _lines() -> Iterator[Progress]:
-    start, status, finished = time.monotonic(), "Starting", threading.Event()
+def _lines() -> Iterator[Board]:
+    lines, finished = _Lines(), threading.Event()
 
-    def show(phase: str, fraction: float | None) -> None:
-        nonlocal status
-        status = phase if fraction is None else f"{phase} ({fraction:.0%})"
-
-    def print_lines() -> None:
+    def repeat() -> None:
         while not finished.wait(_SECONDS_BETWEEN_LINES):
-            elapsed = timedelta(seconds=round(time.monotonic() - start))
-            print(f"[{elapsed}] {status}", file=sys.stderr, flush=True)
+            lines.repeat()
 
-    printer = threading.Thread(target=print_lines, daemon=True)
+    printer = threading.Thread(target=repeat, daemon=True)
     printer.start()
     try:
-        yield show
+        yield lines
     finally:
         finished.set()
         printer.join()
+
+
+def _in_words(phase: str, fraction: float | None) -> str:
+    return phase if fraction is None else f"{phase} ({fraction:.0%})"
+
+
+def _stamped(start: float, text: str) -> str:
+    return f"[{timedelta(seconds=round(time.monotonic() - start))}] {text}"

@@ -70,6 +70,18 @@ def show_triton_repository(repository: Path, result: trt_fuse.BuildResult) -> No
     print(f"  {serve_command(repository)}")
 
 
+def show_serve_command(repository: Path) -> None:
+    from trt_fuse.builder.triton import serve_command
+
+    print(f"To serve them: {serve_command(repository)}")
+
+
+def show_build(result: trt_fuse.BuildResult) -> None:
+    show_sites(result)
+    show_checks(result.checks)
+    show_engine(result)
+
+
 def show_engine(result: trt_fuse.BuildResult) -> None:
     show_candidates(result.candidates)
     size = result.engine.stat().st_size / 1e6
@@ -78,7 +90,8 @@ def show_engine(result: trt_fuse.BuildResult) -> None:
         layers += ". To load the engine, first load the library that `trt-fuse plugin-path` names"
     elif result.report.fused:
         layers = "it takes no plugins, so the fused ops are standard layers"
-    print(f"Wrote {result.engine} ({size:,.1f} MB) and {result.engine}.json")
+    origin = ", from the cache" * (result.cache == "hit")
+    print(f"Wrote {result.engine} ({size:,.1f} MB) and {result.engine}.json{origin}")
     print(f"Backend: {result.backend}; {layers}")
 
 

@@ -1,0 +1,40 @@
+"""The options that every build of a set has in common, but for those that name files."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trt_fuse.builder.backends import Backend
+from trt_fuse.builder.paths import StrPath
+from trt_fuse.builder.request import read_options
+from trt_fuse.builder.user_kernels.kernel import Kernel
+
+
+@dataclass
+class BuildOptions:
+    """Named as the keywords of `build` are."""
+
+    fusions: str | Iterable[str]
+    max_builds: int
+    precision: str | None
+    check: bool
+    rtol: float | None
+    atol: float | None
+    cache: bool
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.fusions, str):
+            self.fusions = list(self.fusions)  # an iterator would serve only the first build
+
+    def require_valid(self, kernels: Sequence[Kernel]) -> None:
+        read_options(self.fusions, self.max_builds, self.precision, self.rtol, self.atol, kernels)
+
+    def keywords(self, backend: Backend) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"backend": backend.name}
+
+
+def as_paths(paths: StrPath | Iterable[StrPath]) -> list[Path]:
+    return [Path(paths)] if isinstance(paths, str | os.PathLike) else list(map(Path, paths))

@@ -1,0 +1,119 @@
+"""The `build` command."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import trt_fuse
+from trt_fuse.builder.selection.search import DEFAULT_BUILDS
+from trt_fuse.cli import options, summary
+from trt_fuse.cli.progress import shown_progress
+from trt_fuse.errors import InputError, TrtFuseError
+
+_ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
+
+
+def build(
+    models: Annotated[list[Path], typer.Argument(metavar="MODEL...", help="ONNX models.")],
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", help="The engine, if not MODEL.engine. For several, their folder."
+        ),
+    ] = None,
+    min_shapes: options.MinShapes = None,
+    opt_shapes: options.OptShapes = None,
+    max_shapes: options.MaxShapes = None,
+    backend: options.Backend = "auto",
+    fusions: options.BuildFusions = "auto",
+    max_builds: options.MaxBuilds = DEFAULT_BUILDS,
+    precision: options.Precision = None,
+    timing_cache: options.TimingCache = None,
+    triton_repo: options.TritonRepo = None,
+    no_check: options.NoCheck = False,
+    inputs: options.Inputs = None,
+    rtol: options.Rtol = None,
+    atol: options.Atol = None,
+    jobs: options.Jobs = None,
+    ray: options.Ray = None,
+    no_cache: options.NoCache = False,
+    kernels: options.Kernels = None,
+) -> None:
+    """Fuse each model, build its engine and check it."""
+    keywords: dict[str, Any] = {
+        "min_shapes": options.joined(min_shapes),
+        "opt_shapes": options.joined(opt_shapes),
+        "max_shapes": options.joined(max_shapes),
+        "backend": backend,
+        "fusions": fusions,
+        "max_builds": max_builds,
+        "precision": precision,
+        "timing_cache": timing_cache,
+        "triton_repo": triton_repo,
+        "check": not no_check,
+        "inputs": inputs,
+        "rtol": rtol,
+        "atol": atol,
+        "cache": not no_cache,
+        "kernels": kernels or (),
+    }
+    if len(models) == 1 and jobs is None and ray is None:
+        with summary.checks_shown_on_failure(), shown_progress() as progress:
+            result = trt_fuse.build(models[0], output, progress=progress, **keywords)
+        summary.show_build(result)
+        if triton_repo is not None:
+            summary.show_triton_repository(triton_repo, result)
+        return
+
+    from trt_fuse.builder.batch import build_all
+
+    engines = _folder_or_engines(output, len(models))
+    with shown_progress() as progress:
+        outcomes = build_all(models, engines, jobs=jobs, ray=ray, progress=progress, **keywords)
+    _show_outcomes(models, outcomes, triton_repo)
+
+
+def _folder_or_engines(output: Path | None, models: int) -> Path | list[Path] | None:
+    """`build *.onnx -o DIR -j 4` must mean a folder even if the pattern matches one model."""
+    if output is None or os.path.isdir(output):  # noqa: PTH112
+        return output
+    if models == 1 and output.suffix:
+        return [output]
+    if output.suffix in _ENGINE_SUFFIXES:
+        raise InputError(f"{models} models can't share the engine {output}. Pass -o a folder.")
+    return output
+
+
+def _show_outcomes(
+    models: Sequence[Path],
+    outcomes: Sequence[trt_fuse.BuildResult | TrtFuseError],
+    triton_repo: Path | None,
+) -> None:
+    """Ends in an error if any build did, and in InputError only if each of those is one."""
+    by_model = dict(zip(models, outcomes, strict=True))
+    for model, outcome in by_model.items():
+        print(f"{model}:", flush=True)
+        if isinstance(outcome, trt_fuse.CheckError):
+            summary.show_checks(outcome.checks)
+        if isinstance(outcome, TrtFuseError):
+            print("No engine was written\n", flush=True)
+        else:
+            summary.show_build(outcome)
+            print()
+    failures = {model: o for model, o in by_model.items() if isinstance(o, TrtFuseError)}
+    built = len(by_model) - len(failures)
+    print(f"Built {built} of {len(by_model)}", flush=True)
+    if triton_repo is not None and built:
+        summary.show_serve_command(triton_repo)
+    for model, error in failures.items():
+        print(f"error: {model}: {error}", file=sys.stderr)
+    if failures:
+        is_input = all(isinstance(error, InputError) for error in failures.values())
+        kind = InputError if is_input else TrtFuseError
+        raise kind(f"No engine was written for {', '.join(map(str, failures))}.")

@@ -1,0 +1,91 @@
+"""A Ray cluster on the loopback interface, which contacts nothing else.
+
+Run as a program, it is that cluster until its standard input closes.
+"""
+
+import contextlib
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+# For clients too.
+SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # `ray start` reports even that it won't report
+    # Its name aside, this holds on Linux too. Ray else finds its address by a route to 8.8.8.8.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),
+}
+
+# Every Python process of the cluster loads this, and so behaves as if on another disk.
+_SITECUSTOMIZE = """
+import os, sys
+
+def hide(event, arguments):
+    if event in ("open", "os.listdir", "os.scandir") and not isinstance(arguments[0], int | None):
+        path = os.path.realpath(os.fsdecode(arguments[0]))
+        if (path + "/").startswith({hidden!r}):
+            raise PermissionError(13, "That is on the client's disk", path)
+
+sys.addaudithook(hide)
+"""
+
+
+class Cluster:
+    def __init__(self, address, folder):
+        self.address = address
+        self.scratch, self.cache_home = folder / "tmp", folder / "cache"
+
+
+@contextlib.contextmanager
+def local_cluster(hidden, gpus=0):
+    """Its processes can open nothing under the folder `hidden`."""
+    with tempfile.TemporaryDirectory(prefix="ray-") as name:  # short: it will hold sockets
+        home = Path(name)
+        (home / "tmp").mkdir()
+        (home / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(hidden=f"{hidden.resolve()}/"))
+        # Without this file, Ray asks three clouds' metadata servers, even with statistics off.
+        (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        own = {
+            "HOME": name,
+            "TMPDIR": str(home / "tmp"),
+            "XDG_CACHE_HOME": str(home / "cache"),
+            "PYTHONPATH": os.pathsep.join([name, str(Path(__file__).parents[1])]),
+        }
+        with subprocess.Popen(
+            [sys.executable, "-m", __name__, str(gpus)],
+            cwd=home,
+            env=os.environ | SETTINGS | own,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        ) as head:
+            address = head.stdout.readline().strip()
+            assert address.startswith(("127.0.0.1:", "[::1]:")), address
+            yield Cluster(address, home)
+
+
+def _serve(gpus):
+    import ray
+
+    context = ray.init(
+        "local",
+        num_cpus=2,
+        num_gpus=gpus,
+        resources={"TPU": 0},  # a TPU, once detected, is looked up on Google's metadata server
+        include_dashboard=False,
+        object_store_memory=256 << 20,
+        log_to_driver=False,
+        _temp_dir=str(Path.cwd() / "r"),
+    )
+    print(context.address_info["gcs_address"], flush=True)
+    sys.stdin.read()
+    ray.shutdown()
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))
