@@ -30,7 +30,7 @@ class Operand:
 
     @property
     def size(self) -> Size:
-        return math.prod(self.shape)  # type: ignore[arg-type]
+        return math.prod(self.shape)
 
 
 @dataclass(frozen=True)

@@ -111,8 +111,8 @@ def _compare_nodes(ours: Node, theirs: Node, opsets: tuple[int, int]) -> None:
     if min(opsets) < _REDEFINED_AT.get(ours.op, 0) <= max(opsets):
         raise Mismatch("opset", f"{ours.op} differs between opsets {opsets[0]} and {opsets[1]}")
     if has_axes(ours) and (ours.axes is None or ours.axes != theirs.axes):
-        given, wanted = (_spell(node.axes) for node in (theirs, ours))
-        raise Mismatch("axis", f"its {ours.op} has axes {given} where the kernel has {wanted}")
+        axes = f"{_spell(theirs.axes)} where the kernel has {_spell(ours.axes)}"
+        raise Mismatch("axis", f"its {ours.op} has axes {axes}")
     if ours.op in ("Cast", "CastLike"):
         return  # the types tell
     wanted_attrs, given_attrs = _attributes(ours, opsets[0]), _attributes(theirs, opsets[1])

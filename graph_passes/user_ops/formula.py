@@ -148,8 +148,10 @@ def _check_node(node: onnx.NodeProto, opset: int, parameters: Mapping[str, int])
     if unknown := [name for name in given if name not in schema.attributes]:
         raise Flaw(f"{node.op_type} has no attribute {unknown[0]!r} in opset {opset}", node)
     for name, formal in schema.attributes.items():
-        if (name in given or formal.required) and given.get(name) != formal.type.value:
-            raise Flaw(f"{node.op_type} needs {name!r} of type {formal.type.name.lower()}", node)
+        kind = int(formal.type)  # type: ignore[call-overload]
+        if (name in given or formal.required) and given.get(name) != kind:
+            kind_name = AttributeProto.AttributeType.Name(kind).lower()
+            raise Flaw(f"{node.op_type} needs {name!r} of type {kind_name}", node)
     for attribute in references(node):
         if parameters.get(attribute.ref_attr_name) != attribute.type:
             name = attribute.ref_attr_name

@@ -86,6 +86,7 @@ class UserOp:
             raise Mismatch("operand", "the kernel has {} input(s) and {} output(s)".format(*counts))
         self.admit_inputs(call.inputs)
         local = graph.context.functions[id_of(self.function)]
+        parameters: Parameters
         if local == self.function:
             given = {a.name: onnx.helper.get_attribute_value(a) for a in call.proto.attribute}
             parameters = with_defaults(given, defaults_of(self.function))

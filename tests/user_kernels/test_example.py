@@ -160,10 +160,10 @@ def test_the_manuals_kernel_fuses(tmp_path):
 def test_the_site_check_passes_the_example_and_fails_a_wrong_kernel(command, tmp_path):
     edited_example(tmp_path)
     done = command("check", "model.onnx", "--kernels", "kernels.py")
-    assert re.search(r"sites\W+passed", done.stdout)
+    assert re.search(r"Sites check +passed", done.stdout)
     edited_example(tmp_path, ("value * value", "value * value * 2"))
     done = command("check", "model.onnx", "--kernels", "kernels.py", status=1)
-    assert re.search(r"sites\W+failed", done.stdout + done.stderr)
+    assert re.search(r"The sites check failed: .* is off by", done.stderr)
 
 
 # Scalar loads, one warp, several, and more of each than a block holds in registers.

@@ -6,7 +6,7 @@ from numpy.typing import DTypeLike
 
 from trt_fuse.bench.cases import FP16, FP32, Array, Case, Shape, normal
 from trt_fuse.bench.compiled import CompiledCase
-from trt_fuse.graph_passes import compiled_node
+from trt_fuse.graph_passes.compiled_node import OP
 
 _GROUPS = {
     "swiglu": "(gate, up) => (y) { s = Sigmoid(gate) silu = Mul(gate, s) y = Mul(silu, up) }",
@@ -34,8 +34,9 @@ def pointwise(mode: str, shape: Shape, dtype: DTypeLike) -> Case:
         ]
 
     batched = sum(name != "bias" for name in function.input)
-    arguments = (compiled_node.OP, {}, shape, dtype, make_inputs, batched)
-    return CompiledCase("pointwise", *arguments, mode=mode, function=function)
+    return CompiledCase(
+        "pointwise", OP, {}, shape, dtype, make_inputs, batched, mode=mode, function=function
+    )
 
 
 POINTWISE_CASES = [
