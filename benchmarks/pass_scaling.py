@@ -1,6 +1,6 @@
 """Times repair, fuse and expand on growing graphs. Exits 1 unless time is linear in nodes.
 
-python benchmarks/pass_scaling.py [--nodes 1000 16000]
+python benchmarks/pass_scaling.py [--nodes 1000 16000] [--pointwise]
 """
 
 import argparse
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import onnx.parser
 
-from trt_fuse.graph_passes import expand, fuse, repair
+from trt_fuse.graph_passes import FUSIONS, expand, fuse, repair
 from trt_fuse.graph_passes.model_io import Model
 from trt_fuse.graph_passes.proto_walk import nested_nodes
 
@@ -59,11 +59,11 @@ def timed(work: Callable[[Model], Model], model: Model) -> tuple[Model, float]:
     return result, time.process_time() - start
 
 
-def microseconds_a_node(step: str, nodes: int) -> list[float]:
+def microseconds_a_node(step: str, nodes: int, fusions: list[str]) -> list[float]:
     per_step = node_count(model_of(step, 2)) - node_count(model_of(step, 1))
     model = model_of(step, nodes // per_step)
     count, times = node_count(model), []
-    for work in (lambda m: repair(m)[0], lambda m: fuse(m)[0], expand):
+    for work in (lambda m: repair(m)[0], lambda m: fuse(m, fusions)[0], expand):
         model, seconds = timed(work, model)
         times.append(1e6 * seconds / count)
     return times
@@ -72,13 +72,15 @@ def microseconds_a_node(step: str, nodes: int) -> list[float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, nargs="+", default=[1000, 16000])
-    sizes = sorted(parser.parse_args().nodes)
+    parser.add_argument("--pointwise", action="store_true", help="fuse every pointwise group too")
+    options = parser.parse_args()
+    sizes, fusions = sorted(options.nodes), [*FUSIONS, *["pointwise"] * options.pointwise]
     print(f"{'graph':24}{'nodes':>8}{'repair':>8}{'fuse':>8}{'expand':>8}   (CPU µs a node)")
     superlinear = []
     for name, step in STEPS.items():
         totals = []
         for nodes in sizes:
-            times = microseconds_a_node(step, nodes)
+            times = microseconds_a_node(step, nodes, fusions)
             totals.append(sum(times))
             print(f"{name:24}{nodes:8}" + "".join(f"{t:8.0f}" for t in times), flush=True)
         if totals[-1] > MAX_GROWTH * totals[0]:

@@ -92,10 +92,12 @@ CHEAP = {
     "Elu": "{a} < 0 ? {alpha} * cheap_expm1({a}) : {a}",
     "Erf": "cheap_erf({a})",
     "Exp": "cheap_exp({a})",
+    "Expm1": "cheap_expm1({a})",
     "GeGLU none": "cheap_gelu({a}) * {b}",
     "GeGLU tanh": "cheap_tanh_gelu({a}) * {b}",
     "Gelu none": "cheap_gelu({a})",
     "Gelu tanh": "cheap_tanh_gelu({a})",
+    "Log1p": "cheap_log1p({a})",
     "Mish": "cheap_mish({a})",
     "Mul": "{a} * {b}",
     "Selu": "{gamma} * ({a} > 0 ? {a} : {alpha} * cheap_expm1({a}))",
@@ -157,7 +159,8 @@ HELPERS = {
     "cheap_exp": "(float x) { return approximate_exp2(x * 1.4426950409f); }",
     "cheap_sigmoid": "(float x) { return approximate_inverse(1.0f + cheap_exp(-x)); }",
     "cheap_tanh_gelu": f"(float x) {{ return x * cheap_sigmoid({_TANH_ARGUMENT}); }}",
-    # Near 0, where a difference would lose every digit, these four take a series.
+    # Near 0, where a difference would lose every digit, the forms of expm1, tanh, log1p and erf
+    # take a series.
     "cheap_expm1": """(float x) {
         float const series = x * fmaf(x, fmaf(x, 1.0f / 6, 0.5f), 1.0f), far = cheap_exp(x) - 1.0f;
         return fabsf(x) < 0.04f ? series : far; }""",
@@ -165,10 +168,11 @@ HELPERS = {
         float const series = x * fmaf(x * x, -1.0f / 3, 1.0f);
         float const far = fmaf(2.0f, cheap_sigmoid(2.0f * x), -1.0f);
         return fabsf(x) < 0.08f ? series : far; }""",
-    "cheap_softplus": """(float x) {
-        float const e = cheap_exp(-fabsf(x)), series = e * fmaf(e, fmaf(e, 1.0f / 3, -0.5f), 1.0f);
-        float const far = approximate_log2(1.0f + e) * 0.69314718056f;
-        return fmaxf(x, 0.0f) + (e < 0.03f ? series : far); }""",
+    "cheap_log1p": """(float x) {
+        float const series = x * fmaf(x, fmaf(x, 1.0f / 3, -0.5f), 1.0f);
+        float const far = approximate_log2(1.0f + x) * 0.69314718056f;
+        return fabsf(x) < 0.03f ? series : far; }""",
+    "cheap_softplus": "(float x) { return fmaxf(x, 0.0f) + cheap_log1p(cheap_exp(-fabsf(x))); }",
     # Abramowitz and Stegun's 7.1.26, for x of 0 or more. Its error is under 1.5e-7.
     "cheap_erfc": """(float x) {
         float const t = approximate_inverse(fmaf(0.3275911f, x, 1.0f));

@@ -16,7 +16,7 @@ from trt_fuse.graph_passes.ir.graph import Fault, Node, Value
 from trt_fuse.graph_passes.pointwise.structure import Structure, parse
 from trt_fuse.plugins.compiled.program import Program, pointwise_program
 
-_HEADER = '<domain: "group", opset_import: ["" : 24]> Group '
+_HEADER = f'<domain: "group", opset_import: ["" : {onnx.defs.onnx_opset_version()}]> Group '
 
 
 def structure_of(node: Node) -> Structure:

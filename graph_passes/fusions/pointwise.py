@@ -62,7 +62,8 @@ def _match(graph: Graph) -> Iterator[Site | Decline]:
         nodes = [node for node in nodes if node not in left_out]
     for group in groups:
         if len(group.inputs) > MAX_INPUTS:
-            yield Decline(*group.nodes, "limit", f"it has over {MAX_INPUTS} inputs")
+            (alone,) = group.nodes
+            yield Decline(alone, "limit", f"it has over {MAX_INPUTS} inputs")
         elif _is_worthwhile(group) and group.nodes.isdisjoint(left_out):
             yield _site(group, twins)
         elif group.obstacle is not None and group.obstacle.node not in left_out:

@@ -67,6 +67,14 @@ def test_only_what_wins_is_kept(factors, kept):
     assert choose(run(*scaled_by(**factors))).fusions == tuple(kept)
 
 
+def test_a_doubtful_kind_is_tried_right_after_the_others_together():
+    def trial(fusions):
+        return Candidate(fusions, rounds_ms=((10 - len(fusions), 10),) if fusions else ())
+
+    tried = search(("a", "b"), 4, trial, doubtful=("p",))
+    assert [c.fusions for c in tried] == [(), ("a", "b"), ("a", "b", "p"), ("b", "p")]
+
+
 def test_a_gain_that_half_the_rounds_contradict_is_noise():
     timings = {STOCK: [10, 10, 10, 10], ("a",): [5, 11, 6, 11]}
     candidates = run(("a",), 2, timings.get)

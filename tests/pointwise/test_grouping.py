@@ -42,7 +42,8 @@ def test_the_limits_are_the_plugins():
 
 def test_a_chain_becomes_one_node_without_its_scalars():
     outcome = grouped(
-        f"({X}, float[4] b) => ({Y}) {{ a = Add(x, b) s = Sigmoid(a) m = Mul(a, s) y = Mul(m, two) }}"
+        f"""({X}, float[4] b) => ({Y}) {{
+            a = Add(x, b) s = Sigmoid(a) m = Mul(a, s) y = Mul(m, two) }}"""
     )
     assert (outcome.ops, sorted(outcome.plugin.input)) == (["CompiledKernel"], ["b", "x"])
     assert not outcome.fused.proto.graph.initializer
@@ -200,7 +201,8 @@ def test_groups_are_found_in_bodies_and_functions():
             y = If(c) <then_branch = t () => (int32[4] p) { p = local.Low(n) },
                 else_branch = e () => (int32[4] q) { q = Neg(a) }> }""",
         FUSIONS,
-        functions='<domain: "local", opset_import: ["" : 18]> Low (a) => (b) { b = BitwiseOr(a, a) }',
+        functions="""<domain: "local", opset_import: ["" : 18]>
+            Low (a) => (b) { b = BitwiseOr(a, a) }""",
     )
     assert [len(node.output) for node in outcome.plugins] == [2, 1]
     assert not any(op.startswith("Bitwise") for op in ops_of(outcome.fused))

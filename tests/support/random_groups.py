@@ -18,7 +18,7 @@ _INPUTS = {
     "mask": ("bool", ("M", 1)),
 }
 _CONSTANTS = {"half": "float", "two": "float", "deep": "float", "five": "int32", "bit": "uint32"}
-# The node, its result's type and its operands' types. Those that compare are exact for equal inputs.
+# The node, its result's type and its operands' types. Each is correctly rounded.
 _NODES = [
     *((op, "float", "float") for op in ("Abs", "Neg", "Relu", "Floor", "Identity", "Softsign")),
     *((op, "float", "float", "float") for op in ("Add", "Add", "Sub", "Mul", "Max", "Min")),
