@@ -2,7 +2,6 @@
 
 import base64
 import functools
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -65,7 +64,7 @@ def compile_source(source: Source, target: int) -> dict[str, str]:
 @contextmanager
 def _program(source: Source) -> Iterator[Any]:
     names, texts = ([item.encode() for item in side] for side in (headers(), headers().values()))
-    text = os.fsencode(source.text)  # it may hold a file's name
+    text = source.text.encode(errors="surrogateescape")  # it may hold a file's name
     (program,) = _checked(
         nvrtc.nvrtcCreateProgram(text, source.name.encode(), len(names), texts, names)
     )

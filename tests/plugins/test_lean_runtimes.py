@@ -1,42 +1,16 @@
 """The plugins in TensorRT's real registries, 10 and 11. Each test is a process of its own."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
+from support import lean_runtimes
+from support.lean_runtimes import DLOPEN, IMPORT, LOAD, run
 from trt_fuse.graph_passes.fusions import ALL
 from trt_fuse.plugins.library import COMPILED_OP, PLUGIN_OPS, library_path
 
-FOLDER = os.environ.get("TRT_FUSE_LEAN_RUNTIMES")
-RUNTIMES = sorted(Path(FOLDER).iterdir()) if FOLDER else []
-MISSING = pytest.mark.skip(reason="scripts/test installs the lean runtimes")
+pytestmark = lean_runtimes.each
 
-IMPORT = "import tensorrt_lean as trt; registry = trt.get_plugin_registry()"
-DLOPEN = "import ctypes; ctypes.CDLL(LIBRARY)"
-LOAD = "handle = registry.load_library(LIBRARY)"
 REGISTER = "from trt_fuse.plugins.library import register; register(trt)"
 LIST = "result = [c.name for c in registry.all_creators if c.plugin_namespace == 'trt_fuse']"
-
-
-@pytest.fixture(params=RUNTIMES or [pytest.param(None, marks=MISSING)], ids=lambda p: p and p.name)
-def runtime(request):
-    return request.param
-
-
-def run(runtime, *steps, **variables):
-    """Returns what the steps assign to `result`, and what was written to stderr."""
-    lines = [f"LIBRARY = {str(library_path())!r}", *steps, "import json; print(json.dumps(result))"]
-    search_path = os.pathsep.join(filter(None, [str(runtime), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "PYTHONPATH": search_path, **variables}
-    done = subprocess.run(
-        [sys.executable, "-c", "\n".join(lines)], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout), done.stderr
 
 
 @pytest.mark.parametrize(
