@@ -111,7 +111,7 @@ class Child:
     def receive(self) -> Phase | Returned | TrtFuseError:
         """Waits for the job's next phase, or for its end."""
         try:
-            news: Phase | Returned | TrtFuseError | str = self._connection.recv()
+            news = _unpickled(self._connection.recv_bytes())
         except (EOFError, OSError):
             news = _cause_of_death(self._process.wait())
         if not isinstance(news, str):
@@ -148,6 +148,14 @@ class ChildFailed(TrtFuseError):
 
 def without_source_location(message: str) -> str:
     return re.sub(r"\s*\bIn \S+ at /\S+:\d+", "", message)
+
+
+def _unpickled(message: bytes) -> Phase | Returned | TrtFuseError | str:
+    try:
+        news: Phase | Returned | TrtFuseError | str = pickle.loads(message)
+    except Exception as error:  # one job's fault must not end a pool
+        return f"its answer can't be read ({type(error).__name__}: {error})"
+    return news
 
 
 def _cause_of_death(status: int) -> str:

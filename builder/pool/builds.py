@@ -13,7 +13,7 @@ from trt_fuse.builder.child import ChildFailed
 from trt_fuse.builder.pool.board import Board
 from trt_fuse.builder.pool.jobs import ENGINE, TIMINGS, EngineJob, SharedFiles
 from trt_fuse.builder.pool.orders import Order, grouped_by_content
-from trt_fuse.builder.pool.portable import anchored
+from trt_fuse.builder.pool.portable import anchored, new_folder
 from trt_fuse.builder.pool.timings import SharedTimings
 from trt_fuse.builder.pool.venue import Venue
 from trt_fuse.errors import InputError, TrtFuseError
@@ -93,7 +93,7 @@ def scratch_in(folder: Path) -> Iterator[Path]:
 
 
 def _job(order: Order, shared: SharedFiles, scratch: Path) -> EngineJob:
-    model, folder = order.model, anchored(tempfile.mkdtemp(dir=scratch))
+    model, folder = order.model, new_folder(scratch)
     return EngineJob(model.path, [model.path, *model.data], shared, order.options, folder)
 
 

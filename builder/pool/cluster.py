@@ -92,7 +92,7 @@ class OnCluster(Generic[T]):
         ray = _connected(self.address, PATIENCE_SECONDS)
         with self._workspace(ray) as workspace:
             self._send(ray, workspace, progress)
-            ray.get(workspace.start.remote(self.job))
+            ray.get(workspace.start.remote(self.job, self.placement.gpus > 0))
             while (news := ray.get(workspace.news.remote())) is None or isinstance(news, Phase):
                 if news is not None:
                     progress(*news)

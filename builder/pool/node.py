@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trt_fuse.builder.child import SECONDS_TO_UNWIND, Child, Phase, Returned
+from trt_fuse.builder.pool.gpus import VISIBLE_DEVICES
 from trt_fuse.builder.pool.portable import PortableJob, under
 from trt_fuse.errors import TrtFuseError
 
@@ -55,9 +56,11 @@ class Workspace:
         with copy.open("ab") as file:
             file.write(chunk)
 
-    def start(self, job: PortableJob[Any]) -> None:
+    def start(self, job: PortableJob[Any], has_gpu: bool) -> None:
         under(self._root, job.folder).mkdir(parents=True, exist_ok=True)
-        self._child = Child({"TMPDIR": self._scratch.name})
+        # Ray may leave GPUs in view that it has given to others, who are timing on them.
+        hidden = {} if has_gpu else {VISIBLE_DEVICES: ""}
+        self._child = Child({"TMPDIR": self._scratch.name, **hidden})
         self._child.start(functools.partial(job, root=self._root))
 
     def news(self) -> Phase | Returned | TrtFuseError | None:

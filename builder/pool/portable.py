@@ -1,11 +1,13 @@
 """Jobs that name all their files, and so can run on a machine with another disk."""
 
 import os
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 from trt_fuse.builder.child import Progress
+from trt_fuse.errors import TrtFuseError
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -30,6 +32,15 @@ def anchored(path: str | os.PathLike[str]) -> Path:
     """Absolute and free of "..". A link to a file stays, since the file's neighbours go by it."""
     given = Path(path)
     return Path(os.path.normpath(Path(os.path.realpath(given.parent), given.name)))
+
+
+def new_folder(scratch: Path) -> Path:
+    try:
+        return anchored(tempfile.mkdtemp(dir=scratch))
+    except OSError as error:
+        raise TrtFuseError(
+            f"Cannot write in {scratch}: {error.strerror}. Free some space or write elsewhere."
+        ) from error
 
 
 def under(root: Path, path: Path) -> Path:

@@ -1,11 +1,11 @@
 """Keeps one timing cache for builds that each add to a copy of it."""
 
 import shutil
-import tempfile
 from pathlib import Path
 
 from trt_fuse.builder.cache.manifest import file_digest
 from trt_fuse.builder.pool.jobs import TIMINGS, MergeTimings
+from trt_fuse.builder.pool.portable import new_folder
 from trt_fuse.builder.pool.venue import Venue
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.files import staged_files
@@ -16,7 +16,7 @@ class SharedTimings:
 
     def __init__(self, file: Path | None, scratch: Path) -> None:
         self._file = file
-        self._folder = Path(tempfile.mkdtemp(dir=scratch))
+        self._folder = new_folder(scratch)
         self._copies: list[Path] = []
         self._warnings: list[str] = []
 

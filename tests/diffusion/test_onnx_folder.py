@@ -1,5 +1,6 @@
 """A pipeline that is already ONNX, which needs no PyTorch. Only its inputs are realistic."""
 
+import dataclasses
 import importlib.util
 import json
 import sys
@@ -8,10 +9,12 @@ import onnx
 import pytest
 
 import trt_fuse
+from support.engine_jobs import copy_as_export
 from trt_fuse import InputError
 from trt_fuse.builder.record import read_origin
 from trt_fuse.builder.signature import model_inputs
 from trt_fuse.cli import main, summary
+from trt_fuse.models.diffusion.manifest import read_parts
 from trt_fuse.models.diffusion.sizes import profile_of, resolve_sizes
 from trt_fuse.models.diffusion.source import find_source
 
@@ -106,6 +109,50 @@ def test_a_later_parts_failure_keeps_the_old_engines(folder, tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
+@pytest.mark.rtx
+def test_the_parts_that_were_built_beside_a_failure_come_from_the_cache(folder, tmp_path):
+    options = {"jobs": 2, "check": False, "backend": "rtx"}
+    write(folder, {"unet/model.onnx": unet(op="NoSuchOp")})
+    with pytest.raises(InputError, match="NoSuchOp") as raised:
+        trt_fuse.build_pipeline(folder, tmp_path / "out", **options)
+    assert "The cache keeps text_encoder, vae_decoder" in raised.value.__notes__[1]
+    assert not (tmp_path / "out").exists()
+
+    write(folder, {"unet/model.onnx": unet()})
+    results = trt_fuse.build_pipeline(folder, tmp_path / "out", **options)
+    caches = [(part, result.cache) for part, result in results.items()]
+    assert caches == [("text_encoder", "hit"), ("unet", "miss"), ("vae_decoder", "hit")]
+
+
+@pytest.mark.slow
+@pytest.mark.rtx
+def test_exports_run_one_at_a_time_and_each_goes_once_it_is_built(folder, tmp_path, monkeypatch):
+    source = dataclasses.replace(find_source(folder, None, None), is_onnx=False)
+    monkeypatch.setattr("trt_fuse.models.diffusion.build.find_source", lambda *given: source)
+    monkeypatch.setattr("trt_fuse.models.diffusion.build._export", copy_as_export)
+    out, waiting = tmp_path / "out", []
+
+    def progress(phase, fraction):
+        if phase.endswith(": built"):
+            waiting.append(len(list(out.rglob("model.onnx"))))
+
+    trt_fuse.build_pipeline(folder, out, jobs=3, check=False, progress=progress)
+    assert [weights["earlier"][0] for weights in read_parts(out).values()] == [0, 1, 2]
+    assert waiting == [2, 1, 0]
+
+
+@pytest.mark.rtx
+def test_without_the_cache_the_first_failure_ends_the_builds(folder, tmp_path):
+    write(folder, {"text_encoder/model.onnx": TEXT.replace("Cast<to = 1>", "NoSuchOp")})
+    phases = []
+    with pytest.raises(InputError, match="NoSuchOp"):
+        trt_fuse.build_pipeline(
+            folder, tmp_path / "out", cache=False, progress=lambda phase, _: phases.append(phase)
+        )
+    assert {phase.partition(": ")[0] for phase in phases if ": " in phase} == {"text_encoder"}
+
+
 @pytest.mark.rtx
 @pytest.mark.parametrize(
     ("files", "options", "message"),
@@ -125,6 +172,9 @@ def test_a_later_parts_failure_keeps_the_old_engines(folder, tmp_path):
             "can't serve the scalar 'timestep'",
         ),
         ({"../served/unet/config.pbtxt/x": ""}, {"triton_repo": "served"}, "it is a folder"),
+        ({}, {"pipeline": "/not/read", "jobs": 0}, "--jobs is 0"),
+        ({}, {"pipeline": "/not/read", "kernels": ["k.py"]}, "Cannot read k.py"),
+        ({}, {"timing_cache": "sd/unet/model.onnx"}, "it is the input model"),
         ({}, {"pipeline": "/no/such/folder"}, "There is no folder"),
         ({}, {"pipeline": "/" + "x" * 300}, "File name too long"),
         ({}, {"triton_repo": "x" * 300}, "Cannot write a Triton.*File name too long"),

@@ -61,6 +61,7 @@ def test_each_distinct_model_is_built_once_and_every_output_is_written():
         assert Path(f"served/{name}/config.pbtxt").read_text().startswith(f'name: "{name}"')
 
 
+@pytest.mark.slow
 def test_engines_go_beside_their_models_and_share_the_cache_with_build():
     first = trt_fuse.build(scaled("a/model.onnx"), "first.engine", **QUICK)
     (result,) = build_all(["a/model.onnx"], **QUICK)
@@ -69,7 +70,8 @@ def test_engines_go_beside_their_models_and_share_the_cache_with_build():
     assert json.loads(Path("a/model.engine.json").read_text())["cache"] == "hit"
 
 
-@pytest.mark.parametrize("jobs", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("jobs", [1, 2])
 def test_no_builds_timings_are_lost(monkeypatch, jobs):
     monkeypatch.setattr(builds, "EngineJob", engine_jobs.Timing)
     monkeypatch.setattr(timings, "MergeTimings", engine_jobs.JoinTimings if jobs > 1 else None)

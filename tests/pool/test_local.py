@@ -58,6 +58,11 @@ def test_the_failure_of_a_jobs_own_child_arrives_whole():
     assert str(error) == "RuntimeError: no plan\n  Out of workspace"
 
 
+def test_an_answer_that_cannot_be_read_costs_only_its_job():
+    error, pid = run_all([pool_jobs.raise_unreadable, builder_jobs.report_twice], 1)
+    assert "its answer can't be read (TypeError" in str(error) and type(pid) is int
+
+
 def test_each_worker_keeps_its_own_variables():
     environments = [{"PLACE": "left"}, {"PLACE": "right"}]
     seen = run_all([partial(pool_jobs.variable, "PLACE")] * 6, 2, environments=environments)

@@ -23,6 +23,7 @@ from support.ray_cluster import SETTINGS, local_cluster
 from trt_fuse import InputError
 from trt_fuse.builder.backends import RTX
 from trt_fuse.builder.batch import build_all
+from trt_fuse.builder.child import run_in_child
 from trt_fuse.builder.pool import cluster as client
 from trt_fuse.builder.pool import venue
 from trt_fuse.builder.pool.placement import Placement
@@ -82,6 +83,15 @@ def test_a_model_its_data_and_its_inputs_travel_and_the_engine_returns(cluster, 
     assert read_origin(Path("out/a.engine")).profile.opt == {"x": (7, 512)}
     assert Path("timings").stat().st_size > 0
     assert list(cluster.scratch.glob("trt-fuse-*")) == []
+
+
+@pytest.mark.slow
+@pytest.mark.rtx
+@pytest.mark.skipif(not importlib.util.find_spec("grpc"), reason="ray[client] is not installed")
+def test_a_machine_outside_the_cluster_builds_through_rays_client(cluster):
+    with cluster.client_server() as address:
+        (result,) = build_all([scaled("a.onnx", seed=2, external=True)], ray=address)
+    assert read_origin(result.engine).profile.opt == {"x": (2, 512)}
 
 
 def test_nodes_cannot_read_the_client_but_get_each_file_whole(cluster, folder, monkeypatch):
@@ -188,6 +198,23 @@ def test_a_cluster_without_a_gpu_or_with_other_code_is_refused(cluster, monkeypa
     monkeypatch.setattr(venue, "installation", lambda: "trt-fuse 9")
     with pytest.raises(InputError, match=r"has trt-fuse .*\(code \w+\), and .* has trt-fuse 9"):
         build_all(["a.onnx"], ray=cluster.address)
+
+
+@pytest.mark.slow
+def test_another_version_of_ray_is_refused(cluster):
+    survey = client._Survey(cluster.address, client.PATIENCE_SECONDS)
+    with pytest.raises(InputError, match=r"Version mismatch.*Ray: 2\.0\.0"):
+        run_in_child(partial(pool_jobs.as_old_ray, survey))
+
+
+@pytest.mark.slow
+def test_jobs_that_need_a_gpu_get_one_each_and_others_none(disk, folder):
+    with local_cluster(hidden=disk, gpus=2) as cluster:
+        (meeting := cluster.scratch / "meeting").mkdir()
+        job = pool_jobs.Anywhere(partial(pool_jobs.meet_and_show_gpus, meeting, 2), folder)
+        with_gpus = OnRay(cluster.address, 2, Placement(RTX, 2, 1, "Imagined"))
+        assert sorted(with_gpus.run([job] * 2, 2)) == ["0", "1"]
+        assert run(cluster, job) == [""]
 
 
 @pytest.mark.parametrize("address", ["", "local", "host", "127.0.0.1:99999", "http://host:8265"])

@@ -10,6 +10,7 @@ from pathlib import Path
 from support import builder_jobs
 from trt_fuse.builder.child import run_in_child
 from trt_fuse.builder.pool.portable import under
+from trt_fuse.errors import InputError
 
 PATIENCE_SECONDS = 60
 
@@ -104,3 +105,24 @@ def kill_parent(progress):
     """On a Ray node, that is the worker which started this job."""
     os.kill(os.getppid(), signal.SIGKILL)
     time.sleep(PATIENCE_SECONDS)
+
+
+class Unreadable(InputError):
+    def __init__(self, first, second):
+        super().__init__(f"{first} {second}")
+
+
+def raise_unreadable(progress):
+    raise Unreadable("can't", "unpickle")
+
+
+def meet_and_show_gpus(folder, count, progress):
+    meet(folder, count, progress)
+    return os.environ["CUDA_VISIBLE_DEVICES"]
+
+
+def as_old_ray(job, progress):
+    import ray
+
+    ray.__version__ = "2.0.0"
+    return job(progress)

@@ -6,10 +6,14 @@ Run as a program, it is that cluster until its standard input closes.
 import contextlib
 import os
 import secrets
+import socket
 import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
+
+from support.pool_jobs import wait_until
 
 # For clients too.
 SETTINGS = {
@@ -17,6 +21,7 @@ SETTINGS = {
     "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # `ray start` reports even that it won't report
     # Its name aside, this holds on Linux too. Ray else finds its address by a route to 8.8.8.8.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "ORT_DISABLE_TELEMETRY": "1",
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
 }
@@ -35,22 +40,44 @@ sys.addaudithook(hide)
 """
 
 
+@dataclass(frozen=True)
 class Cluster:
-    def __init__(self, address, folder):
-        self.address = address
-        self.scratch, self.cache_home = folder / "tmp", folder / "cache"
+    address: str
+    scratch: Path  # its TMPDIR
+    environment: dict[str, str]
+
+    @contextlib.contextmanager
+    def client_server(self):
+        """Yields a ray:// address, which is how a machine outside a cluster reaches it."""
+        with socket.create_server(("127.0.0.1", 0)) as spare:
+            host, port = spare.getsockname()
+        # The other mode looks for free ports on every interface.
+        words = [f"--address={self.address}", f"--host={host}", f"--port={port}", "--mode=legacy"]
+        command = [sys.executable, "-m", "ray.util.client.server", *words]
+
+        def is_listening():
+            with socket.socket() as probe:
+                return probe.connect_ex((host, port)) == 0
+
+        with subprocess.Popen(command, cwd=self.scratch, env=self.environment) as server:
+            try:
+                wait_until(is_listening)
+                yield f"ray://{host}:{port}"
+            finally:
+                server.kill()
 
 
 @contextlib.contextmanager
 def local_cluster(hidden, gpus=0):
-    """Its processes can open nothing under the folder `hidden`."""
+    """Its processes can open nothing under the folder `hidden`. Its GPUs are only numbers."""
     with tempfile.TemporaryDirectory(prefix="ray-") as name:  # short: it will hold sockets
         home = Path(name)
         (home / "tmp").mkdir()
         (home / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(hidden=f"{hidden.resolve()}/"))
         # Without this file, Ray asks three clouds' metadata servers, even with statistics off.
         (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        own = {
+        environment = os.environ | SETTINGS
+        environment |= {
             "HOME": name,
             "TMPDIR": str(home / "tmp"),
             "XDG_CACHE_HOME": str(home / "cache"),
@@ -59,14 +86,14 @@ def local_cluster(hidden, gpus=0):
         with subprocess.Popen(
             [sys.executable, "-m", __name__, str(gpus)],
             cwd=home,
-            env=os.environ | SETTINGS | own,
+            env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
         ) as head:
             address = head.stdout.readline().strip()
             assert address.startswith(("127.0.0.1:", "[::1]:")), address
-            yield Cluster(address, home)
+            yield Cluster(address, home / "tmp", environment)
 
 
 def _serve(gpus):
@@ -76,7 +103,8 @@ def _serve(gpus):
         "local",
         num_cpus=2,
         num_gpus=gpus,
-        resources={"TPU": 0},  # a TPU, once detected, is looked up on Google's metadata server
+        # A TPU, once detected, is looked up on Google's metadata server.
+        resources={"TPU": 0, "accelerator_type:Imagined": min(gpus, 1)},
         include_dashboard=False,
         object_store_memory=256 << 20,
         log_to_driver=False,
