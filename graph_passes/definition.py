@@ -77,7 +77,7 @@ def require_opset(body: Graph, opset: int) -> None:
     """Raises Fault unless `write` can spell the body for a model of `opset`."""
     own = body.context.opset
     for node in body.nodes:
-        if not _has_movable_axes(node) and not _means_the_same(node, own, opset):
+        if not (node.axes or _is_small_constant(node)) and not _means_the_same(node, own, opset):
             raise Fault(
                 f"the {node.op} of its definition, from opset {own}, is missing or different in "
                 f"the model's opset {opset}"
@@ -91,11 +91,13 @@ def write(writer: Writer, body: Graph, arguments: Sequence[Value]) -> list[Value
     for node in body.nodes:
         inputs = [copies[value.name] if value.name else Value("") for value in node.inputs]
         attrs = dict(_given_attributes(node))
-        if _has_movable_axes(node) and not _means_the_same(node, body.context.opset, writer.opset):
-            kept = {name: value for name, value in attrs.items() if name == "keepdims"}
-            outputs = [writer.along(node.op, inputs[0], node.axes or (), **kept)]
-        else:
+        if _means_the_same(node, body.context.opset, writer.opset):
             outputs = writer.node(node.op, inputs, len(node.outputs), **attrs).outputs
+        elif node.axes:
+            kept = {name: value for name, value in attrs.items() if name == "keepdims"}
+            outputs = [writer.along(node.op, inputs[0], node.axes, **kept)]
+        else:
+            outputs = [writer.constant(node.output.constant, node.output.dtype)]
         copies.update(zip((value.name for value in node.outputs), outputs, strict=True))
     return [copies[value.name] for value in results(body)]
 
@@ -106,8 +108,8 @@ def _given_attributes(node: Node) -> Iterator[tuple[str, Any]]:
             yield attribute.name, value
 
 
-def _has_movable_axes(node: Node) -> bool:
-    return bool(node.axes)
+def _is_small_constant(node: Node) -> bool:
+    return node.op == "Constant" and node.output.constant is not None
 
 
 def _means_the_same(node: Node, own: int, other: int) -> bool:

@@ -5,7 +5,7 @@ import numpy as np
 from support.builder_models import parse
 from trt_fuse.builder import engine_maker
 from trt_fuse.builder.backends import Backend
-from trt_fuse.builder.selection import timing
+from trt_fuse.builder.selection import timing, trials
 
 NORM, LOSS = "transpose_layernorm", "softmax_cross_entropy"
 
@@ -23,7 +23,12 @@ def norm_and_loss():
 
 
 def inject_latencies(monkeypatch, latencies):
-    """`latencies` maps fusions to milliseconds or an error. Returns each one's plan, once built."""
+    """`latencies` maps fusions to milliseconds or an error. Returns each one's plan, once built.
+
+    `pointwise` is tried only if it has a latency.
+    """
+    if not any("pointwise" in fusions for fusions in latencies):
+        monkeypatch.setattr(trials, "_unnamed_kinds_with_sites", lambda prepared: ())
     real_build, plans, fusions_at = engine_maker._build_plan, {}, {}
 
     def build_plan(backend, prepared, cache, plan, progress):
