@@ -17,6 +17,7 @@ import pytest
 import trt_fuse
 from support.tiny_pipelines import tiny_pipeline
 from trt_fuse import InputError, TrtFuseError
+from trt_fuse.builder.pool.builds import run_builds
 from trt_fuse.builder.record import read_origin
 from trt_fuse.builder.runtime.arguments import input_views
 from trt_fuse.builder.runtime.plan import Input
@@ -72,15 +73,17 @@ def built(tmp_path_factory):
         weights, engines = root / "weights", root / "engines"
         tiny_pipeline(kind).save_pretrained(weights)
 
-        def build_and_keep(model, engine, **options):
-            shared = ("precision", "min_shapes", "opt_shapes", "max_shapes")
-            conversion = {name: options[name] for name in shared if options["precision"]}
-            trt_fuse.fuse(model, root / "fused.onnx", **conversion)
-            trt_fuse.expand(root / "fused.onnx", engines / f"{engine.stem}.onnx")
-            return trt_fuse.build(model, engine, **options)
+        def keep_and_build(orders, *others):
+            for order in orders:
+                shared = ("precision", "min_shapes", "opt_shapes", "max_shapes")
+                options = order.options
+                conversion = {name: options[name] for name in shared if options["precision"]}
+                trt_fuse.fuse(order.model.path, root / "fused.onnx", **conversion)
+                trt_fuse.expand(root / "fused.onnx", engines / f"{order.name}.onnx")
+            return run_builds(orders, *others)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(build_module, "build", build_and_keep)
+            patch.setattr(build_module, "run_builds", keep_and_build)
             results = trt_fuse.build_pipeline(
                 weights, engines, backend="rtx", precision=precision, **SIZES
             )

@@ -70,7 +70,7 @@ class Cluster:
 @contextlib.contextmanager
 def local_cluster(hidden, gpus=0):
     """Its processes can open nothing under the folder `hidden`. Its GPUs are only numbers."""
-    with tempfile.TemporaryDirectory(prefix="ray-") as name:  # short: it will hold sockets
+    with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as name:  # a socket's path is short
         home = Path(name)
         (home / "tmp").mkdir()
         (home / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(hidden=f"{hidden.resolve()}/"))
