@@ -7,7 +7,7 @@ import pytest
 
 from support.graphs import run
 from support.host_bodies import HostBodies, loop_over
-from support.pointwise_cases import CASES, FLOATS
+from support.pointwise_cases import CASES, FLOATS, cases_of
 from trt_fuse.builder.pointwise.lowering import lower
 from trt_fuse.builder.pointwise.programs import function_structure, read_function
 from trt_fuse.builder.pointwise.sensitivity import has_inexact_jump
@@ -26,9 +26,7 @@ def on_the_host(tmp_path_factory):
 
 @pytest.mark.parametrize("op", sorted(OPS))
 def test_an_op_is_right_and_defined_for_the_hardest_operands(op, on_the_host, capfd):
-    cases = [case for case in CASES if case.op == op]
-    assert cases
-    for case in cases:
+    for case in cases_of(op):
         case.check(functools.partial(on_the_host, case.structure))
     assert "runtime error" not in capfd.readouterr().err
 

@@ -8,7 +8,7 @@ import pytest
 
 import trt_fuse
 from support.graphs import feed_for, model_of, run
-from support.pointwise_cases import CASES
+from support.pointwise_cases import CASES, cases_of
 from support.random_groups import SIZES, random_model
 from trt_fuse.builder.checks.sites import plugin_attributes
 from trt_fuse.builder.compile_kernels import compile_programs
@@ -27,15 +27,13 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(scope="module")
 def fields():
     programs = [program_of(c.structure, [1] * len(c.structure.input_types)) for c in CASES]
-    return compile_programs(programs, cache=False)
+    return dict(zip(CASES, compile_programs(programs, cache=False), strict=True))
 
 
 @pytest.mark.parametrize("op", sorted(OPS))
 def test_an_op_is_right_for_the_hardest_operands(op, fields):
-    cases = [pair for pair in zip(CASES, fields, strict=True) if pair[0].op == op]
-    assert cases
-    for case, attributes in cases:
-        case.check(functools.partial(run_plugin, OP, attributes))
+    for case in cases_of(op):
+        case.check(functools.partial(run_plugin, OP, fields[case]))
 
 
 def test_one_layer_serves_shapes_that_broadcast_and_shapes_that_do_not():

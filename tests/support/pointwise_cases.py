@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 import onnx
+import onnx.defs
+import pytest
 
 from support.graphs import model_of
 from trt_fuse.builder.pointwise.programs import function_structure
@@ -17,7 +19,7 @@ from trt_fuse.graph_passes.pointwise.candidates import is_inlined
 from trt_fuse.graph_passes.pointwise.structure import canonical
 from trt_fuse.graph_passes.view import open_view
 
-OPSET = 29
+OPSET = min(29, onnx.defs.onnx_opset_version())
 FLOATS = ("float", "float16", "bfloat16")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 _TOLERANCE = {"float": 2e-6, "float16": 1.1e-3, "bfloat16": 8e-3}  # 16 bits: one step
@@ -292,7 +294,7 @@ def _powers():
     yield Case("Pow(a, b)", ("int64", "float"), "int64", _exactly(through_double))
 
 
-CASES = [
+_ALL_CASES = [
     *_family(_ON_FLOATS | _COMPARISONS, FLOATS),
     *_family(_ON_INTEGERS | _COMPARISONS, INTEGERS, _exactly),
     *_family(_ON_INDICES, ("int32", "int64"), _exactly),
@@ -301,3 +303,12 @@ CASES = [
     *_casts(),
     *_powers(),
 ]
+CASES = [case for case in _ALL_CASES if onnx.defs.has(case.op)]
+
+
+def cases_of(op):
+    if not onnx.defs.has(op):
+        pytest.skip(f"onnx {onnx.__version__} has no {op}")
+    cases = [case for case in CASES if case.op == op]
+    assert cases
+    return cases

@@ -24,7 +24,8 @@ from trt_fuse.graph_passes.model_io import load_model
 def command(tmp_path):
     """Runs `trt-fuse` in a folder that has model.onnx, and can import from its site/."""
     onnx.save(norm_model(x="float16[4,5,8]").proto, tmp_path / "model.onnx")
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    folders = filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
 
     def run(*words, status=0):
         program = [sys.executable, "-P", "-c", "from trt_fuse.cli import main; main()"]
