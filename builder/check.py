@@ -1,7 +1,6 @@
 """Checks a model's rewrite, and an engine built from it."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 from trt_fuse.builder.checks.checker import Checker
@@ -14,19 +13,13 @@ from trt_fuse.builder.precision.formats import select_format
 from trt_fuse.builder.prepare import Precision, Prepared, ShapeSpecs, prepare
 from trt_fuse.builder.profile import Profile
 from trt_fuse.builder.record import Origin, read_origin
-from trt_fuse.builder.rewrite import FuseResult, select_fusions
+from trt_fuse.builder.results import CheckResult
+from trt_fuse.builder.rewrite import select_fusions
 from trt_fuse.builder.shapes import ShapeSpec
 from trt_fuse.builder.signature import model_inputs
 from trt_fuse.builder.user_kernels.loading import load_kernels
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.model_io import Model
-
-
-@dataclass(frozen=True)
-class CheckResult(FuseResult):
-    """`checks` holds graph, sites and engine, in that order. None of them failed."""
-
-    checks: tuple[Check, ...]
 
 
 def check(

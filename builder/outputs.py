@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trt_fuse.builder.backends import BACKENDS
-from trt_fuse.builder.paths import protect_inputs
-from trt_fuse.builder.record import record_path
+from trt_fuse.builder.paths import protect_inputs, record_path
 from trt_fuse.builder.request import Request
 from trt_fuse.builder.results import BuildResult
 from trt_fuse.errors import InputError
@@ -46,7 +45,9 @@ class Outputs:
     kernel_files: Sequence[Path] = ()  # inputs, which must not be overwritten
 
     @contextmanager
-    def staged(self, request: Request) -> Iterator[Drafts]:
+    def staged(
+        self, request: Request, data_files: Sequence[Path] | None = None
+    ) -> Iterator[Drafts]:
         """A bad path fails here, before the long work."""
         files = [self.engine, record_path(self.engine), *filter(None, [self.timing_cache])]
         triton = None
@@ -55,7 +56,8 @@ class Outputs:
 
             triton = TritonModel(self.triton_repo, self.engine.stem)
         others = [*filter(None, [request.inputs]), *self.kernel_files]
-        protect_inputs([*files, *(triton.files if triton else ())], request.model, others)
+        written = [*files, *(triton.files if triton else ())]
+        protect_inputs(written, request.model, others, data_files)
         with ExitStack() as writing:
             if triton:
                 writing.enter_context(triton.folders())

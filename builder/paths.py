@@ -4,11 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-import onnx
-
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes.external_data import extent_of, is_external
-from trt_fuse.graph_passes.proto_walk import all_tensors
 
 StrPath = str | os.PathLike[str]
 
@@ -16,6 +12,10 @@ StrPath = str | os.PathLike[str]
 def beside(path: Path, suffix: str) -> Path:
     """Appends `suffix`: model.engine and ".json" give model.engine.json."""
     return path.parent / f"{path.name}{suffix}"
+
+
+def record_path(engine: Path) -> Path:
+    return beside(engine, ".json")
 
 
 def input_files(path: Path) -> list[Path]:
@@ -26,14 +26,21 @@ def input_files(path: Path) -> list[Path]:
     return sorted(file for file in path.glob("*.json") if not file.name.startswith("."))
 
 
-def protect_inputs(outputs: Iterable[Path], model: Path, others: Iterable[Path] = ()) -> None:
-    """Raises InputError if an output is `model` (which must load), its data or one of `others`."""
+def protect_inputs(
+    outputs: Iterable[Path],
+    model: Path,
+    others: Iterable[Path] = (),
+    data: Iterable[Path] | None = None,
+) -> None:
+    """Raises InputError if an output is `model`, its data or one of `others`.
+
+    Unless `data` names the model's data files, the model must load.
+    """
     existing = [output for output in outputs if os.path.isfile(output)]  # noqa: PTH113
     if not existing:
         return
-    # From the file, because a loaded model forgets the files of its smallest tensors.
-    proto = onnx.ModelProto.FromString(model.read_bytes())
-    data = {extent_of(t, model.parent).file for t in all_tensors(proto) if is_external(t)}
+    if data is None:
+        data = _data_files(model)
     roles = {
         **{file: "an input" for other in others for file in input_files(other)},
         **dict.fromkeys(data, "the input model's external data"),
@@ -43,3 +50,14 @@ def protect_inputs(outputs: Iterable[Path], model: Path, others: Iterable[Path] 
         for file, role in roles.items():
             if os.path.exists(file) and output.samefile(file):  # noqa: PTH110
                 raise InputError(f"Cannot write {output}: it is {role}. Choose another path.")
+
+
+def _data_files(model: Path) -> set[Path]:
+    import onnx
+
+    from trt_fuse.graph_passes.external_data import extent_of, is_external
+    from trt_fuse.graph_passes.proto_walk import all_tensors
+
+    # From the file, because a loaded model forgets the files of its smallest tensors.
+    proto = onnx.ModelProto.FromString(model.read_bytes())
+    return {extent_of(t, model.parent).file for t in all_tensors(proto) if is_external(t)}

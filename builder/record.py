@@ -10,7 +10,7 @@ from typing import Any
 
 from trt_fuse.builder.backends import BACKENDS, Backend, find_gpu
 from trt_fuse.builder.cache.manifest import file_digest
-from trt_fuse.builder.paths import beside
+from trt_fuse.builder.paths import record_path
 from trt_fuse.builder.precision.formats import FORMATS
 from trt_fuse.builder.profile import Profile
 from trt_fuse.builder.selection.search import Candidate, choose, latency_of
@@ -33,10 +33,6 @@ class Origin:
     bindings: list[Binding] | None = None
     precision: str | None = None
     out_of_range: tuple[str, ...] = ()
-
-
-def record_path(engine: Path) -> Path:
-    return beside(engine, ".json")
 
 
 def record_text(backend: Backend, outcome: Outcome) -> str:

@@ -1,11 +1,38 @@
-"""What `build` returns."""
+"""What `fuse`, `check` and `build` return. A build from the cache needs these, and no onnx."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from trt_fuse.builder.check import CheckResult
+from trt_fuse.builder.checks.result import Check
 from trt_fuse.builder.selection.search import Candidate
+from trt_fuse.graph_passes.report import Report
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What `--precision` did."""
+
+    precision: str
+    converted: int  # nodes
+    kept: int  # nodes that still compute in FP32
+    out_of_range: tuple[str, ...]  # the activations that were measured not to fit
+
+
+@dataclass(frozen=True)
+class FuseResult:
+    """What was fused, what was not and why, and what was repaired and converted first."""
+
+    report: Report
+    warnings: tuple[str, ...]
+    conversion: Conversion | None = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True)
+class CheckResult(FuseResult):
+    """`checks` holds graph, sites and engine, in that order. None of them failed."""
+
+    checks: tuple[Check, ...]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from trt_fuse import graph_passes
@@ -10,7 +9,7 @@ from trt_fuse.builder.checks.baseline import Baseline, NoBaseline
 from trt_fuse.builder.embed_code import embed_code
 from trt_fuse.builder.open_model import scratch_folder
 from trt_fuse.builder.paths import StrPath, beside, protect_inputs
-from trt_fuse.builder.precision.convert import Conversion, Converted, convert
+from trt_fuse.builder.precision.convert import Converted, convert
 from trt_fuse.builder.precision.formats import select_format
 from trt_fuse.builder.prepare import (
     Precision,
@@ -19,24 +18,16 @@ from trt_fuse.builder.prepare import (
     convert_within,
     settle_inputs,
 )
+from trt_fuse.builder.results import FuseResult
 from trt_fuse.builder.shapes import ShapeSpec
 from trt_fuse.builder.signature import model_inputs
 from trt_fuse.builder.user_kernels.kernel import Kernel
 from trt_fuse.builder.user_kernels.loading import load_kernels
 from trt_fuse.errors import InputError
 from trt_fuse.files import staged_files
-from trt_fuse.graph_passes import FUSIONS, Report
+from trt_fuse.graph_passes import FUSIONS
 from trt_fuse.graph_passes.fusing import CHOICES
 from trt_fuse.graph_passes.model_io import Model, load_model, save_model
-
-
-@dataclass(frozen=True)
-class FuseResult:
-    """What was fused, what was not and why, and what was repaired and converted first."""
-
-    report: Report
-    warnings: tuple[str, ...]
-    conversion: Conversion | None = field(default=None, kw_only=True)
 
 
 def fuse(

@@ -1,11 +1,16 @@
 """Reads and writes shapes as trtexec and Polygraphy spell them."""
 
+from __future__ import annotations
+
 import operator
 import re
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
-from trt_fuse.builder.signature import Shape
 from trt_fuse.errors import InputError
+
+if TYPE_CHECKING:
+    from trt_fuse.builder.signature import Shape
 
 ShapeSpec = str | Mapping[str, Sequence[int]]
 

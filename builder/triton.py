@@ -8,7 +8,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from trt_fuse.builder.record import read_origin, record_path
+from trt_fuse.builder.paths import record_path
+from trt_fuse.builder.record import read_origin
 from trt_fuse.builder.triton_config import config_text
 from trt_fuse.errors import InputError
 from trt_fuse.plugins.library import library_path

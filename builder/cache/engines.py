@@ -15,8 +15,7 @@ from trt_fuse.builder.cache.timings import CannotMerge, merged_timings
 from trt_fuse.builder.checks.result import Check
 from trt_fuse.builder.child import Progress
 from trt_fuse.builder.outputs import Outputs, Product
-from trt_fuse.builder.precision.convert import Conversion
-from trt_fuse.builder.results import BuildResult
+from trt_fuse.builder.results import BuildResult, Conversion
 from trt_fuse.builder.selection.search import Candidate
 from trt_fuse.graph_passes.report import Fused, Report, Skipped
 
@@ -61,7 +60,8 @@ def restore(
         plan = (folder / _PLAN).open("rb")
     except OSError:  # a pin doesn't stop rm -r
         return None
-    with plan, suppress(CannotMerge), outputs.staged(described.request) as drafts:
+    data_files = [file.path for file in described.data]
+    with plan, suppress(CannotMerge), outputs.staged(described.request, data_files) as drafts:
         own = outputs.read_timing_cache()
         if own not in (b"", timings) and _digest(own) != build["first_timings"]:
             timings = merged_timings(described.backend, own, timings, progress)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from trt_fuse.builder.backends import BACKENDS
 from trt_fuse.builder.build import BuildResult
+from trt_fuse.builder.paths import record_path
 from trt_fuse.builder.pool.portable import anchored
-from trt_fuse.builder.record import record_path
 from trt_fuse.builder.triton import NOT_FOR_RTX, TritonModel, recorded_config
 from trt_fuse.files import staged_files
 

@@ -11,6 +11,7 @@ from trt_fuse.builder.precision.retype import retype
 from trt_fuse.builder.precision.summaries import with_summaries
 from trt_fuse.builder.precision.weights import constant_peaks, fp32_constants, store
 from trt_fuse.builder.protos import plugin_nodes
+from trt_fuse.builder.results import Conversion
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.custom_calls import write_out_calls
 from trt_fuse.graph_passes.fusion import Fusion, functions_of
@@ -25,16 +26,6 @@ _FIRST_OPSET_WITH_BF16 = 13
 
 # Evaluates a model, and the named tensors in it, on the inputs to measure with.
 Run = Callable[[Model, Collection[str]], Baseline]
-
-
-@dataclass(frozen=True)
-class Conversion:
-    """What `--precision` did."""
-
-    precision: str
-    converted: int  # nodes
-    kept: int  # nodes that still compute in FP32
-    out_of_range: tuple[str, ...]  # the activations that were measured not to fit
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trt_fuse.builder.backends import TENSORRT, Backend
-from trt_fuse.builder.record import read_origin, record_path
+from trt_fuse.builder.paths import record_path
+from trt_fuse.builder.record import read_origin
 from trt_fuse.errors import InputError
 from trt_fuse.plugins.gpu import Gpu
 

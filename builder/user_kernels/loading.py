@@ -1,16 +1,21 @@
 """Finds kernels in the files that a user names, and in installed packages."""
 
+from __future__ import annotations
+
 import hashlib
 import sys
 from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from trt_fuse.builder.paths import StrPath
-from trt_fuse.builder.user_kernels.kernel import Kernel
 from trt_fuse.builder.user_kernels.user_code import read_file, running_user_code
 from trt_fuse.errors import InputError
+
+if TYPE_CHECKING:
+    from trt_fuse.builder.user_kernels.kernel import Kernel
 
 ENTRY_POINT_GROUP = "trt_fuse.kernels"
 
@@ -63,6 +68,8 @@ def _installed() -> Iterator[Kernel]:
 
 
 def _kernels_in(holder: object) -> list[Kernel]:
+    from trt_fuse.builder.user_kernels.kernel import Kernel  # and so onnx, only if there are any
+
     values = vars(holder).values() if isinstance(holder, ModuleType) else [holder]
     groups = (value if isinstance(value, list | tuple) else [value] for value in values)
     return [item for group in groups for item in group if isinstance(item, Kernel)]

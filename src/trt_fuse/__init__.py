@@ -17,6 +17,7 @@ __all__ = [
     "Kernel",
     "TrtFuseError",
     "build",
+    "build_all",
     "build_pipeline",
     "check",
     "doctor",
@@ -35,11 +36,13 @@ def plugin_path() -> Path:
 
 
 if TYPE_CHECKING:
-    from trt_fuse.builder.build import BuildResult, build
-    from trt_fuse.builder.check import CheckResult, check
+    from trt_fuse.builder.batch import build_all
+    from trt_fuse.builder.build import build
+    from trt_fuse.builder.check import check
     from trt_fuse.builder.checks.result import Check, CheckError
     from trt_fuse.builder.doctor import doctor
-    from trt_fuse.builder.rewrite import FuseResult, expand, fuse
+    from trt_fuse.builder.results import BuildResult, CheckResult, FuseResult
+    from trt_fuse.builder.rewrite import expand, fuse
     from trt_fuse.builder.runtime.engine import Engine
     from trt_fuse.builder.user_kernels.kernel import Kernel
     from trt_fuse.models.diffusion.build import build_pipeline
@@ -47,11 +50,13 @@ if TYPE_CHECKING:
 else:
     # Imported on first use, so that loading the plugins doesn't wait for onnx and Polygraphy.
     _MODULES = {
-        "builder.build": ("BuildResult", "build"),
-        "builder.check": ("CheckResult", "check"),
+        "builder.batch": ("build_all",),
+        "builder.build": ("build",),
+        "builder.check": ("check",),
         "builder.checks.result": ("Check", "CheckError"),
         "builder.doctor": ("doctor",),
-        "builder.rewrite": ("FuseResult", "expand", "fuse"),
+        "builder.results": ("BuildResult", "CheckResult", "FuseResult"),
+        "builder.rewrite": ("expand", "fuse"),
         "builder.runtime.engine": ("Engine",),
         "builder.user_kernels.kernel": ("Kernel",),
         "models.diffusion.build": ("build_pipeline",),

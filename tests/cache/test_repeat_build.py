@@ -166,3 +166,16 @@ def test_a_full_cache_costs_the_build_only_a_warning(tmp_path, cache_home):
     assert printed.startswith("The engine was not cached")
     assert "No space left on device" in printed
     assert (tmp_path / "model.engine").stat().st_size > weights.nbytes
+
+
+@pytest.mark.rtx
+def test_a_hit_from_the_command_line_imports_nothing_heavy(tmp_path):
+    model = saved(layer_norm(batch="n"), tmp_path)
+    trt_fuse.build(model, opt_shapes="x:2x12x3x5", backend="rtx")
+    words = ["build", model, "--opt-shapes", "x:[2,12,3,5]", "--backend", "rtx"]
+    command = [sys.executable, "-X", "importtime", "-c", "import trt_fuse.cli as c; c.main()"]
+    log = subprocess.run([*command, *words], capture_output=True, text=True, check=True).stderr
+    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert json.loads((tmp_path / "model.engine.json").read_text())["cache"] == "hit"
+    assert "typer" in imported
+    assert not {"onnx", "onnxruntime", "polygraphy"} & imported
