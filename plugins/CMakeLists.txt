@@ -50,8 +50,35 @@ list(TRANSFORM trt_fuse_ops APPEND /kernel.cu OUTPUT_VARIABLE kernels)
 
 trt_fuse_add_library(trt_fuse_gpu STATIC device/gpu.cu)
 trt_fuse_add_library(trt_fuse_kernels STATIC ${kernels}
-  launch_rules/cross_entropy.cpp launch_rules/groupnorm.cpp launch_rules/layernorm.cpp)
+  launch_rules/cross_entropy.cpp launch_rules/groupnorm.cpp launch_rules/layernorm.cpp
+  launch_rules/matmul.cpp)
 target_link_libraries(trt_fuse_kernels PUBLIC trt_fuse_gpu)
+
+include(../cmake/FindCutlass.cmake)
+if(CUTLASS_INCLUDE_DIR)
+  set(product_ops linear_cross_entropy matmul)
+  set(trt_fuse_ops ${trt_fuse_ops} ${product_ops} CACHE INTERNAL "A folder for each")
+  add_library(trt_fuse_cutlass INTERFACE)
+  target_include_directories(trt_fuse_cutlass SYSTEM INTERFACE ${CUTLASS_INCLUDE_DIR})
+  target_compile_options(trt_fuse_cutlass INTERFACE
+    $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+  target_compile_definitions(trt_fuse_kernels PUBLIC TRT_FUSE_CUTLASS)
+  target_link_libraries(trt_fuse_kernels PRIVATE trt_fuse_cutlass)
+  list(TRANSFORM product_ops APPEND /kernel.cu OUTPUT_VARIABLE kernels)
+  target_sources(trt_fuse_kernels PRIVATE ${kernels})
+
+  # Code for sm_90a runs on no other GPU, so it is compiled apart, and only if Hopper is a target.
+  if("${CMAKE_CUDA_ARCHITECTURES}" MATCHES "(^|;)(90|all|native)")
+    list(TRANSFORM product_ops APPEND /hopper.cu OUTPUT_VARIABLE kernels)
+    trt_fuse_add_library(trt_fuse_hopper STATIC ${kernels} matmul/tensor_map.cpp)
+    set_target_properties(trt_fuse_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
+    target_compile_options(trt_fuse_hopper PRIVATE
+      $<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a>)
+    target_compile_definitions(trt_fuse_hopper PUBLIC TRT_FUSE_SM90A)
+    target_link_libraries(trt_fuse_hopper PRIVATE trt_fuse_cutlass trt_fuse_gpu)
+    target_link_libraries(trt_fuse_kernels PUBLIC trt_fuse_hopper)
+  endif()
+endif()
 
 function(trt_fuse_add_our_plugins target)
   set(sources ${trt_fuse_ops})

@@ -6,7 +6,16 @@ from typing import Any
 from trt_fuse import plugins
 from trt_fuse.errors import InputError
 
-PLUGIN_OPS = ("TransposeLayerNorm", "SoftmaxCrossEntropy", "GroupNorm", "AddLayerNorm", "GeGLU")
+PLUGIN_OPS = (
+    "TransposeLayerNorm",
+    "SoftmaxCrossEntropy",
+    "GroupNorm",
+    "AddLayerNorm",
+    "GeGLU",
+    "DenseMatMul",
+    "BatchedMatMul",
+    "LinearCrossEntropy",
+)
 COMPILED_OP = "CompiledKernel"  # carries a kernel of its own, unlike those above
 PLUGIN_NAMESPACE = "trt_fuse"
 PLUGIN_VERSION = "1"

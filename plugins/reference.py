@@ -145,10 +145,33 @@ def _hard_losses(
     return losses, np.where(valid & ~ignored, weights[index], 0)
 
 
+def _matmul(a: Array, b: Array, *, transpose_b: int = 0) -> list[Array]:
+    return [a @ (b.swapaxes(-1, -2) if transpose_b else b)]
+
+
+def _linear_cross_entropy(
+    x: Array,
+    weight: Array,
+    labels: Array,
+    bias: Array | float = 0,
+    *,
+    with_bias: int = 0,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+) -> list[Array]:
+    logits = x @ weight.T + (bias if with_bias else 0)
+    return _softmax_cross_entropy(
+        logits, labels, axis=-1, reduction=reduction, ignore_index=ignore_index
+    )
+
+
 _OPS: dict[str, Callable[..., list[Array]]] = {
     "TransposeLayerNorm": _transpose_layernorm,
     "SoftmaxCrossEntropy": _softmax_cross_entropy,
     "GroupNorm": _groupnorm,
     "AddLayerNorm": _add_layernorm,
     "GeGLU": _geglu,
+    "DenseMatMul": _matmul,
+    "BatchedMatMul": _matmul,
+    "LinearCrossEntropy": _linear_cross_entropy,
 }

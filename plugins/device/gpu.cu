@@ -42,6 +42,7 @@ Gpu describe(int device) {
       .dynamic_shared_bytes =
           attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) - kStaticSharedBytes,
       .runs_sm90_code = code.ptxVersion >= 90,
+      .arch = arch,
   };
 }
 

@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <algorithm>
 #include <limits>
 #include <ranges>
 #include <stdexcept>
@@ -25,9 +26,10 @@ void launch(void (*kernel)(Parameters...), LaunchShape const& shape, cudaStream_
     throw std::invalid_argument("the tensor needs more blocks than one launch can have");
   }
   if (shape.shared_bytes > kSharedBytesWithoutOptIn) {
-    // Always the same limit, so that contexts on other threads can't lower it under us.
+    // Always the same limit, so that contexts on other threads can't lower it under us. A kernel
+    // that wants more has no static scratch, and always wants the same.
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    gpu.dynamic_shared_bytes),
+                                    std::max(gpu.dynamic_shared_bytes, shape.shared_bytes)),
                "raising the shared memory limit");
   }
 

@@ -77,7 +77,10 @@ int launch_rows(Arguments const& args, cudaStream_t stream) {
 
 void softmax_cross_entropy(Arguments args, cudaStream_t stream) {
   args.workspace = aligned_workspace(args.workspace);
-  int const blocks = args.rows() > 0 ? launch_rows(args, stream) : 0;
+  reduce_block_totals(args, args.rows() > 0 ? launch_rows(args, stream) : 0, stream);
+}
+
+void reduce_block_totals(Arguments const& args, int blocks, cudaStream_t stream) {
   if (args.reduction == Reduction::kNone) return;
   launch(add_block_totals, plan_final_sum(blocks), stream,
          static_cast<Totals const*>(args.workspace), blocks, args.reduction == Reduction::kMean,

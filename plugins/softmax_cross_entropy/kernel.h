@@ -54,4 +54,7 @@ struct CrossEntropyArguments : CrossEntropyOptions {
 
 void softmax_cross_entropy(CrossEntropyArguments arguments, cudaStream_t stream);
 
+// For a sum or a mean, adds up the totals that `blocks` blocks have left in the workspace.
+void reduce_block_totals(CrossEntropyArguments const& arguments, int blocks, cudaStream_t stream);
+
 }  // namespace trt_fuse

@@ -4,19 +4,22 @@
 #include <bit>
 #include <cmath>
 #include <random>
+#include <set>
+#include <tuple>
 
 #include "expect.h"
 #include "launch_rules/cross_entropy.h"
 #include "launch_rules/groupnorm.h"
 #include "launch_rules/layernorm.h"
+#include "launch_rules/matmul.h"
 
 using namespace trt_fuse;
 
 constexpr Gpu kGpus[] = {
-    {40, 1024, 48 * 1024, false},    // T4
-    {108, 2048, 147 * 1024, false},  // A100
-    {132, 2048, 211 * 1024, true},   // H100
-    {170, 1536, 83 * 1024, true},    // RTX 5090
+    {40, 1024, 48 * 1024, false, 75},    // T4
+    {108, 2048, 147 * 1024, false, 80},  // A100
+    {132, 2048, 211 * 1024, true, 90},   // H100
+    {170, 1536, 83 * 1024, true, 120},   // RTX 5090
 };
 constexpr ElementType kFloats[] = {ElementType::kFloat32, ElementType::kFloat16};
 
@@ -155,6 +158,32 @@ void check_group_norm(Gpu const& gpu, ElementType type) {
   EXPECT(loops || layout.rows_per_pass * columns <= shape.block.threads());
 }
 
+void check_product(Gpu const& gpu, ElementType type) {
+  Product const product{.a = address(),
+                        .b = address(),
+                        .batches = size_up_to(3),
+                        .rows = int(size_up_to(6000)),
+                        .columns = int(size_up_to(2000)),
+                        .depth = int(size_up_to(4096)),
+                        .type = type,
+                        .b_transposed = chance(2)};
+  context = "at " + std::to_string(product.rows) + "x" + std::to_string(product.columns);
+  auto const [hopper, aligned, shape, order] = plan_launch(product, gpu, true);
+  check_shape(shape, gpu, hopper ? kHopperThreads : kPortableThreads);
+  EXPECT(!hopper || (gpu.arch == 90 && aligned && shape.blocks <= gpu.multiprocessors));
+  EXPECT(hopper || shape.blocks == order.count);
+  EXPECT(order.tile_rows == kTileRows * shape.cluster_blocks);
+
+  std::set<std::tuple<int, int, int>> places;
+  for (int tile = 0; tile < order.count; ++tile) {
+    auto const [batch, row, column] = order.place(tile);
+    EXPECT(batch < product.batches && row < product.rows && column < product.columns);
+    places.emplace(batch, row, column);
+  }
+  EXPECT(std::ssize(places) == product.batches * ceil_div(product.rows, order.tile_rows) *
+                                   ceil_div(product.columns, order.tile_columns));
+}
+
 void check_divisor() {
   uint32_t const divisor = size_up_to(INT32_MAX);
   context = "for " + std::to_string(divisor);
@@ -174,6 +203,7 @@ int main() {
         check_loss(gpu, type);
         check_add_layer_norm(gpu, type);
         check_group_norm(gpu, type);
+        check_product(gpu, type);
       }
     }
   }
