@@ -12,6 +12,8 @@ PLUGIN_OPS = (
     "GroupNorm",
     "AddLayerNorm",
     "GeGLU",
+    "AxisSoftmax",
+    "Permute",
     "DenseMatMul",
     "BatchedMatMul",
     "LinearCrossEntropy",

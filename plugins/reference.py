@@ -24,6 +24,9 @@ def disagreement(actual: Array, expected: Array) -> str | None:
     """Describes the worst element beyond one rounding to `actual`'s type plus FP32's own error."""
     if actual.shape != expected.shape:
         return f"the shape is {actual.shape}, not {expected.shape}"
+    if actual.dtype.kind == "i":
+        differing = np.count_nonzero(actual != expected)
+        return f"{differing} of {actual.size} values are wrong" if differing else None
     relative = _ROUNDING[actual.dtype.name] + 1e-5
     with np.errstate(all="ignore"):
         rounded = expected.astype(actual.dtype).astype(np.float64)
@@ -109,11 +112,7 @@ def _softmax_cross_entropy(
     rows = np.moveaxis(logits, axis, -1)
     classes = rows.shape[-1]
     weights = weights if weighted and weights is not None else np.ones(classes)
-    if from_probabilities:
-        log_p = np.log(rows)
-    else:
-        shifted = rows - rows.max(-1, keepdims=True)
-        log_p = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+    log_p = np.log(rows) if from_probabilities else _log_softmax(rows, -1)
 
     if labels.dtype.kind == "i":
         losses, shares = _hard_losses(log_p, labels, weights, ignore_index, label_smoothing)
@@ -145,6 +144,20 @@ def _hard_losses(
     return losses, np.where(valid & ~ignored, weights[index], 0)
 
 
+def _softmax(x: Array, *, axis: int = -1, log: int = 0, scale: float = 1.0) -> list[Array]:
+    log_p = _log_softmax(scale * x, axis)
+    return [log_p if log else np.exp(log_p)]
+
+
+def _log_softmax(x: Array, axis: int) -> Array:
+    shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis, keepdims=True)))
+
+
+def _permute(x: Array, *, perm: str) -> list[Array]:
+    return [x.transpose([int(axis) for axis in perm.split(",")])]
+
+
 def _matmul(a: Array, b: Array, *, transpose_b: int = 0) -> list[Array]:
     return [a @ (b.swapaxes(-1, -2) if transpose_b else b)]
 
@@ -171,6 +184,8 @@ _OPS: dict[str, Callable[..., list[Array]]] = {
     "GroupNorm": _groupnorm,
     "AddLayerNorm": _add_layernorm,
     "GeGLU": _geglu,
+    "AxisSoftmax": _softmax,
+    "Permute": _permute,
     "DenseMatMul": _matmul,
     "BatchedMatMul": _matmul,
     "LinearCrossEntropy": _linear_cross_entropy,

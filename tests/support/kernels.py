@@ -16,6 +16,11 @@ LOSS = "SoftmaxCrossEntropy"
 GROUP_NORM = "GroupNorm"
 ADD_LAYER_NORM = "AddLayerNorm"
 GEGLU = "GeGLU"
+SOFTMAX = "AxisSoftmax"
+PERMUTE = "Permute"
+MATMUL = "DenseMatMul"
+BMM = "BatchedMatMul"
+LINEAR_LOSS = "LinearCrossEntropy"
 
 floats = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 layouts = pytest.mark.parametrize(
