@@ -17,7 +17,8 @@ from trt_fuse.graph_passes.proto_walk import all_tensors, all_text, subgraphs
 
 _FORMAT = "onnx-function-1:"  # then a FunctionProto in base64, as ONNX's text rounds floats
 # The opsets at which an op kept its signature, and changed its meaning.
-_REDEFINED_AT = {"GroupNormalization": 21, "Hardmax": 13, "LogSoftmax": 13, "Softmax": 13}
+_REDEFINED_AT = {"DFT": 20, "GroupNormalization": 21, "RoiAlign": 16}
+OLD_SOFTMAXES = ("Hardmax", "LogSoftmax", "Softmax")  # before opset 13, took all axes from `axis`
 
 
 def bound(function: onnx.FunctionProto, call: onnx.NodeProto) -> onnx.FunctionProto:
@@ -77,7 +78,8 @@ def require_opset(body: Graph, opset: int) -> None:
     """Raises Fault unless `write` can spell the body for a model of `opset`."""
     own = body.context.opset
     for node in body.nodes:
-        if not (node.axes or _is_small_constant(node)) and not _means_the_same(node, own, opset):
+        has_other_spelling = node.axes or node.op == "CastLike" or _is_small_constant(node)
+        if not has_other_spelling and not _means_the_same(node, own, opset):
             raise Fault(
                 f"the {node.op} of its definition, from opset {own}, is missing or different in "
                 f"the model's opset {opset}"
@@ -92,7 +94,11 @@ def write(writer: Writer, body: Graph, arguments: Sequence[Value]) -> list[Value
         inputs = [copies[value.name] if value.name else Value("") for value in node.inputs]
         attrs = dict(_given_attributes(node))
         if _means_the_same(node, body.context.opset, writer.opset):
+            if node.op == "Split" and node.input(1) is None and writer.opset >= 18:
+                attrs["num_outputs"] = len(node.outputs)
             outputs = writer.node(node.op, inputs, len(node.outputs), **attrs).outputs
+        elif node.op == "CastLike":
+            outputs = [writer.op("Cast", inputs[0], to=node.output.dtype)]
         elif node.axes:
             kept = {name: value for name, value in attrs.items() if name == "keepdims"}
             outputs = [writer.along(node.op, inputs[0], node.axes, **kept)]
@@ -100,6 +106,11 @@ def write(writer: Writer, body: Graph, arguments: Sequence[Value]) -> list[Value
             outputs = [writer.constant(node.output.constant, node.output.dtype)]
         copies.update(zip((value.name for value in node.outputs), outputs, strict=True))
     return [copies[value.name] for value in results(body)]
+
+
+def is_redefined(op: str, opsets: Sequence[int]) -> bool:
+    """Whether it changes between these in a way that its attributes don't show."""
+    return min(opsets) < _REDEFINED_AT.get(op, 0) <= max(opsets)
 
 
 def _given_attributes(node: Node) -> Iterator[tuple[str, Any]]:
@@ -120,7 +131,8 @@ def _means_the_same(node: Node, own: int, other: int) -> bool:
     if ours.since_version == theirs.since_version:
         return True
     return (
-        not min(own, other) < _REDEFINED_AT.get(node.op, 0) <= max(own, other)
+        not is_redefined(node.op, (own, other))
+        and not (node.op in OLD_SOFTMAXES and min(own, other) < 13 <= max(own, other))
         and theirs.min_input <= len(node.inputs) <= theirs.max_input
         and all(attribute.name in theirs.attributes for attribute in node.proto.attribute)
     )

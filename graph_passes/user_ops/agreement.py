@@ -9,15 +9,12 @@ import numpy as np
 import onnx
 
 from trt_fuse.graph_passes.canonical.patterns import origin
+from trt_fuse.graph_passes.definition import OLD_SOFTMAXES, is_redefined
 from trt_fuse.graph_passes.fusion import Code
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.user_ops.formula import Parameters, references
 from trt_fuse.graph_passes.user_ops.structure import Overlay, has_axes
-
-_OLD_SOFTMAXES = ("Hardmax", "LogSoftmax", "Softmax")  # took all axes from `axis` on
-# The opsets at which an op changed in a way that its attributes don't show.
-_REDEFINED_AT = {"DFT": 20, "GroupNormalization": 21, "RoiAlign": 16}
 
 
 @dataclass
@@ -74,8 +71,10 @@ def compare(body: Graph, overlay: Overlay, opset: int) -> None:
 
 
 def _compare_types(ours: Value, theirs: Value) -> None:
+    """An integer input may have been widened. Arithmetic may not, as it would wrap elsewhere."""
     are_floats = ours.dtype in dtypes.FLOATS and theirs.dtype in dtypes.FLOATS
-    if not are_floats and not dtypes.holds(theirs.dtype, ours.dtype):
+    is_widened = ours.producer is None and dtypes.holds(theirs.dtype, ours.dtype)
+    if not (are_floats or is_widened or theirs.dtype == ours.dtype):
         given, wanted = dtypes.name(theirs.dtype), dtypes.name(ours.dtype)
         raise Mismatch("dtype", f"{theirs.name!r} is {given} where the kernel has {wanted}")
     if dims.conflict(ours.shape, theirs.shape):
@@ -108,13 +107,16 @@ def _are_equal(wanted: Any, given: Any, stored_as: int) -> bool:
 
 
 def _compare_nodes(ours: Node, theirs: Node, opsets: tuple[int, int]) -> None:
-    if min(opsets) < _REDEFINED_AT.get(ours.op, 0) <= max(opsets):
+    if is_redefined(ours.op, opsets):
         raise Mismatch("opset", f"{ours.op} differs between opsets {opsets[0]} and {opsets[1]}")
     if has_axes(ours) and (ours.axes is None or ours.axes != theirs.axes):
         axes = f"{_spell(theirs.axes)} where the kernel has {_spell(ours.axes)}"
         raise Mismatch("axis", f"its {ours.op} has axes {axes}")
     if ours.op in ("Cast", "CastLike"):
         return  # the types tell
+    if ours.op == "Split" and len(ours.outputs) != len(theirs.outputs):
+        parts = f"{len(theirs.outputs)} parts where the kernel has {len(ours.outputs)}"
+        raise Mismatch("operand", f"its Split has {parts}")
     wanted_attrs, given_attrs = _attributes(ours, opsets[0]), _attributes(theirs, opsets[1])
     for name in sorted(wanted_attrs.keys() | given_attrs.keys()):
         wanted, given = wanted_attrs.get(name), given_attrs.get(name)
@@ -148,7 +150,7 @@ def _attributes(node: Node, opset: int) -> dict[str, Any]:
     rank = (node.output if node.op == "OneHot" else node.inputs[0]).rank
     if isinstance(axis := attrs.get("axis"), int) and rank:
         attrs["axis"] = axis = axis + rank * (axis < 0)
-        if node.op in _OLD_SOFTMAXES and opset < 13 and axis < rank - 1:
+        if node.op in OLD_SOFTMAXES and opset < 13 and axis < rank - 1:
             attrs["axis"] = list(range(axis, rank))
     return attrs
 

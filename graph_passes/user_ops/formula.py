@@ -1,6 +1,5 @@
 """An op's definition, or another spelling of it: an ONNX function of standard ops."""
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,26 +57,11 @@ def outline(function: onnx.FunctionProto, parameters: Parameters) -> Graph:
     return body
 
 
-def for_opset(function: onnx.FunctionProto, body: Graph, opset: int) -> onnx.FunctionProto:
-    """With Cast to the types that `body` has, in an opset that has no CastLike."""
-    spelled = copy.deepcopy(function)
-    for node in spelled.node:
-        if node.op_type == "CastLike" and schema_of("CastLike", opset) is None:
-            dtype = body.values[node.output[0]].dtype
-            node.CopyFrom(onnx.helper.make_node("Cast", node.input[:1], node.output, to=dtype))
-    return spelled
-
-
 def is_instance(bound: onnx.FunctionProto, function: onnx.FunctionProto, given: Parameters) -> bool:
-    """Whether `bound` is the function with these parameters, as spelled for some opset."""
+    """Whether `bound` is the function with these parameters."""
     ours = definition.bound(function, call_of(function, given))
-    if (ours.input, ours.output, len(ours.node)) != (bound.input, bound.output, len(bound.node)):
-        return False
-    return ours.opset_import == bound.opset_import and all(
-        a == b
-        or (a.op_type, b.op_type, a.input[:1], a.output) == ("CastLike", "Cast", b.input, b.output)
-        for a, b in zip(ours.node, bound.node, strict=True)
-    )
+    parts = ("input", "output", "node", "opset_import")
+    return all(getattr(ours, part) == getattr(bound, part) for part in parts)
 
 
 def references(node: onnx.NodeProto) -> Iterator[onnx.AttributeProto]:

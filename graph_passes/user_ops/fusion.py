@@ -14,7 +14,7 @@ from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Fault, Graph, Node, Value, callee_of, id_of
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.user_ops.agreement import Mismatch, captured, compare, with_defaults
-from trt_fuse.graph_passes.user_ops.formula import Parameters, defaults_of, for_opset, instantiate
+from trt_fuse.graph_passes.user_ops.formula import Parameters, defaults_of, instantiate
 from trt_fuse.graph_passes.user_ops.structure import Overlay, Pattern
 
 _MOST_OVERLAYS = 64  # at one node; each symmetry of a pattern doubles their number
@@ -49,8 +49,7 @@ class UserOp:
         self.admit_inputs(inputs)
         body = _instance(self.function, inputs, parameters)
         try:
-            spelled = for_opset(self.function, body, opset)
-            definition.require_opset(instantiate(spelled, inputs, parameters), opset)
+            definition.require_opset(body, opset)
         except Fault as fault:
             raise Mismatch("opset", str(fault)) from None
         results = definition.results(body)
@@ -164,9 +163,9 @@ class UserOp:
         return use
 
     def _rewrite(self, writer: Writer, use: Use) -> Node:
-        body = instantiate(self.function, use.inputs, use.parameters)
-        spelled = for_opset(self.function, body, writer.opset)
-        plugin = compiled_node.add_compiled(writer, self.name, spelled, use.inputs, use.parameters)
+        plugin = compiled_node.add_compiled(
+            writer, self.name, self.function, use.inputs, use.parameters
+        )
         inner = [node for node in use.nodes if set(node.outputs).isdisjoint(use.outputs)]
         writer.measure_instead(inner, *use.inputs)
         for old, new in zip(use.outputs, plugin.outputs, strict=True):

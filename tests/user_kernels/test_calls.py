@@ -1,11 +1,13 @@
 """Nodes that name a kernel's op, with or without a function in the model."""
 
 import numpy as np
+import onnx
 import pytest
 
-from support.graphs import model_of, vector
+from support.graphs import assert_same_results, feed_for, model_of, vector
 from support.user_kernels import assert_near_miss, function_text, fuse_with, kernel_of
 from trt_fuse.graph_passes.compiled_node import attributes_of
+from trt_fuse.graph_passes.custom_calls import write_out_calls
 
 DEFINITION = "<slope: float = 0.5> (a) => (y) { e = Elu <alpha: float = @slope> (a) y = Neg(e) }"
 KERNEL = kernel_of(DEFINITION)
@@ -66,3 +68,38 @@ def test_a_function_that_only_shares_the_name(function):
 )
 def test_a_call_that_does_not_fit(call, words):
     assert_near_miss(KERNEL, model(f"y = {call}"), "operand", words)
+
+
+WIDENED = "(a) => (y) { w = Cast <to = 1> (a) e = Exp(w) y = CastLike(e, a) }"
+HALVES = "(a) => (y) { p, q = Split <axis = 1> (a) y = Concat <axis = 1> (q, p) }"
+
+
+@pytest.mark.parametrize(
+    ("text", "own", "opset", "plain"),
+    [
+        (WIDENED, 18, 13, "y = Exp(x)"),
+        (WIDENED, 18, 14, "y = Exp(x)"),
+        (
+            HALVES,
+            13,
+            18,
+            "p, q = Split <axis = 1, num_outputs = 2> (x) y = Concat <axis = 1> (q, p)",
+        ),
+    ],
+)
+def test_a_definition_is_spelled_for_the_models_opset(text, own, opset, plain):
+    kernel = kernel_of(text, own)
+    named, reference = (
+        model_of(f"(float[n,6] x) => (float[n,6] y) {{ {body} }}", opset)
+        for body in ("y = local.Op(x)", plain)
+    )
+    assert fuse_with(kernel, named, reference).plugins
+    unfused = write_out_calls(named, [kernel.fusion])
+    onnx.checker.check_model(unfused.proto, full_check=True)
+    assert_same_results(reference, unfused, feed_for(named))
+
+
+def test_an_op_whose_meaning_differs_in_the_models_opset():
+    kernel = kernel_of("(a) => (y) { y = DFT(a) }", 20)
+    named = model_of("(float[2,4,4,2] x) => (float[2,4,4,2] y) { y = local.Op(x) }", 17)
+    assert_near_miss(kernel, named, "opset", "DFT")

@@ -264,3 +264,19 @@ def test_the_definition_may_be_a_function_proto():
         "mine", source="{}", definition=function, outputs=lambda a: [a.shape], blocks=1
     )
     assert fuse_with(kernel, model_of(UNARY + "{ y = Erf(x) }")).ops == ["CompiledKernel"]
+
+
+def test_wider_integer_arithmetic_does_not_pass_for_the_kernels():
+    kernel = kernel_of("(a) => (y) { r = Mul(a, a) y = Cast <to = 1> (r) }", dtypes=["int32"])
+    body = "{ p = Cast <to = TYPE> (a) r = Mul(p, p) y = Cast <to = 1> (r) }"
+    text = "(int32[4] a) => (float[4] y)" + body
+    assert fuse_with(kernel, model_of(text.replace("TYPE", "6"))).plugins
+    wide = model_of(text.replace("TYPE", "7"))
+    assert_near_miss(kernel, wide, "dtype", "'r' is INT64 where the kernel has INT32")
+
+
+def test_a_split_in_more_parts():
+    rest = "= Split <axis = 1> (x) p = Mul(a, b) y = ReduceMax <axes = [1]> (p)"
+    kernel = kernel_of(f"(x) => (y) {{ a, b {rest} }}", 13, outputs=lambda x: [(x.shape[0], 1)])
+    model = model_of(f"(float[n,d] x) => (float[n,1] y) {{ a, b, c {rest} }}", 13)
+    assert_near_miss(kernel, model, "operand", "3 parts where the kernel has 2")
