@@ -18,9 +18,10 @@ from trt_fuse.builder.user_kernels.examples import read_example
 from trt_fuse.builder.user_kernels.onnx_text import FunctionLike, read_function
 from trt_fuse.builder.user_kernels.operands import FLOATS, RANKS, Operands, numpy_type
 from trt_fuse.builder.user_kernels.plan import Plan, Rule, Rules, Unmet, alike
-from trt_fuse.builder.user_kernels.user_code import PlacedError, caller, read_text
+from trt_fuse.builder.user_kernels.user_code import PlacedError, Text, caller, read_text
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes import FUSIONS, compiled_node
+from trt_fuse.graph_passes import compiled_node
+from trt_fuse.graph_passes.fusing import CHOICES
 from trt_fuse.graph_passes.user_ops import formula
 from trt_fuse.graph_passes.user_ops.agreement import Mismatch, with_defaults
 from trt_fuse.graph_passes.user_ops.formula import Parameters
@@ -28,7 +29,7 @@ from trt_fuse.graph_passes.user_ops.fusion import Use, UserOp
 from trt_fuse.graph_passes.user_ops.structure import Pattern
 from trt_fuse.plugins.compiled.program import MAX_TENSORS, Program, kernel_program
 
-_RESERVED = (*FUSIONS, "pointwise", "all", "auto", "none")
+_RESERVED = (*CHOICES, "all", "auto", "none")
 
 
 class Kernel:
@@ -59,6 +60,7 @@ class Kernel:
         try:
             _check_name(name)
             self._source = read_text(source, place, "source")
+            _check_source(self._source)
             self.definition = read_function(definition, place, "definition", _check_definition)
             check = functools.partial(formula.check_pattern, defined=self.definition)
             listed = patterns if isinstance(patterns, list | tuple) else [patterns]
@@ -156,6 +158,14 @@ def _check_name(name: str) -> None:
         raise InputError(f"A kernel's name must be that of its CUDA function, unlike {name!r}.")
     if name in _RESERVED:
         raise InputError(f"The name {name!r} is taken by --fusions. Rename the kernel.")
+
+
+def _check_source(source: Text) -> None:
+    """NVRTC finds no file but by an absolute path, and the cache wouldn't see that one change."""
+    for number, line in enumerate(source.content.split("\n"), 1):
+        if re.match(r'\s*#\s*include\s*["<]/', line):
+            message = "A kernel can't include a file. Put its text in the source."
+            raise PlacedError(message, source.place(number))
 
 
 def _check_definition(function: onnx.FunctionProto) -> None:

@@ -30,7 +30,7 @@ class Operand:
 
     @property
     def size(self) -> Size:
-        return math.prod(self.shape)
+        return math.prod(self.shape, start=Extent("1"))  # so that a scalar's has the methods too
 
 
 @dataclass(frozen=True)

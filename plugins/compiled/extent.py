@@ -42,6 +42,9 @@ class Extent:
     def __mod__(self, other: "Extent | int") -> "Extent":
         return self - self // other * other
 
+    def __rmod__(self, other: int) -> "Extent":
+        return other - other // self * self
+
     def __neg__(self) -> "Extent":
         return 0 - self
 
@@ -57,16 +60,17 @@ class Extent:
     def _not_known_yet(self, *_: object) -> NoReturn:
         raise TypeError(
             "a size isn't known until the engine runs, so it can't be compared or branched on; "
-            "use its minimum() and maximum()"
+            "use its minimum() and maximum(), or in `requires` a pair of what must be equal"
         )
 
     # Without __eq__ here, `1 if size == 1 else 2` would silently take the second branch.
     __bool__ = __index__ = __lt__ = __le__ = __gt__ = __ge__ = _not_known_yet
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, numbers.Number):
+        is_same = isinstance(other, Extent) and self.postfix == other.postfix
+        if isinstance(other, Extent | numbers.Number) and not is_same:
             self._not_known_yet()
-        return isinstance(other, Extent) and self.postfix == other.postfix
+        return is_same
 
     def __hash__(self) -> int:
         return hash(self.postfix)

@@ -13,7 +13,8 @@ from cuda.bindings import nvrtc
 from trt_fuse.errors import InputError, TrtFuseError
 
 CODE_FIELDS = ("target", "cubin", "ptx")
-OPTIONS = ("--std=c++20",)
+# A header in the working folder would shape the code, unknown to the cache.
+OPTIONS = ("--std=c++20", "--no-source-include")
 
 _HEADERS = ("prelude.cuh", "pointwise.cuh", "pointwise_arguments.h")
 

@@ -239,3 +239,16 @@ def test_the_plugin_takes_its_shapes_and_requirements_from_the_python():
     assert Layer(node.op_type, fields, [x, TensorSpec((8,), dtype)]).outputs == [x]
     with pytest.raises(TrtFuseError, match="two sizes to be equal"):
         Layer(node.op_type, fields, [x, TensorSpec((4,), dtype)])
+
+
+@pytest.mark.parametrize(
+    "path", ["scale.cuh", "./scale.cuh", "../{name}/scale.cuh", "{folder}/scale.cuh"]
+)
+def test_no_header_is_read_as_the_cache_would_miss_its_changes(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "scale.cuh").write_text("constexpr float scale = 3;\n")
+    file, source = edited_example(tmp_path), tmp_path / "rms_norm.cu"
+    include = f'#include "{path.format(name=tmp_path.name, folder=tmp_path)}"'
+    source.write_text(f"\n{include}\n{source.read_text()}")
+    with pytest.raises(InputError, match=r"rms_norm.cu[:(]2\b"):
+        compiled(load_kernels([file])[0], norm_model())

@@ -56,6 +56,17 @@ def test_a_requirement_with_arithmetic(shape, fuses):
     assert (len(outcome.plugins), len(outcome.codes)) == (fuses, 1 - fuses)
 
 
+def test_a_scalars_size_is_like_any_other():
+    kernel = kernel_of(ADD, ranks=[0], blocks=lambda a, b: a.size.ceil_div(256))
+    assert fuse_with(kernel, sum_of("float", "float")).plugins
+
+
+@pytest.mark.parametrize(("width", "fuses"), [(8, 1), (6, 0)])
+def test_a_size_as_a_divisor(width, fuses):
+    kernel = kernel_of(ADD, requires=lambda a, b: {"whole rows a block": (256 % a.size, 0)})
+    assert len(fuse_with(kernel, sum_of(f"float[{width}]", f"float[{width}]")).plugins) == fuses
+
+
 def test_an_output_shape_is_proven_from_symbols_and_parameters():
     kernel = kernel_of(
         "<axis: int = 1> (a) => (y) { e = Exp(a) y = Transpose <perm = [1, 0]> (e) }",
@@ -71,6 +82,8 @@ def test_an_output_shape_is_proven_from_symbols_and_parameters():
     [
         ({"blocks": lambda a, b: a.shape[2]}, r"`blocks` .* rank \[1, 1\]: IndexError"),
         ({"blocks": lambda a, b: 1 if a.size < 9 else 2}, "isn't known until the engine runs"),
+        ({"requires": lambda a, b: {"alike": a.shape == b.shape}}, "a pair of what must be equal"),
+        ({"blocks": lambda a, b: 1 if a.size == b.size else 2}, "can't be compared"),
         ({"blocks": lambda a, b: 1.5}, "must give one integer, not a float"),
         ({"blocks": lambda a: 1}, "takes 1 positional argument"),
         ({"outputs": lambda a, b: a.shape}, r"must give a list of 1 shape"),
