@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # every worker imports this module, and needs no NumPy
     from trt_fuse.plugins.compiled.program import Program
 
 Fields = dict[str, str]
+_Compiled = tuple[Fields, tuple[str, ...]]  # and why the cache has no copy
 
 _KIND = "kernel"
 _FILE = "code.json"
@@ -30,6 +31,7 @@ def compile_programs(
     cache: bool = True,
     progress: Progress = no_progress,
     workers: int | None = None,
+    warn: Callable[[str], None] = lambda _: None,
 ) -> list[Fields]:
     """Returns each program's plugin fields. With no GPU, the code is for the oldest kind."""
     sources = list(dict.fromkeys(program.source for program in programs))
@@ -41,12 +43,14 @@ def compile_programs(
     workers = min(workers or usable_cores(), len(missing))
     code: dict[Source, Fields] = {}
 
-    def keep(source: Source, result: Fields | TrtFuseError) -> None:
+    def keep(source: Source, result: _Compiled | TrtFuseError) -> None:
         if isinstance(result, ChildFailed):
             raise TrtFuseError(f"NVRTC failed on a kernel: {result}") from result
         if isinstance(result, TrtFuseError):
             raise result
-        code[source] = result
+        code[source], warnings = result
+        for warning in warnings:
+            warn(warning)
         progress(_PHASE, len(code) / len(sources))
 
     if missing:
@@ -80,11 +84,11 @@ def _description(source: Source, target: int) -> dict[str, JSON]:
     }
 
 
-def _code_of(source: Source, target: int, cache: bool, progress: Progress) -> Fields:
+def _code_of(source: Source, target: int, cache: bool, progress: Progress) -> _Compiled:
     def make(folder: Path) -> None:
         (folder / _FILE).write_text(json.dumps(nvrtc.compile_source(source, target)))
 
     description = _description(source, target)
     with open_cache(cache).entry(_KIND, description, make, f"{source.entry}, sm_{target}") as entry:
         fields: Fields = json.loads((entry.folder / _FILE).read_text())
-    return fields
+    return fields, entry.warnings

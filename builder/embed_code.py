@@ -27,18 +27,24 @@ def embed_code(
     kernels: Sequence[Kernel] = (),
     cache: bool = True,
     progress: Progress = no_progress,
-) -> None:
-    """Edits a result of `graph_passes.fuse`. Code that it came with is dropped, never run."""
+) -> tuple[str, ...]:
+    """Edits a result of `graph_passes.fuse`. Code that it came with is dropped, never run.
+
+    Returns the cache's warnings, each once.
+    """
     if not any(map(compiled_node.is_compiled, model_nodes(fused.proto))):
-        return
+        return ()
     graph = open_view(fused, [kernel.fusion for kernel in kernels])
     nodes = [n for part in graph.walk() for n in part.nodes if compiled_node.is_compiled(n.proto)]
     by_name = {kernel.name: kernel for kernel in kernels}
     programs = [_program(node, by_name) for node in nodes]
-    for node, fields in zip(nodes, compile_programs(programs, cache, progress), strict=True):
+    warnings: list[str] = []
+    compiled = compile_programs(programs, cache, progress, warn=warnings.append)
+    for node, fields in zip(nodes, compiled, strict=True):
         attributes = node.proto.attribute
         arrange(attributes, [attribute for attribute in attributes if attribute.name in _NOT_CODE])
         attributes.extend(onnx.helper.make_attribute(*field) for field in fields.items())
+    return tuple(dict.fromkeys(warnings))
 
 
 def _program(node: Node, kernels: Mapping[str, Kernel]) -> Program:

@@ -78,3 +78,13 @@ def test_a_pointwise_kernel_moves_whole_vectors_and_keeps_them_in_registers(type
     ptx = nvrtc.compile_source(program.source, 90)["ptx"]
     assert "ld.global.v4" in ptx and "st.global.v4" in ptx
     assert ".local" not in ptx
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_cache_that_cannot_be_written_gives_a_warning(workers, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    warnings = []
+    fields = compile_programs([scaling(3), scaling(5)], workers=workers, warn=warnings.append)
+    assert all(code["cubin"] for code in fields)
+    assert len(warnings) == 2 and all("The kernel was not cached" in text for text in warnings)
