@@ -75,6 +75,10 @@ def test_a_kernel_is_held_to_its_definition(tmp_path, dtype):
     (expected,) = case.expected(inputs)
     assert case.disagreement(right.astype(dtype), expected) is None
     assert "off by" in case.disagreement((right * 1.1).astype(dtype), expected)
+    for wrong in (np.nan, np.inf, 100):
+        one_wrong = right.astype(dtype)
+        one_wrong[3, 7] = wrong
+        assert case.disagreement(one_wrong, expected)
     nothing = np.full_like(expected, np.nan)
     assert "no finite value" in case.disagreement(nothing.astype(dtype), nothing)
 

@@ -5,8 +5,19 @@ import pytest
 from typer.testing import CliRunner
 
 from trt_fuse.bench import report
-from trt_fuse.bench.cases import CASES, FP16, cross_entropy, groupnorm, transpose_layernorm
+from trt_fuse.bench.cases import (
+    CASES,
+    FP16,
+    cross_entropy,
+    groupnorm,
+    softmax,
+    transpose,
+    transpose_layernorm,
+)
+from trt_fuse.bench.choice import choose_cases
 from trt_fuse.bench.kernels import Measurement
+from trt_fuse.bench.product_cases import PRODUCT_CASES
+from trt_fuse.bench.workload import inputs_of
 from trt_fuse.cli.commands import app
 from trt_fuse.errors import InputError, TrtFuseError
 from trt_fuse.plugins import reference
@@ -29,7 +40,7 @@ def bench(*arguments):
 
 
 def test_every_plugin_has_cases_that_it_accepts():
-    assert {case.op for case in CASES} == set(PLUGIN_OPS)
+    assert {case.op for case in [*CASES, *PRODUCT_CASES]} == set(PLUGIN_OPS)
     assert len({case.label for case in CASES}) == len(CASES)
     for case in CASES:
         small = (1, case.shape[1], *(2 for _ in case.shape[2:]))
@@ -42,6 +53,36 @@ def test_every_plugin_has_cases_that_it_accepts():
 def test_each_missed_target_is_named():
     assert list(map(report.shortfalls, RESULTS)) == [[], ["under 90%", "behind liger"], []]
     assert report.table(RESULTS).splitlines()[3].endswith("| under 90%, behind liger |")
+
+
+@pytest.mark.parametrize("case", [softmax((4, 7), FP16), transpose((4, 7), FP16)])
+@pytest.mark.parametrize(
+    ("moved", "floor_us", "missed"),
+    [(10**8, 86, []), (10**8, 84, ["under 85%"]), (10**7, 76, []), (10**7, 74, ["under 75%"])],
+)
+def test_the_targets_of_softmax_and_transpose(case, moved, floor_us, missed):
+    assert report.shortfalls(Measurement(case, moved, 100, floor_us, {})) == missed
+
+
+def test_a_large_transpose_is_checked_by_its_last_rows():
+    case = transpose((2100, 2050), FP16)
+    (x,), _ = inputs_of(case)
+    (expected,) = case.expected([x])
+    assert 1000 < len(expected) < 2050
+    assert case.disagreement(x.T[-len(expected) :], expected) is None
+    assert case.disagreement(x.reshape(2050, 2100)[-len(expected) :], expected)
+
+
+@pytest.mark.parametrize(
+    ("words", "ops"),
+    [
+        ("softmax", {"softmax", "softmax_cross_entropy"}),
+        ("softmax ,transpose ,matmul", {"softmax", "transpose", "matmul"}),
+        ("bmm, linear float16,", {"bmm", "linear_cross_entropy"}),
+    ],
+)
+def test_only_takes_alternatives(words, ops):
+    assert {case.fusion for case in choose_cases(words, [], pytest.fail)} == ops
 
 
 def test_the_lead_is_over_the_fastest_peer():
@@ -64,6 +105,8 @@ def test_json():
                 "us": 2.0,
                 "floor_us": 1.6,
                 "peers": {"eager": 16.0, "torch.compile": 8.0},
+                "held_to": "floor",
+                "workspace_share": None,
             }
         ],
     }
@@ -77,7 +120,11 @@ def test_the_chart_names_cases_and_peers(tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["--only", "nothing"], "No case"), (["--chart", "x.doc"], "must end in")],
+    [
+        (["--only", "nothing"], "No case"),
+        (["--only", "geglu", "--only", "gelgu"], "No case is named 'gelgu'"),
+        (["--chart", "x.doc"], "must end in"),
+    ],
 )
 def test_bad_options_are_refused_before_any_work(arguments, message):
     with pytest.raises(InputError, match=message):

@@ -1,7 +1,9 @@
 """What is timed."""
 
+import enum
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ml_dtypes
@@ -15,6 +17,17 @@ Shape = tuple[int, ...]
 Array = NDArray[Any]
 
 FP32, FP16, BF16 = np.float32, np.float16, ml_dtypes.bfloat16
+
+# A larger batch repeats its first items, so that float64 on the CPU can check it.
+DISTINCT_ELEMENTS = 2**22
+
+
+class Yardstick(enum.StrEnum):
+    """What a case's speed is held to: the memory floor, or the peer of that name."""
+
+    FLOOR = "floor"
+    CUBLAS = "cuBLAS"
+    COMPILE = "torch.compile"
 
 
 @dataclass(frozen=True)
@@ -30,7 +43,7 @@ class Case:
     attributes: Attributes
     shape: Shape
     dtype: DTypeLike
-    # From the shape of the first input. The first `batched` inputs share its first axis.
+    # From `shape`, or from that of its first items. The first `batched` inputs have its first axis.
     make_inputs: Callable[[Shape, np.random.Generator], list[Array]] = field(repr=False)
     batched: int = 1
     format: Format = Format.LINEAR
@@ -48,18 +61,44 @@ class Case:
         """A user's kernel has neither peers nor a target."""
         return True
 
+    @property
+    def held_to(self) -> Yardstick:
+        return Yardstick.FLOOR
+
+    @property
+    def item_size(self) -> int:
+        """How many elements a tensor has, at most, for each step along the first axis."""
+        return math.prod(self.shape[1:])
+
+    def whole(self, sample: Sequence[TensorSpec]) -> list[TensorSpec]:
+        """The inputs that repeating those of `make_inputs` fills."""
+        return [
+            replace(spec, shape=(self.shape[0], *spec.shape[1:])) if index < self.batched else spec
+            for index, spec in enumerate(sample)
+        ]
+
     def plugin(self, inputs: Sequence[TensorSpec]) -> Plugin:
         return Plugin(self.attributes, range(len(inputs)))
 
     def expected(self, inputs: Sequence[Array]) -> list[Array]:
+        """The last items of each output."""
         return reference.evaluate(self.op, self.attributes, inputs)
 
     def disagreement(self, actual: Array, expected: Array) -> str | None:
         return reference.disagreement(actual, expected)
 
 
-def normal(random: np.random.Generator, shape: Shape, dtype: DTypeLike) -> Array:
-    return random.standard_normal(shape, np.float32).astype(dtype)
+@dataclass(frozen=True)
+class TransposeCase(Case):
+    def expected(self, inputs: Sequence[Array]) -> list[Array]:
+        (x,) = inputs
+        axis = int(self.attributes["perm"].partition(",")[0])
+        count = max(DISTINCT_ELEMENTS * x.shape[axis] // x.size, 1)
+        return super().expected([x.take(range(x.shape[axis])[-count:], axis)])
+
+
+def normal(random: np.random.Generator, shape: Shape, dtype: DTypeLike, scale: float = 1) -> Array:
+    return (scale * random.standard_normal(shape, np.float32)).astype(dtype)
 
 
 def transpose_layernorm(shape: Shape, dtype: DTypeLike, layout: Format = Format.LINEAR) -> Case:
@@ -121,6 +160,32 @@ def geglu(shape: Shape) -> Case:
     )
 
 
+def softmax(
+    shape: Shape, dtype: DTypeLike, axis: int = -1, log: bool = False, scale: float = 1.0
+) -> Case:
+    def make_inputs(shape: Shape, random: np.random.Generator) -> list[Array]:
+        # Spread out, or every probability of a long row would be below the check's tolerance.
+        return [normal(random, shape, dtype, 3 / scale)]
+
+    attributes = {"axis": axis, "log": int(log), "scale": scale}
+    words = {f"axis={axis}": axis != -1, "log": log, "scaled": scale != 1}
+    mode = " ".join(word for word, applies in words.items() if applies)
+    return Case("softmax", "AxisSoftmax", attributes, shape, dtype, make_inputs, mode=mode)
+
+
+def transpose(shape: Shape, dtype: DTypeLike, perm: Shape = (1, 0)) -> Case:
+    def make_inputs(shape: Shape, random: np.random.Generator) -> list[Array]:
+        period = 2**19 - 1  # a prime, so that no two rows or columns are alike
+        return [np.resize(normal(random, (period,), dtype), shape)]
+
+    axes = list(map(str, perm))
+    attributes, mode = {"perm": ",".join(axes)}, f"perm={''.join(axes)}"
+    batched = int(perm[0] == 0)
+    return TransposeCase(
+        "transpose", "Permute", attributes, shape, dtype, make_inputs, batched, mode=mode
+    )
+
+
 # Stable Diffusion 1.5's three sites, a large batch of the first, and ConvNeXt's first stage.
 _FEATURE_MAPS = [
     (2, 320, 64, 64),
@@ -170,4 +235,18 @@ CASES = [
     geglu((2, 256, 10240)),
     geglu((2, 1024, 10240)),
     geglu((4, 4096, 5120)),
+    softmax((32768, 1024), FP16),
+    softmax((4096, 128256), FP16),
+    softmax((8192, 50257), FP16),
+    softmax((16, 4096, 77), FP16),
+    softmax((2, 12, 1024, 1024), FP16, scale=0.125),
+    softmax((8, 19, 512, 1024), FP16, axis=1),
+    softmax((4096, 32000), FP32, log=True),
+    softmax((1024, 1000), FP16),
+    transpose((8192, 8192), FP16),
+    transpose((16, 320, 128, 128), FP16, (0, 2, 3, 1)),
+    transpose((8, 1024, 16, 64), FP16, (0, 2, 1, 3)),
+    transpose((4097, 4099), FP16),
+    transpose((4096, 4096), FP32),
+    transpose((1024, 1024), FP16),
 ]

@@ -13,6 +13,7 @@ from trt_fuse.bench.cases import Array, Case, Plugin
 from trt_fuse.builder.checks.compare import ROUNDING, Comparison, Tolerance
 from trt_fuse.builder.checks.reference import EvaluationError, Evaluator
 from trt_fuse.builder.embed_code import embed_code
+from trt_fuse.builder.signature import is_float
 from trt_fuse.builder.user_kernels.examples import Example
 from trt_fuse.builder.user_kernels.kernel import Kernel
 from trt_fuse.errors import InputError, TrtFuseError
@@ -61,6 +62,8 @@ class CompiledCase(Case):
 
     def disagreement(self, actual: Array, expected: Array) -> str | None:
         """As the site check judges, since the definition is evaluated in FP32."""
+        if _is_plainly_right(actual, expected):
+            return None
         comparison = Comparison("sites", ROUNDING, Tolerance())
         comparison.add("its output", actual, expected, actual.dtype.name)
         verdict = comparison.verdict("")
@@ -109,6 +112,17 @@ def cases_of(kernel: Kernel) -> list[CompiledCase]:
         )
         for example in kernel.examples
     ]
+
+
+def _is_plainly_right(actual: Array, expected: Array) -> bool:
+    """Spares a passing result the site check's statistics, whose percentiles take seconds."""
+    if actual.shape != expected.shape or not is_float(expected.dtype):
+        return False
+    if not expected.size or not np.isfinite(expected).all():
+        return False
+    relative = ROUNDING.get(actual.dtype.name, ROUNDING["float32"])
+    _, allowed = Tolerance().bounds(expected, relative)
+    return bool(np.abs(actual.astype(expected.dtype) - expected).max() <= allowed)
 
 
 def _inputs_of(example: Example, _: object, random: np.random.Generator) -> list[Array]:

@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trt_fuse.bench.cases import Case
+import numpy as np
+
+from trt_fuse.bench.cases import Case, Yardstick
 from trt_fuse.bench.floor import time_floor
 from trt_fuse.bench.workload import Workload
 
@@ -18,21 +20,41 @@ class Measurement:
     us: float
     floor_us: float
     peers: dict[str, float]
+    workspace_bytes: int = 0
+
+    @property
+    def yardstick_us(self) -> float | None:
+        """None if the case is held to a peer that wasn't timed."""
+        held_to = self.case.held_to
+        return self.floor_us if held_to == Yardstick.FLOOR else self.peers.get(held_to)
+
+    @property
+    def relative_speed(self) -> float | None:
+        return self.yardstick_us / self.us if self.yardstick_us else None
+
+    @property
+    def workspace_share(self) -> float | None:
+        """Of the logits that a head doesn't write. None for any other op."""
+        if self.case.fusion != "linear_cross_entropy":
+            return None
+        tokens, _, classes = self.case.shape
+        return self.workspace_bytes / (tokens * classes * np.dtype(self.case.dtype).itemsize)
 
 
 def measure(
     cases: Sequence[Case], with_peers: bool, on_start: Callable[[Case], None]
 ) -> list[Measurement]:
-    time_peers = _peer_timer() if with_peers and any(case.is_ours for case in cases) else None
+    with_peers = with_peers and any(case.is_ours for case in cases) and _torch_has_a_gpu()
     measurements = []
     for case in cases:
         on_start(case)
         workload = Workload(case)
         workload.check()
         moved = workload.read_bytes + workload.written_bytes
-        us, floor_us = workload.time(), time_floor(workload)
-        peers = time_peers(workload) if time_peers and case.is_ours else {}
-        measurements.append(Measurement(case, moved, us, floor_us, peers))
+        floor_us = time_floor(workload)
+        us, peers = _time(workload, with_peers and case.is_ours)
+        workspace = workload.layer.workspace_bytes
+        measurements.append(Measurement(case, moved, us, floor_us, peers, workspace))
         del workload  # before the next one takes its memory
     return measurements
 
@@ -51,11 +73,20 @@ def source_commit() -> str | None:
         return None
 
 
-def _peer_timer() -> Callable[[Workload], dict[str, float]] | None:
+def _time(workload: Workload, with_peers: bool) -> tuple[float, dict[str, float]]:
+    """The plugin's microseconds, and each peer's."""
+    if not with_peers:
+        return workload.time(), {}
+    from trt_fuse.bench import peers
+
+    if workload.case.held_to == Yardstick.FLOOR:
+        return workload.time(), peers.time_peers(workload)
+    return peers.time_in_turns(workload)
+
+
+def _torch_has_a_gpu() -> bool:
     if not importlib.util.find_spec("torch"):
-        return None
+        return False
     import torch
 
-    from trt_fuse.bench.peers import time_peers
-
-    return time_peers if torch.cuda.is_available() else None
+    return bool(torch.cuda.is_available())

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from cuda.core import Device
 
-from trt_fuse.bench.timing import median_microseconds
+from trt_fuse.bench.timing import Replay, graph_of, median_microseconds, medians_in_turns
 from trt_fuse.bench.torch_ops import Peer, peers_of
 from trt_fuse.bench.workload import Workload
 from trt_fuse.errors import TrtFuseError
@@ -16,30 +16,44 @@ from trt_fuse.plugins.host import Format, TensorSpec
 
 
 def time_peers(workload: Workload) -> dict[str, float]:
-    sets = [list(map(_tensor, buffers.inputs, workload.specs)) for buffers in workload.sets]
-    times = {
-        name: _time(name, peer, workload, sets) for name, peer in peers_of(workload.case).items()
-    }
+    """One after the other."""
+    times = {}
+    for name, peer in peers_of(workload.case).items():
+        stream = Device().create_stream()
+        with torch.cuda.stream(torch.cuda.ExternalStream(int(stream.handle))), torch.no_grad():
+            calls = len(workload.rotation)
+            times[name] = median_microseconds(_replay(name, peer, workload), calls, stream)
     torch.cuda.empty_cache()
     return times
 
 
-def _time(name: str, peer: Peer, workload: Workload, sets: list[list[Any]]) -> float:
-    stream = Device().create_stream()
-    torch_stream = torch.cuda.ExternalStream(int(stream.handle))
+def time_in_turns(workload: Workload) -> tuple[float, dict[str, float]]:
+    """The plugin's time, and each peer's."""
+    peers, plugin = peers_of(workload.case), graph_of(workload.launches)
+    with torch.cuda.stream(torch.cuda.ExternalStream(int(plugin.stream.handle))), torch.no_grad():
+        replays = [plugin.launch, *(_replay(name, peer, workload) for name, peer in peers.items())]
+        ours, *theirs = medians_in_turns(replays, len(workload.rotation), plugin.stream)
+    del replays
+    torch.cuda.empty_cache()
+    return ours, dict(zip(peers, theirs, strict=True))
+
+
+def _replay(name: str, peer: Peer, workload: Workload) -> Replay:
+    """Checks the peer, and returns what runs its calls on PyTorch's current stream."""
+    sets = [list(map(_tensor, buffers.inputs, workload.specs)) for buffers in workload.sets]
 
     def call_all() -> dict[int, list[Any]]:
         # Outputs are held, or the allocator would hand back memory that is still in the cache.
         return {index: peer.function(*sets[index]) for index in workload.rotation}
 
-    with torch.cuda.stream(torch_stream), torch.no_grad():
-        _check(name, peer.function(*sets[0]), workload)
-        if not peer.capturable:
-            return median_microseconds(call_all, len(workload.rotation), stream)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=torch_stream):
-            call_all()
-        return median_microseconds(graph.replay, len(workload.rotation), stream)
+    _check(name, peer.function(*sets[0]), workload)
+    if not peer.capturable:
+        return call_all
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        call_all()
+    replay: Replay = graph.replay
+    return replay
 
 
 def _check(name: str, outputs: list[Any], workload: Workload) -> None:

@@ -1,62 +1,46 @@
-"""The benchmark's results as a table, as JSON and as a chart."""
+"""The kernel benchmark's results as tables, as JSON and as a chart."""
 
 import json
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from trt_fuse.bench.cases import Yardstick
 from trt_fuse.bench.kernels import Measurement
+from trt_fuse.bench.markdown import markdown_table
+from trt_fuse.bench.targets import HEAD_MEAN_LEAD, floor_target, shortfalls
+
+__all__ = ["as_json", "draw_chart", "floor_target", "shortfalls", "summary", "table"]
 
 _FORMAT_VERSION = 1
-_LARGE_BYTES = 100e6
-
-
-def floor_target(measurement: Measurement) -> float:
-    """The least share of the floor's speed that the case should reach."""
-    if not measurement.case.is_ours:
-        return 0
-    if measurement.case.fusion == "groupnorm":
-        return 0.60  # a large group is read twice, and the floor reads it once
-    return 0.90 if measurement.bytes >= _LARGE_BYTES else 0.75
-
-
-def shortfalls(measurement: Measurement) -> list[str]:
-    missed = [f"behind {name}" for name, us in measurement.peers.items() if us < measurement.us]
-    if measurement.floor_us / measurement.us < floor_target(measurement):
-        missed.insert(0, f"under {floor_target(measurement):.0%}")
-    return missed
+_PEER_STYLES = {"eager": ("o", "C0"), "torch.compile": ("D", "C1"), "liger": ("^", "C2")}
 
 
 def table(measurements: Sequence[Measurement]) -> str:
-    """In Markdown, with times in microseconds."""
-    peers = _peer_names(measurements)
-    rows = [["Case", "MB", "Plugin", "Floor", "Of floor", *peers, "Missed"]]
-    for m in measurements:
-        times = [f"{m.us:.2f}", f"{m.floor_us:.2f}", f"{m.floor_us / m.us:.0%}"]
-        times += [f"{m.peers[name]:.2f}" if name in m.peers else "" for name in peers]
-        rows.append([m.case.label, f"{m.bytes / 1e6:.1f}", *times, ", ".join(shortfalls(m))])
-    first, *numbers, last = (max(map(len, column)) for column in zip(*rows, strict=True))
-    rule = ["-" * first, *("-" * (width - 1) + ":" for width in numbers), "-" * last]
-    lines = [
-        [row[0].ljust(first), *map(str.rjust, row[1:-1], numbers), row[-1].ljust(last)]
-        for row in [rows[0], rule, *rows[1:]]
-    ]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    """In Markdown, one for each yardstick, with times in microseconds."""
+    tables = []
+    for group in _by_yardstick(measurements).values():
+        peers = _peer_names(group)
+        rows = [_cells(measurement, peers) for measurement in group]
+        tables.append(markdown_table([list(rows[0]), *(list(row.values()) for row in rows)]))
+    return "\n\n".join(tables)
 
 
 def summary(measurements: Sequence[Measurement]) -> str:
-    groups = defaultdict(list)
-    for measurement in measurements:
-        groups[measurement.case.fusion].append(measurement)
     lines = ["Geometric means:"]
-    for name, group in [*groups.items(), ("all", list(measurements))]:
-        share = statistics.geometric_mean(m.floor_us / m.us for m in group)
-        lines.append(f"  {name}: {share:.0%} of the floor's speed")
-        if leads := [min(m.peers.values()) / m.us for m in group if m.peers]:
-            lines[-1] += f", {statistics.geometric_mean(leads):.2f} times the fastest peer"
+    yardsticks = _by_yardstick(measurements)
+    for yardstick, members in yardsticks.items():
+        groups = defaultdict(list)
+        for measurement in members:
+            groups[measurement.case.fusion].append(measurement)
+        if yardstick == Yardstick.FLOOR:
+            groups["all" if len(yardsticks) == 1 else "all held to the floor"] = members
+        lines += [f"  {name}: {_means(group, yardstick)}" for name, group in groups.items()]
     return "\n".join(lines)
 
 
@@ -72,6 +56,8 @@ def as_json(measurements: Sequence[Measurement], device: str, commit: str | None
             "us": m.us,
             "floor_us": m.floor_us,
             "peers": m.peers,
+            "held_to": m.case.held_to,
+            "workspace_share": m.workspace_share,
         }
         for m in measurements
     ]
@@ -82,19 +68,70 @@ def as_json(measurements: Sequence[Measurement], device: str, commit: str | None
 def draw_chart(measurements: Sequence[Measurement], device: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 1.5 + 0.24 * len(measurements)), layout="constrained")
-    axes = figure.subplots()
-    rows = range(len(measurements))
-    shares = [100 * m.floor_us / m.us for m in measurements]
-    axes.barh(rows, shares, height=0.7, color="#a6cee3", label="trt-fuse")
-    for name, marker in zip(_peer_names(measurements), "oD^", strict=False):
-        shares = [100 * m.floor_us / m.peers.get(name, np.nan) for m in measurements]
-        axes.scatter(shares, rows, s=22, marker=marker, label=name)
-    axes.axvline(100, color="black", linewidth=0.8)
-    axes.set_yticks(rows, [m.case.label for m in measurements], fontsize=8)
-    axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel="% of the memory floor's speed", title=device)
-    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    groups = _by_yardstick(measurements)
+    height = 0.9 + 0.6 * len(groups) + 0.24 * len(measurements)
+    figure = Figure(figsize=(10, height), layout="constrained")
+    sizes = [len(group) for group in groups.values()]
+    panels = figure.subplots(len(groups), squeeze=False, height_ratios=sizes)[:, 0]
+    legend = {}
+    for axes, (yardstick, group) in zip(panels, groups.items(), strict=True):
+        _draw_panel(axes, group, yardstick)
+        handles, labels = axes.get_legend_handles_labels()
+        legend.update(zip(labels, handles, strict=True))
+    panels[0].set_title(device)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, dpi=110)
+
+
+def _draw_panel(axes: Any, group: Sequence[Measurement], yardstick: Yardstick) -> None:
+    rows = range(len(group))
+    full_speed = 100 * np.array([m.yardstick_us or np.nan for m in group])
+    axes.barh(rows, full_speed / [m.us for m in group], 0.7, color="#a6cee3", label="trt-fuse")
+    for name, (marker, color) in _PEER_STYLES.items():
+        if name in _peer_names(group):
+            shares = full_speed / [m.peers.get(name, np.nan) for m in group]
+            axes.scatter(shares, rows, s=22, marker=marker, color=color, label=name)
+    axes.axvline(100, color="black", linewidth=0.8)
+    axes.set_yticks(rows, [m.case.label for m in group], fontsize=8)
+    owner = "the memory floor" if yardstick == Yardstick.FLOOR else yardstick
+    axes.set(ylim=(len(rows) - 0.5, -0.5), xlim=(0, None), xlabel=f"% of {owner}'s speed")
+
+
+def _cells(m: Measurement, peers: Sequence[str]) -> dict[str, str]:
+    """A row, by its columns' headings."""
+    plugin = {"Plugin": f"{m.us:.2f}"}
+    others = {name: f"{m.peers[name]:.2f}" if name in m.peers else "" for name in peers}
+    speed = {f"Of {m.case.held_to}": f"{m.relative_speed:.0%}" if m.relative_speed else ""}
+    if m.case.held_to == Yardstick.FLOOR:
+        floor = {"Floor": f"{m.floor_us:.2f}"}
+        cells = {"MB": f"{m.bytes / 1e6:.1f}"} | plugin | floor | speed | others
+    else:
+        cells = {"TFLOP/s": f"{2 * math.prod(m.case.shape) / m.us / 1e6:.0f}"}
+        cells |= plugin | others | speed
+    if m.workspace_share is not None:
+        cells["Workspace, of logits"] = f"{m.workspace_share:.2%}"
+    return {"Case": m.case.label} | cells | {"Missed": ", ".join(shortfalls(m))}
+
+
+def _means(group: Sequence[Measurement], yardstick: Yardstick) -> str:
+    speeds = [m.relative_speed for m in group if m.relative_speed]
+    if not speeds:
+        return f"held to {yardstick}, which wasn't timed"
+    speed = statistics.geometric_mean(speeds)
+    if yardstick == Yardstick.CUBLAS:
+        return f"{speed:.0%} of cuBLAS's speed"
+    if yardstick == Yardstick.COMPILE:
+        verdict = "meets" if speed >= HEAD_MEAN_LEAD else "misses"
+        return f"{speed:.2f} times torch.compile, which {verdict} the target of {HEAD_MEAN_LEAD}"
+    text = f"{speed:.0%} of the floor's speed"
+    if leads := [min(m.peers.values()) / m.us for m in group if m.peers]:
+        text += f", {statistics.geometric_mean(leads):.2f} times the fastest peer"
+    return text
+
+
+def _by_yardstick(measurements: Sequence[Measurement]) -> dict[Yardstick, list[Measurement]]:
+    groups = {y: [m for m in measurements if m.case.held_to == y] for y in Yardstick}
+    return {yardstick: group for yardstick, group in groups.items() if group}
 
 
 def _peer_names(measurements: Sequence[Measurement]) -> list[str]:

@@ -1,5 +1,6 @@
-"""The one clock that plugins, floor and peers are all timed by."""
+"""The one clock that plugins, floor, peers and models are all timed by."""
 
+import itertools
 import statistics
 from collections.abc import Callable, Sequence
 
@@ -7,31 +8,51 @@ from cuda.core import Device, Stream
 
 from trt_fuse.plugins.cuda_graph import CapturedGraph
 
+Replay = Callable[[], object]
+Launches = Sequence[Callable[[int], None]]  # each takes a stream's handle
+
 _WARM_UPS = 3
-_REPLAYS = 15
+_ROUNDS = 15
 
 
-def median_microseconds(replay: Callable[[], object], calls: int, stream: Stream) -> float:
-    """The time of one call, where `replay` puts `calls` of them on the stream."""
-    for _ in range(_WARM_UPS):
-        replay()
-    events = [Device().create_event({"timing_enabled": True}) for _ in range(_REPLAYS + 1)]
+def turns(contestants: int, rounds: int) -> list[int]:
+    """Who runs when. Each round starts with the next contestant."""
+    return [(start + step) % contestants for start in range(rounds) for step in range(contestants)]
+
+
+def medians_in_turns(replays: Sequence[Replay], calls: int, stream: Stream) -> list[float]:
+    """Each one's microseconds a call, where a replay puts `calls` of them on the stream.
+
+    A card slows under sustained arithmetic. Taking turns, all contestants meet the same clocks.
+    """
+    order = turns(len(replays), _ROUNDS)
+    events = [Device().create_event({"timing_enabled": True}) for _ in range(len(order) + 1)]
+    for index in turns(len(replays), _WARM_UPS):
+        replays[index]()
     # Nothing waits in between, so the GPU is never idle while the host submits the next replay.
     stream.record(events[0])
-    for event in events[1:]:
-        replay()
+    for index, event in zip(order, events[1:], strict=True):
+        replays[index]()
         stream.record(event)
     stream.sync()
-    milliseconds = statistics.median(events[i + 1] - events[i] for i in range(_REPLAYS))
-    return float(1000 * milliseconds / calls)
+    milliseconds: list[list[float]] = [[] for _ in replays]
+    for index, (start, end) in zip(order, itertools.pairwise(events), strict=True):
+        milliseconds[index].append(end - start)
+    return [1000 * statistics.median(times) / calls for times in milliseconds]
 
 
-def time_as_graph(launches: Sequence[Callable[[int], None]]) -> float:
-    """Each launch takes a stream's handle."""
+def median_microseconds(replay: Replay, calls: int, stream: Stream) -> float:
+    return medians_in_turns([replay], calls, stream)[0]
 
+
+def graph_of(launches: Launches) -> CapturedGraph:
     def launch_all(stream: int) -> None:
         for launch in launches:
             launch(stream)
 
-    graph = CapturedGraph(launch_all)
+    return CapturedGraph(launch_all)
+
+
+def time_as_graph(launches: Launches) -> float:
+    graph = graph_of(launches)
     return median_microseconds(graph.launch, len(launches), graph.stream)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from trt_fuse.bench.cases import Case
+from trt_fuse.bench.cases import Case, Yardstick
 from trt_fuse.plugins.host import Format
 
 Function = Callable[..., list[Any]]
@@ -24,6 +24,8 @@ class Peer:
 
 def peers_of(case: Case) -> dict[str, Peer]:
     eager, liger = _SPELLINGS[case.fusion](case)
+    if case.held_to == Yardstick.CUBLAS:  # which is all that eager and torch.compile would call
+        return {Yardstick.CUBLAS: Peer(eager)}
     torch.compiler.reset()  # or it would stop compiling after a few shapes
     peers = {"eager": Peer(eager), "torch.compile": Peer(torch.compile(eager, dynamic=False))}
     return peers | ({"liger": liger} if liger and _LIGER_INSTALLED else {})
@@ -95,6 +97,30 @@ def _geglu(case: Case) -> tuple[Function, Peer | None]:
     return eager, None
 
 
+def _softmax(case: Case) -> tuple[Function, Peer | None]:
+    axis, scale = case.attributes["axis"], case.attributes["scale"]
+    softmax = torch.log_softmax if case.attributes["log"] else torch.softmax
+    return lambda x: [softmax(x if scale == 1 else x * scale, axis)], None
+
+
+def _transpose(case: Case) -> tuple[Function, Peer | None]:
+    perm = tuple(map(int, case.attributes["perm"].split(",")))
+    return lambda x: [x.permute(perm).contiguous()], None
+
+
+def _product(case: Case) -> tuple[Function, Peer | None]:
+    return lambda a, b: [a @ (b.mT if case.attributes["transpose_b"] else b)], None
+
+
+def _head(case: Case) -> tuple[Function, Peer | None]:
+    reduction = case.attributes["reduction"]
+
+    def eager(x: Any, weight: Any, labels: Any) -> list[Any]:
+        return [functional.cross_entropy(functional.linear(x, weight), labels, reduction=reduction)]
+
+    return eager, None
+
+
 def _pointwise(case: Case) -> tuple[Function, Peer | None]:
     groups: dict[str, Function] = {
         "swiglu": lambda gate, up: [functional.silu(gate) * up],
@@ -111,5 +137,10 @@ _SPELLINGS = {
     "groupnorm": _groupnorm,
     "add_layernorm": _add_layernorm,
     "geglu": _geglu,
+    "softmax": _softmax,
+    "transpose": _transpose,
+    "matmul": _product,
+    "bmm": _product,
+    "linear_cross_entropy": _head,
     "pointwise": _pointwise,
 }

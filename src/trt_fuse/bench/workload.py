@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trt_fuse.bench.cases import Array, Case
-from trt_fuse.bench.timing import time_as_graph
+from trt_fuse.bench.cases import DISTINCT_ELEMENTS, Array, Case
+from trt_fuse.bench.timing import Launches, time_as_graph
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.plugins.device_memory import DeviceMemory
 from trt_fuse.plugins.host import Layer, TensorSpec
@@ -16,8 +16,6 @@ from trt_fuse.plugins.numpy_run import logical, specs_of, stored
 _ROTATED_BYTES = 300e6  # six times an H100's L2
 _FEWEST_SETS, _MOST_SETS = 2, 64
 _FEWEST_CALLS = 8
-# A larger batch repeats its first items, so that float64 on the CPU can check it.
-_DISTINCT_ELEMENTS = 2**22
 
 
 @dataclass(frozen=True)
@@ -31,13 +29,10 @@ def inputs_of(case: Case) -> tuple[list[Array], list[TensorSpec]]:
     shape = case.shape
     if case.batched:
         batch, *item = shape
-        most = max(_DISTINCT_ELEMENTS // math.prod(item), 1)
+        most = max(DISTINCT_ELEMENTS // case.item_size, 1)
         shape = (max(n for n in range(1, min(batch, most) + 1) if batch % n == 0), *item)
     sample = case.make_inputs(shape, np.random.default_rng(0))
-    return sample, [
-        TensorSpec((case.shape[0], *s.shape[1:]), s.dtype, s.format) if index < case.batched else s
-        for index, s in enumerate(specs_of(sample, case.format))
-    ]
+    return sample, case.whole(specs_of(sample, case.format))
 
 
 class Workload:
@@ -62,6 +57,10 @@ class Workload:
         """Which set each call of one replay uses."""
         return list(range(len(self.sets))) * math.ceil(_FEWEST_CALLS / len(self.sets))
 
+    @property
+    def launches(self) -> Launches:
+        return [functools.partial(self._launch, self.sets[index]) for index in self.rotation]
+
     def check(self) -> None:
         """Runs the plugin once, and raises unless the last items of its outputs are right."""
         self._launch(self.sets[0], 0)
@@ -74,7 +73,7 @@ class Workload:
                 raise TrtFuseError(f"{self.case.label} is wrong, so it wasn't timed: {problem}.")
 
     def time(self) -> float:
-        return time_as_graph([functools.partial(self._launch, self.sets[i]) for i in self.rotation])
+        return time_as_graph(self.launches)
 
     def _launch(self, buffers: Buffers, stream: int) -> None:
         inputs = [buffers.inputs[index].address for index in self._order]

@@ -21,8 +21,13 @@ def kernels(
         Path | None, typer.Option(help="Draw them here (.png, .svg, .pdf), if not beside the JSON.")
     ] = None,
     only: Annotated[
-        str, typer.Option(metavar="WORDS", help="Run the cases whose names hold all these words.")
-    ] = "",
+        list[str] | None,
+        typer.Option(
+            metavar="WORDS",
+            help="Run the cases whose names hold all these words. Repeat it, or use commas, for "
+            "alternatives.",
+        ),
+    ] = None,
     no_peers: Annotated[bool, typer.Option("--no-peers", help="Skip PyTorch and Liger.")] = False,
     kernels: Annotated[
         list[Path] | None,
@@ -36,7 +41,9 @@ def kernels(
     from trt_fuse.plugins.gpu import GpuUnavailable, current_gpu
 
     chart = _chart_path(chart, json)
-    cases = choose_cases(only, kernels or [], lambda text: typer.echo(f"warning: {text}", err=True))
+    cases = choose_cases(
+        ",".join(only or []), kernels or [], lambda text: typer.echo(f"warning: {text}", err=True)
+    )
     try:
         device = current_gpu().name
     except GpuUnavailable as error:

@@ -26,12 +26,17 @@ def engine(
     json_path: Annotated[
         Path | None, typer.Option("--json", help="Write the results here.")
     ] = None,
+    kernels: options.Kernels = None,
+    no_cache: options.NoCache = False,
 ) -> None:
     """Build a model's stock engine and its fused one, and time them in turns."""
+    from trt_fuse.builder.paths import protect_inputs
     from trt_fuse.builder.record import FORMAT_VERSION, candidate_records
     from trt_fuse.builder.selection.benchmark import stock_against_fused
     from trt_fuse.plugins.gpu import current_gpu
 
+    outputs = [json_path] if json_path else []
+    protect_inputs(outputs, model, kernels or (), data=())
     with staged_files() as stage:
         draft = json_path and stage(json_path)
         with summary.checks_shown_on_failure(), shown_progress() as progress:
@@ -46,9 +51,11 @@ def engine(
                 fusions=fusions,
                 precision=precision,
                 inputs=inputs,
-                outputs=[json_path] if json_path else [],
+                outputs=outputs,
                 check=not no_check,
                 progress=progress,
+                kernels=kernels or (),
+                cache=not no_cache,
             )
         summary.show_warnings(outcome.made.prepared.warnings)
         summary.show_candidates(outcome.candidates, mark_chosen=False)

@@ -1,0 +1,29 @@
+import pytest
+from typer.testing import CliRunner
+
+from support.user_kernels import edited_example
+from trt_fuse.builder.selection import benchmark
+from trt_fuse.cli.commands import app
+from trt_fuse.errors import InputError
+
+
+def bench(*arguments):
+    CliRunner().invoke(app, ["bench", "engine", *map(str, arguments)], catch_exceptions=False)
+
+
+def test_a_kernels_file_is_loaded_and_never_overwritten(tmp_path):
+    file = edited_example(tmp_path)
+    with pytest.raises(InputError, match="rms_norm"):  # among the fusions that it offers
+        bench("model.onnx", "--kernels", file, "--fusions", "unknown")
+    with pytest.raises(InputError, match="it is an input"):
+        bench("model.onnx", "--kernels", file, "--json", file)
+
+
+@pytest.mark.parametrize(("flags", "cache"), [([], True), (["--no-cache"], False)])
+def test_no_cache_reaches_the_builder(monkeypatch, flags, cache):
+    def stop(*_, **options):
+        raise InputError(f"cache={options['cache']}")
+
+    monkeypatch.setattr(benchmark, "stock_against_fused", stop)
+    with pytest.raises(InputError, match=f"cache={cache}"):
+        bench("model.onnx", *flags)

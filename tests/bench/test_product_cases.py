@@ -1,0 +1,123 @@
+"""The cases that are held to cuBLAS or to torch.compile."""
+
+import json
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from trt_fuse.bench import report
+from trt_fuse.bench.cases import FP16, geglu
+from trt_fuse.bench.kernels import Measurement
+from trt_fuse.bench.product_cases import PRODUCT_CASES, head, product
+from trt_fuse.bench.timing import turns
+from trt_fuse.bench.workload import inputs_of
+from trt_fuse.cli.commands import app
+from trt_fuse.plugins import reference
+from trt_fuse.plugins.host import Layer
+
+PRODUCT, HEAD = product((1000, 1000, 1000), FP16), head((100, 8, 500), FP16)
+RESULTS = [
+    Measurement(geglu((2, 8)), 10**6, 2.0, 1.6, {"eager": 4.0}),
+    Measurement(PRODUCT, 10**9, 10.0, 1.0, {"cuBLAS": 9.5}),
+    Measurement(PRODUCT, 10**9, 10.0, 1.0, {"cuBLAS": 5.0}),
+    Measurement(HEAD, 10**9, 10.0, 1.0, {"eager": 30.0, "torch.compile": 14.0}, 1000),
+    Measurement(HEAD, 10**9, 10.0, 1.0, {"eager": 30.0, "torch.compile": 9.0}, 2500),
+]
+
+
+@pytest.mark.parametrize(
+    ("case", "shapes"),
+    [
+        (product((6, 8, 16), FP16), [(6, 8), (8, 16), (6, 16)]),
+        (product((6, 8, 16), FP16, transpose_b=True), [(6, 8), (16, 8), (6, 16)]),
+        (product((64, 512, 8, 512), FP16), [(64, 512, 8), (64, 8, 512), (64, 512, 512)]),
+        (head((8192, 8, 50257), FP16), [(8192, 8), (50257, 8), (8192,), (8192,)]),
+    ],
+)
+def test_the_plugin_gets_whole_tensors_that_repeat_the_sample(case, shapes):
+    sample, specs = inputs_of(case)
+    (output,) = Layer(case.op, case.attributes, specs).outputs
+    assert [spec.shape for spec in (*specs, output)] == shapes
+    assert [array.shape[1:] for array in (*sample, *case.expected(sample))] == [
+        shape[1:] for shape in shapes
+    ]
+
+
+def test_the_heads_reference_is_that_of_the_whole_weight():
+    case = head((9, 16, 2500), FP16)
+    (x, first_rows, labels), specs = inputs_of(case)
+    weight = np.resize(first_rows, specs[1].shape)
+    assert labels.max() > len(first_rows)
+    (expected,) = case.expected([x, first_rows, labels])
+    (whole,) = reference.evaluate(case.op, case.attributes, [x, weight, labels])
+    np.testing.assert_allclose(expected, whole, rtol=1e-12)
+
+
+def test_the_check_sees_one_term_missing_from_a_deep_sum():
+    case = product((8, 4096, 64), FP16)
+    (a, b), _ = inputs_of(case)
+    (expected,) = case.expected([a, b])
+    assert case.disagreement((expected + 1e-4 * expected.std()).astype(FP16), expected) is None
+    (short,) = case.expected([a[:, 1:], b[1:]])
+    assert case.disagreement(short.astype(FP16), expected)
+
+
+def test_contestants_take_turns_to_start():
+    assert turns(3, 3) == [0, 1, 2, 1, 2, 0, 2, 0, 1]
+
+
+def test_they_are_not_held_to_the_floor():
+    assert list(map(report.shortfalls, RESULTS[1:])) == [
+        [],
+        ["under 90%"],
+        [],
+        ["behind torch.compile", "workspace over 2%"],
+    ]
+    _, products, heads = (
+        [[cell.strip() for cell in line.split("|")[2:-2]] for line in table.splitlines()]
+        for table in report.table(RESULTS).split("\n\n")
+    )
+    assert dict(zip(products[0], products[2], strict=True)) == {
+        "TFLOP/s": "200",
+        "Plugin": "10.00",
+        "cuBLAS": "9.50",
+        "Of cuBLAS": "95%",
+    }
+    assert heads[0][-2:] == ["Of torch.compile", "Workspace, of logits"]
+    assert heads[2][-2:] == ["140%", "1.00%"]
+    assert report.summary(RESULTS).splitlines()[2:] == [
+        "  all held to the floor: 80% of the floor's speed, 2.00 times the fastest peer",
+        "  matmul: 69% of cuBLAS's speed",
+        "  linear_cross_entropy: 1.12 times torch.compile, which misses the target of 1.2",
+    ]
+
+
+def test_the_json_and_the_chart_name_the_yardstick(tmp_path):
+    cases = json.loads(report.as_json(RESULTS, "a card", None))["cases"]
+    assert [case["held_to"] for case in cases[:4]] == ["floor", "cuBLAS", "cuBLAS", "torch.compile"]
+    assert cases[3]["workspace_share"] == 0.01
+    report.draw_chart(RESULTS, "a card", tmp_path / "chart.svg")
+    drawn = (tmp_path / "chart.svg").read_text()
+    assert all(f"% of {name}" in drawn for name in ["the memory floor", "cuBLAS", "torch.compile"])
+
+
+def test_without_peers_no_share_is_claimed(tmp_path):
+    alone = [Measurement(case, 10**9, 10.0, 1.0, {}) for case in (PRODUCT, HEAD)]
+    assert list(map(report.shortfalls, alone)) == [[], []]
+    assert "matmul: held to cuBLAS, which wasn't timed" in report.summary(alone)
+    assert "10%" not in report.table(alone)
+    report.draw_chart(alone, "a card", tmp_path / "chart.png")
+
+
+def test_labels_are_distinct():
+    assert len({case.label for case in PRODUCT_CASES}) == len(PRODUCT_CASES)
+
+
+@pytest.mark.gpu
+def test_a_product_is_timed_in_turns_with_cublas(tmp_path):
+    pytest.importorskip("torch")
+    words = ["bench", "kernels", "--only", "512x1280x1280", "--json", str(tmp_path / "run.json")]
+    result = CliRunner().invoke(app, words, catch_exceptions=False)
+    (case,) = json.loads((tmp_path / "run.json").read_text())["cases"]
+    assert f"{case['peers']['cuBLAS'] / case['us']:.0%} of cuBLAS's speed" in result.stdout
