@@ -1,9 +1,12 @@
 import functools
 import importlib.util
+import os
 import secrets
 import shutil
 
 import pytest
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # some tests import ONNX Runtime themselves
 
 
 @functools.cache
