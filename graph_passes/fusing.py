@@ -9,7 +9,7 @@ import onnx
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes import guards, loss_nodes
 from trt_fuse.graph_passes.fusion import OLDEST_OPSET, VERSION, Decline, Fusion, Site, functions_of
-from trt_fuse.graph_passes.fusions import ALL, pointwise
+from trt_fuse.graph_passes.fusions import ALL, OPT_IN, pointwise
 from trt_fuse.graph_passes.ir.commit import commit
 from trt_fuse.graph_passes.ir.folding import MAX_ELEMENTS
 from trt_fuse.graph_passes.ir.graph import DOMAIN, Graph
@@ -20,9 +20,9 @@ from trt_fuse.graph_passes.proto_walk import model_nodes, nested_nodes
 from trt_fuse.graph_passes.report import Fused, Report, Skipped
 from trt_fuse.graph_passes.view import copy_of, fusion_of, is_loss, is_plugin, open_view
 
-# What `all` stands for. TensorRT fuses other pointwise groups itself, so they must be named.
+# What `all` stands for. TensorRT does the other choices well itself, so they must be named.
 FUSIONS = (*(fusion.name for fusion in ALL), pointwise.NEEDED)
-CHOICES = (*FUSIONS, pointwise.NAME)
+CHOICES = (*FUSIONS, *(fusion.name for fusion in OPT_IN), pointwise.NAME)
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,11 @@ def fuse(
         raise InputError(f"There is no fusion {unknown[0]!r}. Choose from {', '.join(CHOICES)}.")
     model = copy_of(model)
     replaced, skipped = _apply(model, [*extra, *(f for f in ALL if f.name in names)], extra)
-    # A pass of its own, over what the others have left.
-    if groups := _pointwise_fusion(model, names):
-        in_groups, outside_groups = _apply(model, [groups], extra)
-        replaced, skipped = replaced | in_groups, skipped + outside_groups
+    # Each is a pass of its own, over what the earlier ones have left.
+    for later in ([f for f in OPT_IN if f.name in names], _pointwise_fusions(model, names)):
+        if later:
+            more_replaced, more_skipped = _apply(model, later, extra)
+            replaced, skipped = replaced | more_replaced, skipped + more_skipped
     fused = [
         Fused(fusion_of(node), node.name, replaced.get(node.name, ()))
         for node in nested_nodes(model.proto.graph.node)
@@ -66,12 +67,12 @@ def carried_fusions(model: Model) -> set[str]:
     }
 
 
-def _pointwise_fusion(model: Model, names: Collection[str]) -> Fusion | None:
+def _pointwise_fusions(model: Model, names: Collection[str]) -> list[Fusion]:
     if pointwise.NAME in names:
-        return pointwise.EVERY_GROUP
+        return [pointwise.EVERY_GROUP]
     if pointwise.NEEDED in names and any(map(pointwise.is_unparsable, model_nodes(model.proto))):
-        return pointwise.NEEDED_GROUPS
-    return None
+        return [pointwise.NEEDED_GROUPS]
+    return []
 
 
 def _apply(
@@ -106,7 +107,7 @@ def _must_be_inlined(node: onnx.NodeProto) -> bool:
 
 def _find(root: Graph, fusions: Sequence[Fusion]) -> Iterator[_Accepted | Skipped]:
     for graph in root.walk():
-        matches = [(fusion, found) for fusion in fusions for found in fusion.match(graph)]
+        matches = _matches(graph, fusions)
         verdicts = guards.judge(graph, [found for _, found in matches if isinstance(found, Site)])
         for fusion, found in matches:
             verdict = verdicts[found] if isinstance(found, Site) else found
@@ -117,6 +118,17 @@ def _find(root: Graph, fusions: Sequence[Fusion]) -> Iterator[_Accepted | Skippe
                 yield Skipped(fusion.name, verdict.node.label, verdict.reason, verdict.code)
             elif isinstance(found, Site):
                 yield _Accepted(graph, found, verdict)
+
+
+def _matches(graph: Graph, fusions: Sequence[Fusion]) -> list[tuple[Fusion, Site | Decline]]:
+    """A site that a larger one supersedes is no near miss, so it is left out."""
+    matches = [(fusion, found) for fusion in fusions for found in fusion.match(graph)]
+    superseded = {(f.supersedes, *s.outputs) for f, s in matches if isinstance(s, Site)}
+    return [
+        (fusion, found)
+        for fusion, found in matches
+        if isinstance(found, Decline) or (fusion.name, *found.outputs) not in superseded
+    ]
 
 
 def _survey_functions(

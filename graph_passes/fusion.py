@@ -23,6 +23,7 @@ VERSION = 1  # of the domain's opset, and of every plugin
 OLDEST_OPSET = 11
 
 Code = Literal[
+    "attention",
     "axis",
     "cycle",
     "dtype",
@@ -73,6 +74,8 @@ class Fusion:
     define: Callable[[Writer, Node], list[Value]]
     # Of a user's op: what a node that calls it by name computes.
     function: onnx.FunctionProto | None = None
+    # A fusion that does part of this one's work, and has only the sites that this one doesn't.
+    supersedes: str | None = None
 
     def check(self, node: Node) -> list[TensorType]:
         if (version := node.attrs.get("plugin_version", str(VERSION))) != str(VERSION):

@@ -12,7 +12,7 @@ from trt_fuse.graph_passes.ir.load import load_graph
 from trt_fuse.graph_passes.model_io import Model
 
 _COMPILED = compiled_node.compiled_fusion("compiled", match=lambda _: ())
-PLUGINS = {f"{DOMAIN}.{fusion.op}": fusion for fusion in (*fusions.ALL, _COMPILED)}
+PLUGINS = {f"{DOMAIN}.{fusion.op}": fusion for fusion in (*fusions.ALL, *fusions.OPT_IN, _COMPILED)}
 _TYPE_RULES = {op: fusion.check for op, fusion in PLUGINS.items()} | dict.fromkeys(
     loss_nodes.LOSS_OPS, loss_nodes.output_types
 )

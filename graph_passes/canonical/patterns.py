@@ -52,6 +52,10 @@ def origin(value: Value) -> Value:
     return trace(value, is_exact_cast)[0]
 
 
+def permutation(transpose: Node) -> tuple[int, ...]:
+    return tuple(transpose.attrs.get("perm", range(transpose.inputs[0].rank or 0)[::-1]))
+
+
 def only_reader(value: Value) -> Node | None:
     readers = value.readers
     return readers[0] if len(readers) == 1 and not value.escapes else None

@@ -9,7 +9,6 @@ LogSoftmax  labels                  logits  labels
  other    sum, Neg, mean            other
 """
 
-import math
 from collections.abc import Iterator
 
 from trt_fuse.graph_passes import loss_formula
@@ -17,17 +16,14 @@ from trt_fuse.graph_passes.canonical.cross_entropy import losses
 from trt_fuse.graph_passes.canonical.loss import Loss
 from trt_fuse.graph_passes.canonical.patterns import RESHAPES, is_exact_cast, origin, trace
 from trt_fuse.graph_passes.fusion import Decline, Fusion, Site, add_plugin, attempt
+from trt_fuse.graph_passes.fusions import loss_sites
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.loss_nodes import loss_shape
 
 _OP = "SoftmaxCrossEntropy"
-_RANKS = range(2, 9)
 _EXTRA_OUTPUTS = ("none", "softmax", "log_softmax")
-# TensorRT's parser cuts integer attributes to 32 bits.
-_NO_IGNORE_INDEX = -(2**31)
-_IGNORE_INDICES = range(_NO_IGNORE_INDEX + 1, 2**31)
 
 
 def _match(graph: Graph) -> Iterator[Site | Decline]:
@@ -36,20 +32,8 @@ def _match(graph: Graph) -> Iterator[Site | Decline]:
 
 
 def _site(loss: Loss) -> Site:
-    assert loss.labels is not None
+    loss_sites.require_fusible(loss)
     form = loss.log_probs
-    if len(loss.shape) not in _RANKS:
-        raise Decline(loss.anchor, "shape", f"its logits have rank {len(loss.shape)}, not 2 to 8")
-    if loss.shape[loss.axis] == 0:
-        raise Decline(loss.anchor, "shape", "it has no classes")
-    for value in (form.logits, *(node.output for node in loss.nodes)):
-        if value.dtype not in dtypes.PLUGIN_FLOATS:
-            reason = f"{value.name!r} is {dtypes.name(value.dtype)}, not FP32, FP16 or BF16"
-            raise Decline(loss.anchor, "dtype", reason)
-    if not loss.labels.dtype or loss.labels.shape is None:
-        raise Decline(loss.anchor, "shape", f"the type or rank of {loss.labels.name!r} is unknown")
-    if not 1e-30 < abs(_scale(loss)) < 1e30:
-        raise Decline(loss.anchor, "operand", f"it is scaled by {_scale(loss)}")
     operands = [form.logits, loss.labels, loss.weights, loss.ignore.labels if loss.ignore else None]
     return Site(
         loss.anchor,
@@ -73,13 +57,8 @@ def _optional(loss: Loss) -> list[Value]:
     return [first, *(node.output for node in form.nodes if node.position in span)]
 
 
-def _scale(loss: Loss) -> float:
-    """What the plugin's loss is multiplied by."""
-    return -loss.picked - (loss.uniform and loss.uniform * int(loss.shape[loss.axis]))
-
-
 def _rewrite(writer: Writer, loss: Loss, with_extra: bool) -> Node:
-    form, scale = loss.log_probs, _scale(loss)
+    form, scale = loss.log_probs, loss_sites.scale_of(loss)
     logits = writer.repeat(form.view, form.logits) if form.view else form.logits
     for value in (value for node in loss.nodes for value in node.outputs):
         if twin := next((v for v in (form.logits, logits) if v.shape == value.shape), None):
@@ -92,9 +71,9 @@ def _rewrite(writer: Writer, loss: Loss, with_extra: bool) -> Node:
         source, axis = _as_stored(writer, logits, loss)
     if loss.is_soft:
         source, labels = _soft_operands(writer, source, loss)
-        ignore_index = _NO_IGNORE_INDEX
+        ignore_index = loss_sites.NO_IGNORE_INDEX
     else:
-        labels, ignore_index = _hard_labels(writer, logits, loss)
+        labels, ignore_index = loss_sites.hard_labels(writer, loss, logits, (logits, loss.axis))
     inputs = [source, labels]
     if loss.weights:
         weights = _storable(writer, loss.weights, source)
@@ -112,12 +91,7 @@ def _rewrite(writer: Writer, loss: Loss, with_extra: bool) -> Node:
         from_probabilities=int(form.from_probabilities),
         extra_output=written[1] if written else "none",
     )
-    result = _shaped_like_output(writer, plugin.output, loss)
-    if math.isclose(scale, -1, rel_tol=1e-7):
-        result = writer.op("Neg", result)
-    elif not math.isclose(scale, 1, rel_tol=1e-7):
-        result = writer.op("Mul", result, writer.constant(scale, dtypes.FP32))
-    writer.replace(loss.output, writer.cast(result, loss.output.dtype))
+    loss_sites.replace_loss(writer, loss, plugin.output)
     if written:
         writer.replace(written[0], writer.cast(plugin.outputs[1], written[0].dtype))
     return plugin
@@ -157,42 +131,6 @@ def _soft_operands(writer: Writer, logits: Value, loss: Loss) -> tuple[Value, Va
     )
 
 
-def _hard_labels(writer: Writer, logits: Value, loss: Loss) -> tuple[Value, int]:
-    """Returns labels that mean to the plugin what they meant to the graph, and ignore_index."""
-    labels, ignore, axis = loss.labels, loss.ignore, loss.axis
-    assert labels is not None
-    if loss.gathered:
-        labels = writer.cast(labels, dtypes.INT64)
-        if not loss.aligned:  # GatherElements takes fewer rows than there are
-            missing = writer.op("Sub", writer.op("Shape", logits), writer.op("Shape", labels))
-            is_row = writer.ints([index != axis for index in range(len(loss.shape))])
-            after = writer.op("Mul", missing, is_row)
-            pads = writer.op("Concat", writer.ints([0] * len(loss.shape)), after, axis=0)
-            labels = writer.op("Pad", labels, pads)
-        labels = writer.along("Squeeze", labels, [axis])
-        from_end = writer.op("Add", labels, writer.size(logits, axis))
-        labels = writer.op("Where", writer.op("Less", labels, writer.ints(0)), from_end, labels)
-    if ignore is None:
-        return labels, _NO_IGNORE_INDEX
-    if ignore.labels is origin(labels) and ignore.index in _IGNORE_INDICES:
-        return labels, ignore.index
-    tested, labels = (writer.cast(value, dtypes.INT64) for value in (ignore.labels, labels))
-    ignored, mark = writer.op("Equal", tested, writer.ints(ignore.index)), _IGNORE_INDICES[0]
-    return writer.op("Where", ignored, writer.ints(mark), labels), mark
-
-
-def _shaped_like_output(writer: Writer, result: Value, loss: Loss) -> Value:
-    rank = len(loss.shape)
-    if loss.reduction != "none":
-        ones = [1] * (loss.output.rank or 0)
-        return writer.reshape(result, ones) if ones else writer.along("Squeeze", result, [0])
-    if loss.labels and loss.gathered and not loss.aligned:
-        rows = writer.ints([index for index in range(rank) if index != loss.axis])
-        ends = writer.op("Gather", writer.op("Shape", loss.labels), rows)
-        result = writer.op("Slice", result, writer.ints([0] * (rank - 1)), ends)
-    return writer.along("Unsqueeze", result, [loss.axis]) if loss.output.rank == rank else result
-
-
 def _output_types(node: Node) -> list[TensorType]:
     require(node.attrs["weighted"] in (0, 1), "weighted to be 0 or 1")
     count = 2 + node.attrs["weighted"]
@@ -200,12 +138,12 @@ def _output_types(node: Node) -> list[TensorType]:
     logits, labels, *weights = node.inputs
     attrs, floats = node.attrs, (logits.dtype, dtypes.FP32)
     require(logits.dtype in dtypes.PLUGIN_FLOATS, "logits that are FP32, FP16 or BF16")
-    require(logits.rank in _RANKS, "logits of a known rank, from 2 to 8")
+    require(logits.rank in loss_sites.RANKS, "logits of a known rank, from 2 to 8")
     assert logits.rank is not None
     require(labels.dtype in (*dtypes.INDICES, *floats), "labels in INT32, INT64, FP32 or as logits")
     require(all(w.dtype in floats for w in weights), "weights that are FP32 or of the logits' type")
     require(-logits.rank <= attrs["axis"] < logits.rank, "an axis that the logits have")
-    require(_NO_IGNORE_INDEX <= attrs["ignore_index"] < 2**31, "an ignore_index that fits 32 bits")
+    loss_sites.require_ignore_index(node)
     require(0 <= attrs["label_smoothing"] <= 1, "label_smoothing from 0 to 1")
     require(attrs["from_probabilities"] in (0, 1), "from_probabilities to be 0 or 1")
     extras = _EXTRA_OUTPUTS[:1] if attrs["from_probabilities"] else _EXTRA_OUTPUTS
@@ -230,7 +168,7 @@ def _define(writer: Writer, node: Node) -> list[Value]:
         node.input(2),
         axis=axis,
         reduction=attrs["reduction"],
-        ignore_index=None if attrs["ignore_index"] == _NO_IGNORE_INDEX else attrs["ignore_index"],
+        ignore_index=loss_sites.ignore_index_of(node),
         smoothing=attrs["label_smoothing"],
     )
     if attrs["reduction"] != "none":

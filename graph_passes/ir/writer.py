@@ -100,3 +100,17 @@ class Writer:
         for value in (value for node in nodes for value in node.outputs if value.shape is not None):
             if twin := next((twin for twin in twins if twin.shape == value.shape), None):
                 self.move_shape_readers(value, twin)
+
+    def measure_from(self, old: Value, sources: Sequence[Value], places: Sequence[int]) -> None:
+        """Has Shape and Size take `old`'s sizes from `places` in the sources' shapes, end to end.
+
+        The sources must not depend on those readers.
+        """
+        readers, old.shape_readers = old.shape_readers, []
+        for reader in readers:
+            wanted = places[reader.attrs.get("start", 0) : reader.attrs.get("end")]
+            known = self.op("Concat", *(self.op("Shape", source) for source in sources), axis=0)
+            sizes = self.op("Gather", known, self.ints(wanted))
+            if reader.op == "Size":
+                sizes = self.op("ReduceProd", sizes, keepdims=0)
+            self.replace(reader.output, sizes)

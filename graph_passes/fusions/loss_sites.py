@@ -1,0 +1,97 @@
+"""What the two loss plugins share: the losses that they take, their labels and their result."""
+
+import math
+
+from trt_fuse.graph_passes.canonical.loss import Loss
+from trt_fuse.graph_passes.canonical.patterns import origin
+from trt_fuse.graph_passes.fusion import Decline
+from trt_fuse.graph_passes.ir import dtypes
+from trt_fuse.graph_passes.ir.graph import Node, Value, require
+from trt_fuse.graph_passes.ir.writer import Writer
+
+RANKS = range(2, 9)
+# TensorRT's parser cuts integer attributes to 32 bits.
+NO_IGNORE_INDEX = -(2**31)
+_IGNORE_INDICES = range(NO_IGNORE_INDEX + 1, 2**31)
+
+
+def require_fusible(loss: Loss) -> None:
+    assert loss.labels is not None
+    if len(loss.shape) not in RANKS:
+        raise Decline(loss.anchor, "shape", f"its logits have rank {len(loss.shape)}, not 2 to 8")
+    if loss.shape[loss.axis] == 0:
+        raise Decline(loss.anchor, "shape", "it has no classes")
+    for value in (loss.log_probs.logits, *(node.output for node in loss.nodes)):
+        if value.dtype not in dtypes.PLUGIN_FLOATS:
+            reason = f"{value.name!r} is {dtypes.name(value.dtype)}, not FP32, FP16 or BF16"
+            raise Decline(loss.anchor, "dtype", reason)
+    if not loss.labels.dtype or loss.labels.shape is None:
+        raise Decline(loss.anchor, "shape", f"the type or rank of {loss.labels.name!r} is unknown")
+    if not 1e-30 < abs(scale_of(loss)) < 1e30:
+        raise Decline(loss.anchor, "operand", f"it is scaled by {scale_of(loss)}")
+
+
+def scale_of(loss: Loss) -> float:
+    """What the plugin's loss is multiplied by."""
+    return -loss.picked - (loss.uniform and loss.uniform * int(loss.shape[loss.axis]))
+
+
+def hard_labels(
+    writer: Writer, loss: Loss, logits: Value, classes: tuple[Value, int]
+) -> tuple[Value, int]:
+    """Returns labels that mean to the plugin what they meant to the graph, and ignore_index.
+
+    Only the rows of `logits` are measured. `classes` is a tensor and its axis of that length.
+    """
+    labels, ignore, axis = loss.labels, loss.ignore, loss.axis
+    assert labels is not None
+    if loss.gathered:
+        labels = writer.cast(labels, dtypes.INT64)
+        if not loss.aligned:  # GatherElements takes fewer rows than there are
+            missing = writer.op("Sub", writer.op("Shape", logits), writer.op("Shape", labels))
+            is_row = writer.ints([index != axis for index in range(len(loss.shape))])
+            after = writer.op("Mul", missing, is_row)
+            pads = writer.op("Concat", writer.ints([0] * len(loss.shape)), after, axis=0)
+            labels = writer.op("Pad", labels, pads)
+        labels = writer.along("Squeeze", labels, [axis])
+        from_end = writer.op("Add", labels, writer.size(*classes))
+        labels = writer.op("Where", writer.op("Less", labels, writer.ints(0)), from_end, labels)
+    if ignore is None:
+        return labels, NO_IGNORE_INDEX
+    if ignore.labels is origin(labels) and ignore.index in _IGNORE_INDICES:
+        return labels, ignore.index
+    tested, labels = (writer.cast(value, dtypes.INT64) for value in (ignore.labels, labels))
+    ignored, mark = writer.op("Equal", tested, writer.ints(ignore.index)), _IGNORE_INDICES[0]
+    return writer.op("Where", ignored, writer.ints(mark), labels), mark
+
+
+def replace_loss(writer: Writer, loss: Loss, result: Value) -> None:
+    """Gives a plugin's loss the shape, scale and type that the graph's had, and then its place."""
+    result, scale = _shaped_like_output(writer, result, loss), scale_of(loss)
+    if math.isclose(scale, -1, rel_tol=1e-7):
+        result = writer.op("Neg", result)
+    elif not math.isclose(scale, 1, rel_tol=1e-7):
+        result = writer.op("Mul", result, writer.constant(scale, dtypes.FP32))
+    writer.replace(loss.output, writer.cast(result, loss.output.dtype))
+
+
+def _shaped_like_output(writer: Writer, result: Value, loss: Loss) -> Value:
+    rank = len(loss.shape)
+    if loss.reduction != "none":
+        ones = [1] * (loss.output.rank or 0)
+        return writer.reshape(result, ones) if ones else writer.along("Squeeze", result, [0])
+    if loss.labels and loss.gathered and not loss.aligned:
+        rows = writer.ints([index for index in range(rank) if index != loss.axis])
+        ends = writer.op("Gather", writer.op("Shape", loss.labels), rows)
+        result = writer.op("Slice", result, writer.ints([0] * (rank - 1)), ends)
+    return writer.along("Unsqueeze", result, [loss.axis]) if loss.output.rank == rank else result
+
+
+def require_ignore_index(node: Node) -> None:
+    fits = NO_IGNORE_INDEX <= node.attrs["ignore_index"] < 2**31
+    require(fits, "an ignore_index that fits 32 bits")
+
+
+def ignore_index_of(node: Node) -> int | None:
+    index: int = node.attrs["ignore_index"]
+    return None if index == NO_IGNORE_INDEX else index

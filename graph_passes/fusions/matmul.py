@@ -1,0 +1,92 @@
+r"""A product with one matrix (`matmul`), or with a matrix for each of a's (`bmm`).
+
+        b
+        |
+a   Transpose            a   b
+ \   /           =>       \ /
+ MatMul               DenseMatMul or BatchedMatMul
+"""
+
+from collections.abc import Iterator
+from functools import partial
+
+from trt_fuse.graph_passes.canonical.patterns import only_reader
+from trt_fuse.graph_passes.canonical.product import PRODUCTS, last_two_swapped, product_of
+from trt_fuse.graph_passes.fusion import Decline, Fusion, Site, add_plugin, require_flags
+from trt_fuse.graph_passes.fusions.precision import require_floats
+from trt_fuse.graph_passes.fusions.single_ops import known_shape, match_each
+from trt_fuse.graph_passes.ir import dims, dtypes
+from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
+from trt_fuse.graph_passes.ir.writer import Writer
+
+_DENSE, _BATCHED = "DenseMatMul", "BatchedMatMul"
+_RANKS = range(2, 9)
+
+
+def _match(op: str, graph: Graph) -> Iterator[Site | Decline]:
+    def is_wanted(node: Node) -> bool:
+        return node.op in PRODUCTS and ((node.inputs[1].rank or 0) > 2) == (op == _BATCHED)
+
+    return match_each(graph, is_wanted, partial(_site, op))
+
+
+def _site(op: str, node: Node) -> Site:
+    product = product_of(node)
+    a, b, transpose = product.a, product.b, product.transpose
+    require_floats(node, a, b)
+    left, right = (known_shape(node, value, _RANKS) for value in (a, b))
+    if op == _BATCHED and left[:-2] != right[:-2]:
+        shapes = " and ".join(dims.describe(value.shape) for value in node.inputs)
+        raise Decline(node, "shape", f"the batch axes of {shapes} aren't known to be equal")
+
+    def rewrite(writer: Writer, _: bool) -> Node:
+        if transpose:
+            writer.measure_from(transpose.output, [b], last_two_swapped(len(right)))
+        plugin = add_plugin(writer, op, [a, b], outputs=1, transpose_b=int(product.transpose_b))
+        result = plugin.output
+        if product.addend:
+            result = writer.op("Add", result, product.addend)
+        writer.replace(node.output, result)
+        return plugin
+
+    nodes = [transpose, node] if transpose and only_reader(transpose.output) is node else [node]
+    return Site(node, nodes, [a, b, *filter(None, [product.addend])], [node.output], rewrite)
+
+
+def _output_types(op: str, node: Node) -> list[TensorType]:
+    require(len(node.inputs) == 2, "the inputs A and B")
+    require_flags(node, "transpose_b")
+    a, b = node.inputs
+    require(a.dtype == b.dtype in dtypes.PLUGIN_FLOATS, "A and B of one type: FP32, FP16 or BF16")
+    if op == _BATCHED:
+        require(a.rank == b.rank in _RANKS[1:], "A and B of one known rank, from 3 to 8")
+    else:
+        require(a.rank in _RANKS and b.rank == 2, "A of a known rank from 2 to 8, and B of rank 2")
+    left, (*batch, depth, columns) = a.shape or (), b.shape or ()
+    if node.attrs["transpose_b"]:
+        depth, columns = columns, depth
+    require(not dims.differ(left[-1], depth), "A and B with equal inner extents")
+    require(not any(map(dims.differ, left, batch)), "A and B with equal batch extents")
+    return [(a.dtype, (*left[:-1], columns))]
+
+
+def _define(writer: Writer, node: Node) -> list[Value]:
+    a, b = node.inputs
+    if node.attrs["transpose_b"]:
+        b = writer.op("Transpose", b, perm=last_two_swapped(b.rank or 2))
+    return [writer.op("MatMul", a, b)]
+
+
+def _fusion(name: str, op: str) -> Fusion:
+    return Fusion(
+        name=name,
+        op=op,
+        attributes={"transpose_b": int},
+        match=partial(_match, op),
+        output_types=partial(_output_types, op),
+        define=_define,
+    )
+
+
+DENSE = _fusion("matmul", _DENSE)
+BATCHED = _fusion("bmm", _BATCHED)

@@ -1,0 +1,104 @@
+"""A softmax or its logarithm, with the constant that scales its input.
+
+    x
+    |
+Mul or Div              x
+    |          =>       |
+ Softmax           AxisSoftmax
+"""
+
+import math
+from collections.abc import Iterator
+
+from trt_fuse.graph_passes import loss_formula
+from trt_fuse.graph_passes.canonical.log_probs import constant_factor
+from trt_fuse.graph_passes.canonical.patterns import CASTS, MAX_STEPS, only_reader
+from trt_fuse.graph_passes.fusion import Decline, Fusion, Site, add_plugin, require_flags
+from trt_fuse.graph_passes.fusions.precision import checked_shape, ends, require_floats
+from trt_fuse.graph_passes.fusions.single_ops import known_shape, match_each
+from trt_fuse.graph_passes.ir import dtypes
+from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
+from trt_fuse.graph_passes.ir.writer import Writer
+
+_OP = "AxisSoftmax"
+_RANKS = range(1, 9)
+
+
+def _match(graph: Graph) -> Iterator[Site | Decline]:
+    return match_each(graph, lambda node: node.op in ("Softmax", "LogSoftmax"), _site)
+
+
+def _site(node: Node) -> Site:
+    require_floats(node, node.inputs[0])
+    rank = len(known_shape(node, node.inputs[0], _RANKS))
+    axis = node.attrs["axis"] % rank
+    unscaled, scale, scaling = _unscaled(node.inputs[0])
+    edge = ends(node, [unscaled], node.output)
+    (x,), nodes = edge.inputs, [*scaling, node, *edge.casts_after]
+
+    def rewrite(writer: Writer, _: bool) -> Node:
+        writer.measure_instead([*edge.casts_before, *nodes], x)
+        source = writer.cast(x, edge.dtype)
+        spans_axes = writer.opset < loss_formula.FIRST_OPSET_WITH_SOFTMAX_AXIS and axis < rank - 1
+        plugin = add_plugin(
+            writer,
+            _OP,
+            [writer.op("Flatten", source, axis=axis) if spans_axes else source],
+            outputs=1,
+            axis=1 if spans_axes else axis,
+            log=int(node.op == "LogSoftmax"),
+            scale=scale,
+        )
+        result = plugin.output
+        if spans_axes:
+            result = writer.op("Reshape", result, writer.op("Shape", x))
+        writer.replace(edge.output, writer.cast(result, edge.output.dtype))
+        return plugin
+
+    return Site(node, nodes, [x], [edge.output], rewrite)
+
+
+def _unscaled(value: Value) -> tuple[Value, float, list[Node]]:
+    """Goes back over the constant factors that nothing else needs, and the casts between them."""
+    found: tuple[Value, float, list[Node]] = (value, 1.0, [])
+    scale, steps = 1.0, list[Node]()
+    while len(steps) < MAX_STEPS and only_reader(value):
+        node = value.made_by("Mul", "Div", "Neg", *CASTS)
+        if node is None:
+            break
+        value = node.inputs[node.op == "Mul" and node.inputs[0].scalar is not None]
+        factor = constant_factor(node, value)
+        if factor is None or value.dtype not in dtypes.PLUGIN_FLOATS:
+            break
+        scale, steps = scale * factor, [node, *steps]
+        if node.op not in CASTS and 1e-30 < abs(scale) < 1e30:
+            found = (value, scale, steps)
+    return found
+
+
+def _output_types(node: Node) -> list[TensorType]:
+    require(len(node.inputs) == 1, "one input")
+    shape = checked_shape(node.inputs[0], _RANKS)
+    require(-len(shape) <= node.attrs["axis"] < len(shape), "an axis that X has")
+    require_flags(node, "log")
+    require(math.isfinite(node.attrs["scale"]), "a finite scale")
+    return [(node.inputs[0].dtype, shape)]
+
+
+def _define(writer: Writer, node: Node) -> list[Value]:
+    (x,), attrs = node.inputs, node.attrs
+    wide = writer.cast(x, dtypes.FP32)
+    if attrs["scale"] != 1:
+        wide = writer.op("Mul", wide, writer.constant(attrs["scale"], dtypes.FP32))
+    op, axis = "LogSoftmax" if attrs["log"] else "Softmax", attrs["axis"] % (x.rank or 1)
+    return [writer.cast(loss_formula.softmax(writer, op, wide, axis), x.dtype)]
+
+
+FUSION = Fusion(
+    name="softmax",
+    op=_OP,
+    attributes={"axis": int, "log": int, "scale": float},
+    match=_match,
+    output_types=_output_types,
+    define=_define,
+)
