@@ -1,0 +1,14 @@
+"""The plugins as PyTorch operators. Importing this registers `torch.ops.trt_fuse.*`."""
+
+import importlib.util
+
+if importlib.util.find_spec("torch") is None:
+    raise ModuleNotFoundError(
+        "trt_fuse.torch needs PyTorch. Install trt-fuse[torch].", name="torch"
+    )
+
+from trt_fuse.torch import losses, norms, tensor_ops  # noqa: F401 (they register the operators)
+from trt_fuse.torch.compiled import make_operator
+from trt_fuse.torch.swaps import use_plugins
+
+__all__ = ["make_operator", "use_plugins"]

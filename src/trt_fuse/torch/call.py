@@ -1,0 +1,127 @@
+"""What an operator declares. Its kernel, fake kernel and ONNX nodes all follow from that."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from trt_fuse.errors import InputError
+from trt_fuse.plugins import reference
+from trt_fuse.plugins.host import Attributes
+from trt_fuse.plugins.host_api import MAX_RANK
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+INDICES = (torch.int32, torch.int64)
+NUMPY_TYPES: dict[torch.dtype, np.dtype[Any]] = {
+    torch.float32: np.dtype(np.float32),
+    torch.float16: np.dtype(np.float16),
+    torch.bfloat16: np.dtype(ml_dtypes.bfloat16),
+    torch.int32: np.dtype(np.int32),
+    torch.int64: np.dtype(np.int64),
+}
+
+Shape = Sequence[int]  # symbolic under torch.compile
+
+
+class TensorType(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+
+
+@dataclasses.dataclass
+class Call:
+    """One call of an operator. A subclass's fields are the operator's arguments.
+
+    Its tensors come first, in the plugin's order. An exporter puts its own values in their place,
+    so `attributes` may only ask whether they are None, and `results` for `shape` and `dtype`.
+    """
+
+    name: ClassVar[str]
+    plugin: ClassVar[str]
+    output_count: ClassVar[int] = 1
+    tensor_names: ClassVar[tuple[str, ...]]  # set on registration
+
+    def check(self) -> None:
+        """Raises InputError unless the plugin takes these arguments."""
+        raise NotImplementedError
+
+    def attributes(self) -> Attributes:
+        """Those of its ONNX node."""
+        raise NotImplementedError
+
+    def results(self) -> list[TensorType]:
+        raise NotImplementedError
+
+    def plugin_fields(self) -> Attributes:
+        return self.attributes()
+
+    def reads_hwc8(self) -> bool:
+        """Whether the plugin is to read the first tensor as it lies, with its channels last."""
+        return False
+
+    def writes_hwc8(self) -> bool:
+        return False
+
+    def has_scalar_loss(self) -> bool:
+        """Whether the first result has no axes, where the plugin's has the shape (1)."""
+        return False
+
+    def evaluate(self, inputs: Sequence[reference.Array]) -> list[reference.Array]:
+        """The results, slowly and without the plugin."""
+        return reference.evaluate(self.plugin, self.attributes(), inputs)
+
+    def tensors(self) -> dict[str, Any]:
+        given = ((name, getattr(self, name)) for name in self.tensor_names)
+        return {name: tensor for name, tensor in given if tensor is not None}
+
+    def require(self, condition: bool, need: str) -> None:
+        if condition is True:
+            return
+        if condition is False:
+            raise InputError(self._refusal(need))
+        # A symbolic condition becomes a guard, or an assertion if it depends on data.
+        torch._check_with(InputError, condition, lambda: self._refusal(need))
+
+    def require_tensor(self, name: str, dtypes: Sequence[torch.dtype], fewest_axes: int) -> None:
+        self._require_type(name, dtypes)
+        ranks = range(fewest_axes, MAX_RANK + 1)
+        self.require(
+            getattr(self, name).ndim in ranks, f"{name} with {ranks[0]} to {MAX_RANK} axes"
+        )
+
+    def require_operand(
+        self, name: str, dtypes: Sequence[torch.dtype], shape: Shape, shape_in_words: str
+    ) -> None:
+        """Passes an optional tensor that is absent."""
+        if (tensor := getattr(self, name)) is None:
+            return
+        self._require_type(name, dtypes)
+        need = f"{name} of {shape_in_words}"
+        self.require(tensor.ndim == len(shape), need)
+        for size, wanted in zip(tensor.shape, shape, strict=True):
+            self.require(size == wanted, need)
+
+    def require_choice(self, name: str, *choices: str) -> None:
+        if (given := getattr(self, name)) not in choices:
+            self.require(False, f"{name} to be {' or '.join(map(repr, choices))}, not {given!r}")
+
+    def require_axis(self, axis: int, rank: int) -> None:
+        self.require(-rank <= axis < rank, f"an axis from {-rank} to {rank - 1}, not {axis}")
+
+    def _require_type(self, name: str, dtypes: Sequence[torch.dtype]) -> None:
+        if getattr(self, name).dtype not in dtypes:
+            self.require(False, f"{name} in {' or '.join(map(_type_name, dict.fromkeys(dtypes)))}")
+
+    def _refusal(self, need: str) -> str:
+        given = (
+            f"{name}: {_type_name(tensor.dtype)} {list(tensor.shape)}"
+            for name, tensor in self.tensors().items()
+        )
+        return f"trt_fuse.{self.name} needs {need}. It got {', '.join(given)}."
+
+
+def _type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,86 @@
+"""Runs a call on PyTorch's tensors, memory and current stream, through the plugin host."""
+
+import functools
+import threading
+from typing import Any
+
+import torch
+
+from trt_fuse.errors import InputError
+from trt_fuse.plugins.host import Format, Layer, TensorSpec
+from trt_fuse.torch.call import NUMPY_TYPES, Call
+
+# A layer owns no device memory, so dropping one harms no captured graph or kernel in flight.
+_MOST_LAYERS = 1024
+
+_Input = tuple[tuple[int, ...], torch.dtype, Format]
+
+
+def checked_outputs(call: Call) -> list[torch.Tensor]:
+    """Not yet written. This is all of the fake kernel, so it can't disagree with the real one."""
+    first, *others = tensors = call.tensors().values()
+    if any(tensor.device != first.device for tensor in others):
+        places = ", ".join(f"{name} on {t.device}" for name, t in call.tensors().items())
+        raise InputError(f"trt_fuse.{call.name} needs its tensors on one GPU. It got {places}.")
+    call.require(all(tensor.layout == torch.strided for tensor in tensors), "dense tensors")
+    call.check()
+    layout = torch.channels_last if call.writes_hwc8() else torch.contiguous_format
+    return [
+        torch.empty(shape, dtype=dtype, device=first.device, memory_format=layout)
+        for shape, dtype in call.results()
+    ]
+
+
+def run(call: Call) -> list[torch.Tensor]:
+    outputs = checked_outputs(call)
+    device = outputs[0].device
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            enqueue(call, outputs, torch.cuda.current_stream(device).cuda_stream)
+    elif torch.onnx.is_in_onnx_export():  # the TorchScript exporter runs the model to trace it
+        _evaluate(call, outputs)
+    else:
+        raise InputError(
+            f"trt_fuse.{call.name} runs on an NVIDIA GPU, and its tensors are on {device}. "
+            'Move the model and its inputs with .to("cuda").'
+        )
+    return outputs
+
+
+def enqueue(call: Call, outputs: list[torch.Tensor], stream: int) -> None:
+    """Copies and workspace are freed on return: the allocator reuses them in stream order."""
+    tensors = list(call.tensors().values())
+    formats = [Format.LINEAR] * len(tensors)
+    if call.reads_hwc8():
+        formats[0] = Format.HWC8
+    pairs = list(zip(tensors, formats, strict=True))
+    inputs = [tensor if form == Format.HWC8 else tensor.contiguous() for tensor, form in pairs]
+    described = tuple((tuple(tensor.shape), tensor.dtype, form) for tensor, form in pairs)
+    layer, lock = _layer(call.plugin, tuple(call.plugin_fields().items()), described)
+    workspace = None
+    if layer.workspace_bytes:
+        workspace = outputs[0].new_empty(layer.workspace_bytes, dtype=torch.uint8)
+    with lock:  # TensorRT never enqueues one plugin from two threads, so plugins needn't allow it
+        layer.enqueue(
+            [tensor.data_ptr() for tensor in inputs],
+            [tensor.data_ptr() for tensor in outputs],
+            0 if workspace is None else workspace.data_ptr(),
+            stream,
+        )
+
+
+@functools.lru_cache(_MOST_LAYERS)
+def _layer(
+    plugin: str, fields: tuple[tuple[str, Any], ...], inputs: tuple[_Input, ...]
+) -> tuple[Layer, threading.Lock]:
+    specs = [TensorSpec(shape, NUMPY_TYPES[dtype], form) for shape, dtype, form in inputs]
+    return Layer(plugin, dict(fields), specs), threading.Lock()
+
+
+def _evaluate(call: Call, outputs: list[torch.Tensor]) -> None:
+    arrays = [
+        (t.float() if t.is_floating_point() else t).numpy(force=True)
+        for t in call.tensors().values()
+    ]
+    for output, values in zip(outputs, call.evaluate(arrays), strict=True):
+        output.copy_(torch.tensor(values).reshape(output.shape))

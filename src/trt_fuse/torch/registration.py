@@ -1,0 +1,87 @@
+"""Makes a `torch.ops.trt_fuse` operator of a `Call`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+from trt_fuse.errors import InputError
+from trt_fuse.plugins.library import PLUGIN_NAMESPACE
+from trt_fuse.torch import export, launch
+from trt_fuse.torch.call import Call
+
+_Declared = TypeVar("_Declared", bound=type[Call])
+
+_LIBRARY = torch.library.Library(PLUGIN_NAMESPACE, "FRAGMENT")
+# The layout of a result depends on that of the input, so a compiler must not change the latter.
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+_SCHEMA_TYPES: dict[Any, str] = {
+    torch.Tensor: "Tensor",
+    torch.Tensor | None: "Tensor?",
+    bool: "bool",
+    int: "int",
+    float: "float",
+    str: "str",
+    list[int]: "int[]",
+}
+
+
+def register(declared: _Declared) -> _Declared:
+    fields = dataclasses.fields(declared)
+    declared.tensor_names = tuple(f.name for f in fields if "Tensor" in _SCHEMA_TYPES[f.type])
+    arguments, results = map(_argument, fields), ["Tensor"] * declared.output_count
+    _LIBRARY.define(
+        f"{declared.name}({', '.join(arguments)}) -> ({', '.join(results)})", tags=_TAGS
+    )
+
+    def kernel(outputs_of: Callable[[Call], list[torch.Tensor]]) -> Callable[..., Any]:
+        def compute(*args: Any, **kwargs: Any) -> Any:
+            outputs = outputs_of(declared(*args, **kwargs))
+            return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+        return compute
+
+    qualified = f"{PLUGIN_NAMESPACE}::{declared.name}"
+    _LIBRARY.impl(declared.name, kernel(launch.run), "CompositeExplicitAutograd")
+    torch.library.register_fake(qualified, kernel(launch.checked_outputs), lib=_LIBRARY)
+    backward = functools.partial(_backward, declared.name)
+    torch.library.register_autograd(qualified, backward, setup_context=_note_inputs, lib=_LIBRARY)
+    export.register(qualified, declared)
+    return declared
+
+
+def _argument(field: dataclasses.Field[Any]) -> str:
+    default = "" if field.default is dataclasses.MISSING else f"={field.default!r}"
+    return f"{_SCHEMA_TYPES[field.type]} {field.name}{default}"
+
+
+def _note_inputs(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    ctx.types = [(x.shape, x.dtype) if isinstance(x, torch.Tensor) else None for x in inputs]
+
+
+def _backward(name: str, ctx: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
+    """Leaves the error to an operator, as torch.compile traces this even if it is never to run."""
+    return tuple(
+        torch.ops.trt_fuse._no_gradient(list(gradients), *described, name) if needed else None
+        for described, needed in zip(ctx.types, ctx.needs_input_grad, strict=False)
+    )
+
+
+def _refuse_gradient(gradients: object, shape: object, dtype: object, name: str) -> NoReturn:
+    raise InputError(
+        f"trt_fuse.{name} is for inference, and has no gradient. Train with PyTorch's own ops; "
+        "use_plugins(model, fusions=[]) gives a model those back."
+    )
+
+
+_LIBRARY.define(
+    "_no_gradient(Tensor[] given, SymInt[] shape, ScalarType dtype, str name) -> Tensor"
+)
+_LIBRARY.impl("_no_gradient", _refuse_gradient, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    f"{PLUGIN_NAMESPACE}::_no_gradient",
+    lambda given, shape, dtype, name: given[0].new_empty(shape, dtype=dtype),
+    lib=_LIBRARY,
+)

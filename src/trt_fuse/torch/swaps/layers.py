@@ -1,0 +1,87 @@
+"""PyTorch's own layers, as operators."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trt_fuse.plugins.host_api import MAX_RANK
+from trt_fuse.torch.call import FLOATS
+from trt_fuse.torch.swaps.swap import Fusions, Rule, Swapper, is_plain
+
+ops = torch.ops.trt_fuse
+
+
+def suits(x: Tensor, fewest_axes: int) -> bool:
+    """Autocast gives PyTorch's ops types of its own choice, so they are left to it."""
+    is_autocast = x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
+    return x.dtype in FLOATS and fewest_axes <= x.ndim <= MAX_RANK and not is_autocast
+
+
+def is_group_norm(norm: Any) -> bool:
+    return is_plain(norm, nn.GroupNorm) and _is_affine(norm)
+
+
+def is_layer_norm(norm: Any) -> bool:
+    return is_plain(norm, nn.LayerNorm) and _is_affine(norm) and len(norm.normalized_shape) == 1
+
+
+def group_norm(
+    norm: nn.GroupNorm, x: Tensor, addend: Tensor | None = None, activation: str = "none"
+) -> Tensor:
+    return ops.groupnorm(x, norm.weight, norm.bias, addend, norm.num_groups, norm.eps, activation)
+
+
+def add_and_normalize(norm: nn.Module, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    """`norm` of the sum, and the sum."""
+    if (
+        is_layer_norm(norm)
+        and suits(x, 2)
+        and x.dtype == residual.dtype
+        and x.shape == residual.shape
+    ):
+        normalized, total = ops.add_layernorm_with_sum(
+            x, residual, norm.weight, norm.bias, None, norm.eps
+        )
+        return normalized, total
+    total = x + residual
+    return norm(total), total
+
+
+def _is_affine(norm: Any) -> bool:
+    return norm.weight is not None and norm.bias is not None
+
+
+def _group_norm_forward(norm: nn.GroupNorm, _: Fusions, input: Tensor) -> Tensor:
+    return group_norm(norm, input) if suits(input, 3) else nn.GroupNorm.forward(norm, input)
+
+
+def _linear_forward(linear: nn.Linear, _: Fusions, input: Tensor) -> Tensor:
+    if linear.bias is None and suits(input, 2):
+        return ops.matmul(input, linear.weight, True)
+    return nn.Linear.forward(linear, input)
+
+
+def _softmax_forward(softmax: nn.Module, _: Fusions, input: Tensor) -> Tensor:
+    if suits(input, 1):
+        return ops.softmax(input, softmax.dim, isinstance(softmax, nn.LogSoftmax))
+    return type(softmax).forward(softmax, input)
+
+
+def has_dense_weight(linear: Any) -> bool:
+    """Quantised and sharded weights are subclasses, which only PyTorch's own ops can read."""
+    return type(linear.weight) is nn.Parameter
+
+
+def _swap_layer(module: nn.Module, swapper: Swapper) -> None:
+    if is_group_norm(module):
+        swapper.swap(module, _group_norm_forward, ["groupnorm"])
+    elif is_plain(module, nn.Linear) and module.bias is None and has_dense_weight(module):
+        swapper.swap(module, _linear_forward, ["matmul"])
+    elif (
+        is_plain(module, nn.Softmax) or is_plain(module, nn.LogSoftmax)
+    ) and module.dim is not None:
+        swapper.swap(module, _softmax_forward, ["softmax"])
+
+
+RULES: tuple[Rule, ...] = (_swap_layer,)
