@@ -44,14 +44,14 @@ function(trt_fuse_add_library target kind)
   endif()
 endfunction()
 
-set(trt_fuse_ops add_layernorm geglu groupnorm softmax_cross_entropy transpose_layernorm
-  CACHE INTERNAL "A folder for each")
+set(trt_fuse_ops add_layernorm geglu groupnorm softmax softmax_cross_entropy transpose
+  transpose_layernorm CACHE INTERNAL "A folder for each")
 list(TRANSFORM trt_fuse_ops APPEND /kernel.cu OUTPUT_VARIABLE kernels)
 
 trt_fuse_add_library(trt_fuse_gpu STATIC device/gpu.cu)
 trt_fuse_add_library(trt_fuse_kernels STATIC ${kernels}
   launch_rules/cross_entropy.cpp launch_rules/groupnorm.cpp launch_rules/layernorm.cpp
-  launch_rules/matmul.cpp)
+  launch_rules/matmul.cpp launch_rules/softmax.cpp launch_rules/transpose.cpp)
 target_link_libraries(trt_fuse_kernels PUBLIC trt_fuse_gpu)
 
 include(../cmake/FindCutlass.cmake)

@@ -9,7 +9,9 @@ std::unique_ptr<Op> make_geglu();
 std::unique_ptr<Op> make_groupnorm();
 std::unique_ptr<Op> make_linear_cross_entropy();
 std::unique_ptr<Op> make_matmul();
+std::unique_ptr<Op> make_softmax();
 std::unique_ptr<Op> make_softmax_cross_entropy();
+std::unique_ptr<Op> make_transpose();
 std::unique_ptr<Op> make_transpose_layernorm();
 
 std::vector<OpFactory> library_ops() {
@@ -18,6 +20,8 @@ std::vector<OpFactory> library_ops() {
                              make_groupnorm,
                              make_add_layernorm,
                              make_geglu,
+                             make_softmax,
+                             make_transpose,
                              make_compiled_kernel};
 #ifdef TRT_FUSE_CUTLASS
   ops.insert(ops.end(), {make_matmul, make_bmm, make_linear_cross_entropy});

@@ -1,0 +1,46 @@
+#pragma once
+
+#include "device/launch_shape.h"
+#include "launch_rules/sizes.h"
+#include "transpose/layout.h"
+
+namespace trt_fuse {
+
+// A launch numbers the elements of y in 31 bits, so a huge tensor takes several.
+constexpr int64_t kMaxTransposeElements = 1 << 30;
+
+// How many elements, or vectors put together from elements, a gathering thread has in flight.
+constexpr int kGatherSlots = 4;
+constexpr int kGatherVectorSlots = 2;
+
+constexpr int kMaxVectorTileThreads = 256;
+
+constexpr int kElementTileSide = 64;
+__host__ __device__ constexpr int element_tile_threads(int element_bytes) {
+  constexpr int kBytesInFlight = 64;
+  return kElementTileSide * kElementTileSide * element_bytes / kBytesInFlight;
+}
+
+// For planes that move in pieces of `width` elements: how many neighbouring lanes go along a plane,
+// and how many pieces a thread takes.
+__host__ __device__ constexpr int plane_lanes(int width) { return width == 1 ? kWarpSize : 4; }
+__host__ __device__ constexpr int plane_slots(int width) { return width == 1 ? 16 : 4; }
+
+enum class TransposeWalk { kGather, kVectorTiles, kElementTiles, kInterleave, kSeparate };
+
+struct TransposePlan {
+  TransposeWalk walk;
+  LaunchShape shape;
+  int element_bytes;  // more than the tensor's, where neighbours move together
+  bool vectorized = false;
+  AxisMap sources;       // for kGather
+  TransposeTiles tiles;  // for the others
+};
+
+// Takes 1 to kMaxTransposeElements elements. The choice is the same on every GPU.
+TransposePlan plan_launch(TransposeArguments const& args);
+
+// Cuts y in two. It must have more than one element.
+std::array<TransposeArguments, 2> halves_of(TransposeArguments const& args);
+
+}  // namespace trt_fuse

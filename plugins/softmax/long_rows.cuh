@@ -1,0 +1,64 @@
+// The axis is last. A team holds a row in its registers, across a cluster if need be, so x is read
+// once. Of a row too long for that, all but the last batch is read again.
+#pragma once
+
+#include "launch_rules/softmax.h"
+#include "softmax/scores.cuh"
+
+namespace trt_fuse {
+
+// x and y have the same vector_phase, and a row has no more loose elements than threads.
+template <class T, int kBatch>
+__global__ void __launch_bounds__(kSoftmaxThreads, 2)
+    softmax_long_rows(SoftmaxArguments const args) {
+  LayeredClusterReduction<OnlineSoftmax> const reduce;
+  int64_t const row = int64_t{Cluster::index()} * blockDim.y + threadIdx.y;
+  T const* const x = static_cast<T const*>(args.x) + row * args.classes;
+  PeeledRun<T> const run(x, row < args.outer ? args.classes : 0, true);
+  int const rank = Cluster::rank() * team_size() + team_rank();
+  int const step = Cluster::size() * team_size();
+
+  int first = rank;  // the batch's first vector
+  Packed<T> batch[kBatch];
+  auto const for_batch = [&](auto visit) {
+#pragma unroll
+    for (int slot = 0; slot < kBatch; ++slot) {
+      int const vector = first + slot * step;
+      if (vector < run.vectors) visit(batch[slot], run.vector_start(vector));
+    }
+  };
+  auto const load_batch = [&] {
+    for_batch([&](Packed<T>& held, int at) { held = Packed<T>::load(x + at); });
+  };
+  await_previous_kernel(x);
+
+  bool const has_loose = rank < run.loose;
+  T loose{};
+  if (has_loose) loose = x[run.loose_element(rank)];
+  OnlineSoftmax partial;
+#pragma unroll 1
+  for (;; first += kBatch * step) {
+    load_batch();
+    for_batch([&](Packed<T> held, int) { partial.add(scores_of(held.floats(), args.scale)); });
+    if (first + kBatch * step >= run.vectors) break;
+  }
+  float const loose_score = score_of(float(loose), args.scale);
+  if (has_loose) partial.add(Floats<1>{loose_score});
+
+  Normalizer const normalize(reduce(partial), args.log);
+  T* const y = static_cast<T*>(args.y) + row * args.classes;
+  if (has_loose) y[run.loose_element(rank)] = T(normalize(loose_score));
+  // Backwards, since the batches just before the last are the likeliest to be in the cache.
+#pragma unroll 1
+  for (;; load_batch()) {
+    for_batch([&](Packed<T> held, int at) {
+      auto values = scores_of(held.floats(), args.scale);
+#pragma unroll
+      for (float& value : values.items) value = normalize(value);
+      Packed<T>::rounded(values).store(y + at);
+    });
+    if ((first -= kBatch * step) < 0) break;
+  }
+}
+
+}  // namespace trt_fuse

@@ -1,0 +1,51 @@
+// Only an element's size matters here. launch_rules/ simplifies the axes and chooses the kernel.
+#include "transpose/kernel.h"
+
+#include "device/launch.cuh"
+#include "transpose/gather.cuh"
+#include "transpose/planes.cuh"
+#include "transpose/tiles.cuh"
+
+namespace trt_fuse {
+namespace {
+
+constexpr std::array kElementBytes{2, 4, 8, 16};
+
+template <class T>
+void launch_planned(T const* x, T* y, TransposePlan const& plan, cudaStream_t stream) {
+  using enum TransposeWalk;
+  constexpr int kWidth = kVectorWidth<T>;
+  auto const run = [&](auto kernel, auto const& layout) {
+    launch(kernel, plan.shape, stream, x, y, layout);
+  };
+  if (plan.walk == kGather && !plan.vectorized) return run(gather_elements<T>, plan.sources);
+  if (plan.walk == kVectorTiles) return run(transpose_vector_tiles<T>, plan.tiles);
+  if constexpr (kWidth > 1) {
+    if (plan.walk == kGather) return run(gather_vectors<T>, plan.sources);
+    if (plan.walk == kElementTiles) return run(transpose_element_tiles<T>, plan.tiles);
+    if (plan.walk == kInterleave) {
+      return run(plan.vectorized ? interleave_planes<T, kWidth> : interleave_planes<T, 1>,
+                 plan.tiles);
+    }
+    return run(plan.vectorized ? separate_planes<T, kWidth> : separate_planes<T, 1>, plan.tiles);
+  } else {
+    throw std::logic_error("the launch rules chose a kernel that was not compiled");
+  }
+}
+
+}  // namespace
+
+void transpose(TransposeArguments const& args, cudaStream_t stream) {
+  if (args.elements() == 0) return;
+  if (args.elements() > kMaxTransposeElements) {
+    for (TransposeArguments const& half : halves_of(args)) transpose(half, stream);
+    return;
+  }
+  TransposePlan const plan = plan_launch(args);
+  with_one_of<kElementBytes>(plan.element_bytes, [&]<int kBytes>() {
+    using T = Word<kBytes>;
+    launch_planned(static_cast<T const*>(args.x), static_cast<T*>(args.y), plan, stream);
+  });
+}
+
+}  // namespace trt_fuse
