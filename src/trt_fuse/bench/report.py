@@ -73,7 +73,7 @@ def draw_chart(measurements: Sequence[Measurement], device: str, path: Path) -> 
     figure = Figure(figsize=(10, height), layout="constrained")
     sizes = [len(group) for group in groups.values()]
     panels = figure.subplots(len(groups), squeeze=False, height_ratios=sizes)[:, 0]
-    legend = {}
+    legend: dict[str, Any] = {}
     for axes, (yardstick, group) in zip(panels, groups.items(), strict=True):
         _draw_panel(axes, group, yardstick)
         handles, labels = axes.get_legend_handles_labels()

@@ -20,12 +20,14 @@ def turns(contestants: int, rounds: int) -> list[int]:
     return [(start + step) % contestants for start in range(rounds) for step in range(contestants)]
 
 
-def medians_in_turns(replays: Sequence[Replay], calls: int, stream: Stream) -> list[float]:
+def medians_in_turns(
+    replays: Sequence[Replay], calls: int, stream: Stream, rounds: int = _ROUNDS
+) -> list[float]:
     """Each one's microseconds a call, where a replay puts `calls` of them on the stream.
 
     A card slows under sustained arithmetic. Taking turns, all contestants meet the same clocks.
     """
-    order = turns(len(replays), _ROUNDS)
+    order = turns(len(replays), rounds)
     events = [Device().create_event({"timing_enabled": True}) for _ in range(len(order) + 1)]
     for index in turns(len(replays), _WARM_UPS):
         replays[index]()

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from trt_fuse.cli import bench_models
 from trt_fuse.errors import InputError
 from trt_fuse.files import staged_files
 
@@ -59,6 +60,9 @@ def kernels(
             report.draw_chart(results, device, chart_draft)
     if not no_peers and any(r.case.is_ours and not r.peers for r in results):
         print("No peer was timed: install PyTorch with CUDA, and liger-kernel.")
+
+
+app.command()(bench_models.models)
 
 
 def _chart_path(chart: Path | None, json: Path | None) -> Path | None:

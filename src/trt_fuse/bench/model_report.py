@@ -1,0 +1,84 @@
+"""The model benchmark's results, as text and as JSON."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+
+from trt_fuse.bench.markdown import markdown_table
+
+EAGER, COMPILED = "eager", "torch.compile"
+FUSED, FUSED_AND_COMPILED = "trt-fuse", "trt-fuse + torch.compile"
+CAVEAT = "These are PyTorch timings, not TensorRT's."
+
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Timing:
+    ms: float
+    error: float  # against FP32, as a share of the output's standard deviation
+    sites: Mapping[str, int]  # that each fusion took
+
+
+@dataclass(frozen=True)
+class Standings:
+    """The contestants that were timed together, and why any other was not."""
+
+    model: str
+    description: str
+    timings: Mapping[str, Timing]
+    failures: Mapping[str, str]
+    targets: Mapping[str, float]  # how many times as fast as each of these FUSED should be
+
+    def speedup(self, name: str, over: str) -> float | None:
+        if name not in self.timings or over not in self.timings:
+            return None
+        return self.timings[over].ms / self.timings[name].ms
+
+    def meets_target(self, over: str) -> bool | None:
+        speedup = self.speedup(FUSED, over)
+        return None if speedup is None else speedup >= self.targets[over]
+
+
+def as_text(standings: Standings) -> str:
+    peers = [name for name in (EAGER, COMPILED) if name in standings.timings]
+    rows = [["In PyTorch", "ms", *(f"Times {peer}" for peer in peers), "Error", "Sites"]]
+    for name, timing in standings.timings.items():
+        speedups = [f"{standings.speedup(name, peer):.3f}" for peer in peers]
+        sites = ", ".join(f"{count} {fusion}" for fusion, count in timing.sites.items())
+        rows.append([name, f"{timing.ms:.3f}", *speedups, f"{timing.error:.3%}", sites])
+    notes = [f"Not timed: {name}: {reason}" for name, reason in standings.failures.items()]
+    for peer, least in standings.targets.items():
+        verdict = {True: "met", False: "missed", None: "not measured"}[standings.meets_target(peer)]
+        notes.append(f"Target: {FUSED} at {least:g} times the speed of {peer}: {verdict}")
+    parts = [f"{standings.model}: {standings.description}", markdown_table(rows), "\n".join(notes)]
+    return "\n\n".join(filter(None, parts))
+
+
+def as_json(results: Iterable[Standings], device: str, torch: str, commit: str | None) -> str:
+    models = [
+        {
+            "model": s.model,
+            "description": s.description,
+            "timings": {name: asdict(timing) for name, timing in s.timings.items()},
+            "failures": s.failures,
+            "targets": [
+                {
+                    "over": peer,
+                    "least": least,
+                    "speedup": s.speedup(FUSED, peer),
+                    "met": s.meets_target(peer),
+                }
+                for peer, least in s.targets.items()
+            ],
+        }
+        for s in results
+    ]
+    run = {
+        "format_version": _FORMAT_VERSION,
+        "runtime": f"PyTorch {torch}",
+        "device": device,
+        "commit": commit,
+        "models": models,
+    }
+    return json.dumps(run, indent=1) + "\n"

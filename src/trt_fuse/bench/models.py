@@ -1,0 +1,149 @@
+"""Runs the model benchmark: checks each contestant against FP32, then times them in turns."""
+
+import contextlib
+import copy
+import functools
+import math
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from cuda.core import Device, Stream
+
+from trt_fuse.bench.model_cases import ModelCase, Variant
+from trt_fuse.bench.model_report import (
+    COMPILED,
+    EAGER,
+    FUSED,
+    FUSED_AND_COMPILED,
+    Standings,
+    Timing,
+)
+from trt_fuse.bench.timing import Replay, medians_in_turns
+from trt_fuse.errors import TrtFuseError
+
+# FP16 rounds by up to 2**-11, and independent roundings add in quadrature. Neither model rounds
+# as many as 1024 times between its input and its output.
+_LARGEST_ERROR = math.sqrt(1024) * 2**-11
+# Fusing only takes roundings away, so the error that eager really has is a much tighter bound.
+_TIMES_EAGERS_ERROR = 2
+
+_ROUNDS = 45  # enough to tell 1% from nothing
+_WARM_UPS = 2
+
+
+class Timer(Protocol):
+    def record(self, run: Callable[[], Any]) -> tuple[Replay, Any]:
+        """Returns what replays `run`, and the output of one replay."""
+
+    def milliseconds(self, replays: Sequence[Replay]) -> list[float]: ...
+
+
+@dataclass(frozen=True)
+class _GraphTimer:
+    stream: Stream
+    # None is dropped early: it may take along cuBLAS's workspace, which the others share.
+    graphs: list[Any] = field(default_factory=list)
+
+    def record(self, run: Callable[[], Any]) -> tuple[Replay, Any]:
+        for _ in range(_WARM_UPS):  # compiling and choosing kernels can't be captured
+            run()
+        graph = torch.cuda.CUDAGraph()
+        self.graphs.append(graph)
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            output = run()
+        graph.replay()
+        return graph.replay, output
+
+    def milliseconds(self, replays: Sequence[Replay]) -> list[float]:
+        return [us / 1000 for us in medians_in_turns(replays, 1, self.stream, _ROUNDS)]
+
+
+@contextlib.contextmanager
+def graph_timer() -> Iterator[Timer]:
+    """Times CUDA graphs. Its stream is PyTorch's current one meanwhile."""
+    stream = Device().create_stream()
+    with torch.cuda.stream(torch.cuda.ExternalStream(int(stream.handle))):
+        yield _GraphTimer(stream)
+    stream.sync()
+
+
+@dataclass(frozen=True)
+class _Contestant:
+    run: Callable[[], Any]  # holds the weights, which a graph knows only by their addresses
+    replay: Replay
+    error: float
+    sites: Mapping[str, int]
+
+
+def compete(
+    case: ModelCase,
+    timer: Timer,
+    with_compiled: bool,
+    with_fused_and_compiled: bool,
+    note: Callable[[str], None],
+) -> Iterator[Standings]:
+    """Yields the standings before any compilation, and after each. Each time all are timed anew."""
+    stages = [{EAGER: case.stock, **case.fused}]
+    if with_compiled:
+        stages.append({COMPILED: functools.partial(_compiled, case.stock)})
+    if with_fused_and_compiled:
+        stages.append({FUSED_AND_COMPILED: functools.partial(_compiled, case.fused[FUSED])})
+
+    expected = _in_fp32(case)
+    contestants: dict[str, _Contestant] = {}
+    failures: dict[str, str] = {}
+    for stage in stages:
+        for name, variant in stage.items():
+            note(f"{case.name}: preparing {name}")
+            try:
+                contestant = _prepare(case, variant, timer, expected)
+                _check(contestant, contestants.get(EAGER))
+                contestants[name] = contestant
+            except TrtFuseError as error:
+                failures[name] = str(error)
+            except Exception as error:  # PyTorch's compiler fails in many ways
+                note(traceback.format_exc())
+                failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
+            if EAGER in failures:
+                raise TrtFuseError(f"The stock {case.name} fails: {failures[EAGER]}")
+        times = timer.milliseconds([contestant.replay for contestant in contestants.values()])
+        timings = {
+            name: Timing(ms, contestant.error, contestant.sites)
+            for (name, contestant), ms in zip(contestants.items(), times, strict=True)
+        }
+        yield Standings(case.name, case.description, timings, dict(failures), case.targets)
+
+
+def _compiled(variant: Variant) -> tuple[Any, Mapping[str, int]]:
+    model, sites = variant()
+    return torch.compile(model, dynamic=False), sites
+
+
+def _in_fp32(case: ModelCase) -> Any:
+    """The stock model's output from the same FP16 weights and inputs, with no TF32."""
+    inputs = [x.float() if x.is_floating_point() else x for x in case.inputs]
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        return case.call(copy.deepcopy(case.model).float(), *inputs)
+
+
+def _prepare(case: ModelCase, variant: Variant, timer: Timer, expected: Any) -> _Contestant:
+    model, sites = variant()
+    run = functools.partial(case.call, model, *case.inputs)
+    with torch.no_grad():
+        replay, output = timer.record(run)
+    if output.shape != expected.shape:
+        raise TrtFuseError(f"its output is {tuple(output.shape)}, not {tuple(expected.shape)}.")
+    # Against the spread, not the size: random weights make every loss about log(vocabulary).
+    error = (output.float() - expected).square().mean().sqrt() / expected.std()
+    return _Contestant(run, replay, float(error), sites)
+
+
+def _check(contestant: _Contestant, eager: _Contestant | None) -> None:
+    allowed = min(_LARGEST_ERROR, _TIMES_EAGERS_ERROR * eager.error) if eager else _LARGEST_ERROR
+    if not contestant.error <= allowed:
+        raise TrtFuseError(
+            f"its output is off by {contestant.error:.3%}, and FP16 accounts for {allowed:.3%}."
+        )

@@ -1,0 +1,98 @@
+"""`trt-fuse bench models`."""
+
+import contextlib
+import importlib.util
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trt_fuse.errors import InputError, TrtFuseError
+from trt_fuse.files import staged_files
+
+
+class ModelName(StrEnum):
+    TRANSFORMER = "transformer"
+    UNET = "unet"
+
+
+def models(
+    only: Annotated[ModelName | None, typer.Option(help="Time this model alone.")] = None,
+    json: Annotated[Path | None, typer.Option(help="Write the results here.")] = None,
+    no_compile: Annotated[
+        bool, typer.Option("--no-compile", help="Skip torch.compile, which takes minutes.")
+    ] = False,
+    compile_fused: Annotated[
+        bool, typer.Option("--compile-fused", help="Also time the fused model under torch.compile.")
+    ] = False,
+) -> None:
+    """Time a transformer and a UNet in PyTorch, with the plugins and without. Not in TensorRT."""
+    if no_compile and compile_fused:
+        raise InputError("--compile-fused needs torch.compile, which --no-compile skips. Drop one.")
+    names = [only] if only else list(ModelName)
+    _require_packages(names)
+    if json:
+        _require_writable(json)
+    device = _gpu_name()
+
+    import torch
+
+    from trt_fuse.bench import model_cases, model_report
+    from trt_fuse.bench.kernels import source_commit
+    from trt_fuse.bench.models import compete, graph_timer
+
+    results: dict[str, model_report.Standings] = {}
+    commit, version = source_commit(), str(torch.__version__)
+    typer.echo(f"{device}, PyTorch {version}, CUDA graphs. {model_report.CAVEAT}")
+    with graph_timer() as timer:
+        for name in names:
+            case = model_cases.unet() if name == ModelName.UNET else model_cases.transformer()
+            # Each stage is printed and saved, so that it outlives a compilation that is stopped.
+            for standings in compete(case, timer, not no_compile, compile_fused, _note):
+                results[name] = standings
+                typer.echo(f"\n{model_report.as_text(standings)}")
+                if json:
+                    text = model_report.as_json(results.values(), device, version, commit)
+                    with staged_files() as stage:
+                        stage(json).write_text(text)
+    if failed := [f"{s.model}, {name}" for s in results.values() for name in s.failures]:
+        raise TrtFuseError(f"Not timed: {'; '.join(failed)}.")
+
+
+def _note(text: str) -> None:
+    typer.echo(text, err=True)
+
+
+def _require_packages(names: list[ModelName]) -> None:
+    if not importlib.util.find_spec("torch"):
+        raise InputError("Timing the models needs PyTorch: pip install 'trt-fuse[torch]'.")
+    if ModelName.UNET in names and not importlib.util.find_spec("diffusers"):
+        raise InputError(
+            "The UNet needs diffusers: pip install 'trt-fuse[diffusion]', or pass --only "
+            "transformer."
+        )
+
+
+class _OnlyTrying(Exception):
+    """Leaves `staged_files` without replacing anything."""
+
+
+def _require_writable(path: Path) -> None:
+    with contextlib.suppress(_OnlyTrying), staged_files() as stage:
+        stage(path)
+        raise _OnlyTrying
+
+
+def _gpu_name() -> str:
+    from trt_fuse.plugins.gpu import GpuUnavailable, current_gpu
+
+    try:
+        name = current_gpu().name
+    except GpuUnavailable as error:
+        raise InputError(f"Cannot time the models: {error}.") from None
+    import torch
+
+    if not torch.cuda.is_available():
+        raise InputError(f"PyTorch {torch.__version__} can't use {name}. Install a CUDA build.")
+    return name
