@@ -9,7 +9,7 @@ from pathlib import Path
 from trt_fuse.builder.build import BuildResult
 from trt_fuse.builder.checks.user_inputs import read_inputs
 from trt_fuse.builder.child import Progress, no_progress
-from trt_fuse.builder.open_model import scratch_folder
+from trt_fuse.builder.open_model import load_with_outputs, scratch_folder
 from trt_fuse.builder.paths import StrPath, protect_inputs
 from trt_fuse.builder.pool.board import board_for
 from trt_fuse.builder.pool.builds import Outcome, run_builds, scratch_in
@@ -21,6 +21,7 @@ from trt_fuse.builder.pool.portable import anchored
 from trt_fuse.builder.pool.shared_files import find_shared_files
 from trt_fuse.builder.pool.venue import find_venue
 from trt_fuse.builder.profile import Shapes, resolve_profile
+from trt_fuse.builder.request import select_outputs
 from trt_fuse.builder.selection.search import DEFAULT_BUILDS
 from trt_fuse.builder.shapes import ShapeSpec, parse_shapes
 from trt_fuse.builder.signature import model_inputs
@@ -28,7 +29,6 @@ from trt_fuse.builder.triton import TritonModel
 from trt_fuse.builder.triton_config import refuse_scalars
 from trt_fuse.builder.user_kernels.loading import load_kernels
 from trt_fuse.errors import InputError, TrtFuseError
-from trt_fuse.graph_passes.model_io import load_model
 
 _Refuse = Callable[[str, InputError], None]
 
@@ -46,6 +46,7 @@ def build_all(
     fusions: str | Iterable[str] = "auto",
     max_builds: int = DEFAULT_BUILDS,
     precision: str | None = None,
+    outputs: str | Iterable[str] | None = None,
     timing_cache: StrPath | None = None,
     triton_repo: StrPath | None = None,
     check: bool = True,
@@ -64,7 +65,8 @@ def build_all(
     specs = {"min": min_shapes, "opt": opt_shapes, "max": max_shapes}
     shapes = {level: parse_shapes(spec, f"--{level}-shapes") for level, spec in specs.items()}
     kernel_files = as_paths(kernels)
-    options = BuildOptions(fusions, max_builds, precision, check, rtol, atol, cache)
+    kept = select_outputs(outputs)
+    options = BuildOptions(fusions, max_builds, precision, check, rtol, atol, cache, kept)
     loaded_kernels = load_kernels(kernel_files)
     options.require_valid(loaded_kernels)
     sources = as_paths(models)
@@ -90,15 +92,15 @@ def build_all(
             scratch = cleanup.enter_context(scratch_in(Path(output)))
         else:
             scratch = cleanup.enter_context(scratch_folder())()
-        outputs = [file for engine in distinct.values() for file in engine.destination.files]
+        written = [file for engine in distinct.values() for file in engine.destination.files]
         if timing_cache is not None:
-            require_writable(Path(timing_cache), outputs)
-            outputs.append(Path(timing_cache))
+            require_writable(Path(timing_cache), written)
+            written.append(Path(timing_cache))
 
         progress("Reading the models", None)
-        signatures = _signatures(distinct.values(), refuse)
+        signatures = _signatures(distinct.values(), kept, refuse)
         for name in (name for name, signature in signatures.items() if signature is not None):
-            protect_inputs(outputs, distinct[name].model, [*kernel_files, *as_paths(inputs or ())])
+            protect_inputs(written, distinct[name].model, [*kernel_files, *as_paths(inputs or ())])
         keywords = options.keywords(venue.backend)
         orders = [
             Order(name, model_files(distinct[name].model), keywords | own)
@@ -137,12 +139,14 @@ def _wanted_engines(
     return wanted
 
 
-def _signatures(engines: Iterable[_Wanted], refuse: _Refuse) -> dict[str, Signature | None]:
+def _signatures(
+    engines: Iterable[_Wanted], outputs: Sequence[str] | None, refuse: _Refuse
+) -> dict[str, Signature | None]:
     """By name, each model's inputs, or None if it is refused."""
     signatures: dict[str, Signature | None] = {}
     for engine in engines:
         try:
-            graph = load_model(engine.model).proto.graph
+            graph = load_with_outputs(engine.model, outputs).proto.graph
             engine.destination.require_writable()
             if engine.destination.triton:
                 refuse_scalars(graph)

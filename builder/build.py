@@ -14,7 +14,7 @@ from trt_fuse.builder.cache.store import open_cache
 from trt_fuse.builder.child import Progress, no_progress
 from trt_fuse.builder.outputs import Keep, Outputs
 from trt_fuse.builder.paths import StrPath
-from trt_fuse.builder.request import Request, read_options
+from trt_fuse.builder.request import Request, read_options, select_outputs
 from trt_fuse.builder.results import BuildResult
 from trt_fuse.builder.selection.search import DEFAULT_BUILDS
 from trt_fuse.builder.shapes import ShapeSpec
@@ -34,6 +34,7 @@ def build(
     fusions: str | Iterable[str] = "auto",
     max_builds: int = DEFAULT_BUILDS,
     precision: str | None = None,
+    outputs: str | Iterable[str] | None = None,
     timing_cache: StrPath | None = None,
     triton_repo: StrPath | None = None,
     check: bool = True,
@@ -47,6 +48,7 @@ def build(
     """Writes `engine` (by default MODEL.engine) and its record, ENGINE.json.
 
     With `fusions="auto"`, the tensorrt backend keeps only the fusions that make the engine faster.
+    `outputs` names those of the model's outputs that the engine keeps, by default all.
     `kernels` are files of your own kernels. With `cache=False`, the cache is not read or written.
     Raises CheckError if a check fails. After any error, every file is as it was.
     """
@@ -63,20 +65,21 @@ def build(
         rtol=rtol,
         atol=atol,
         kernels=load_kernels(kernel_files),
+        outputs=select_outputs(outputs),
     )
     target = _path(engine) or request.model.parent / f"{request.model.stem}.engine"
-    outputs = Outputs(target, _path(timing_cache), _path(triton_repo), kernel_files)
+    files = Outputs(target, _path(timing_cache), _path(triton_repo), kernel_files)
 
     store = open_cache(cache)
     progress("Reading the model", None)
     described = describe(request, store) if store.root else None
     if described is None:
-        return _build_afresh(request, outputs, cache, progress, None)
+        return _build_afresh(request, files, cache, progress, None)
     waiting = functools.partial(progress, "Waiting for another build of this engine", None)
     with store.claim(engines.KIND, described.description, waiting) as claim:
         keep = functools.partial(engines.keep, claim, described)
-        result = claim.found and engines.restore(claim.found, described, outputs, progress)
-        result = result or _build_afresh(request, outputs, cache, progress, keep)
+        result = claim.found and engines.restore(claim.found, described, files, progress)
+        result = result or _build_afresh(request, files, cache, progress, keep)
         described.remember(store)
         return result
 

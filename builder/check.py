@@ -13,6 +13,7 @@ from trt_fuse.builder.precision.formats import select_format
 from trt_fuse.builder.prepare import Precision, Prepared, ShapeSpecs, prepare
 from trt_fuse.builder.profile import Profile
 from trt_fuse.builder.record import Origin, read_origin
+from trt_fuse.builder.request import select_outputs
 from trt_fuse.builder.results import CheckResult
 from trt_fuse.builder.rewrite import select_fusions
 from trt_fuse.builder.shapes import ShapeSpec
@@ -31,6 +32,7 @@ def check(
     max_shapes: ShapeSpec | None = None,
     fusions: str | Iterable[str] | None = None,
     precision: str | None = None,
+    outputs: str | Iterable[str] | None = None,
     inputs: StrPath | None = None,
     rtol: float | None = None,
     atol: float | None = None,
@@ -40,13 +42,14 @@ def check(
 ) -> CheckResult:
     """Runs every check that can run here. Raises CheckError if one fails.
 
-    The shapes, the fusions and the precision default to those that `engine` was built with.
+    The shapes, fusions, precision and outputs default to those that `engine` was built with.
     `kernels` are files of your own, and `cache` is for the code that is compiled.
     """
     tolerance, own = Tolerance(rtol, atol), load_kernels(kernels)
     progress("Fusing", None)
-    with open_model(Path(model)) as loaded, scratch_folder() as scratch:
-        origin = None if engine is None else read_origin(Path(engine))
+    origin = None if engine is None else read_origin(Path(engine))
+    kept = _outputs_for(origin, select_outputs(outputs))
+    with open_model(Path(model), kept) as loaded, scratch_folder() as scratch:
         if fusions is None:
             fusions = "all" if origin is None or origin.fusions is None else origin.fusions
         names, shapes = select_fusions(fusions, own), (min_shapes, opt_shapes, max_shapes)
@@ -72,6 +75,17 @@ def check(
     return CheckResult(
         prepared.report, prepared.warnings, tuple(checks), conversion=prepared.converted.conversion
     )
+
+
+def _outputs_for(origin: Origin | None, asked: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    if origin is None:
+        return asked
+    built = sorted(binding.name for binding in origin.bindings or () if not binding.is_input)
+    if asked and built and list(asked) != built:
+        raise InputError(
+            f"The engine was built with the outputs {','.join(built)}. Leave --outputs out."
+        )
+    return asked or origin.outputs
 
 
 def _precision_for(

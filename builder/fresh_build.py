@@ -27,7 +27,7 @@ def build_afresh(
         request.fusions, request.max_builds, request.precision, request.rtol, request.atol, kernels
     )
     progress("Fusing", None)
-    with open_model(request.model) as loaded, scratch_folder() as scratch:
+    with open_model(request.model, request.outputs) as loaded, scratch_folder() as scratch:
         backend = select_backend(request.backend)
         with outputs.staged(request) as drafts:
             timings = outputs.read_timing_cache()
@@ -53,14 +53,14 @@ def build_afresh(
             else:
                 outcome = Outcome(maker.make(prepared, drafts.plan))
 
-            product = _product(backend, outcome, maker.timing_cache)
+            product = _product(request, backend, outcome, maker.timing_cache)
             result = drafts.finish(product)
             # Last, so that on a full disk it is the cache that goes without.
             warnings = keep(drafts.plan, product, timings) if keep else ()
     return dataclasses.replace(result, warnings=(*result.warnings, *warnings))
 
 
-def _product(backend: Backend, outcome: Outcome, timing_cache: bytes) -> Product:
+def _product(request: Request, backend: Backend, outcome: Outcome, timing_cache: bytes) -> Product:
     made = outcome.made
     result = BuildResult(
         made.prepared.report,
@@ -72,4 +72,5 @@ def _product(backend: Backend, outcome: Outcome, timing_cache: bytes) -> Product
         outcome.candidates,
         conversion=made.prepared.converted.conversion,
     )
-    return Product(result, json.loads(record_text(backend, outcome)), timing_cache)
+    record = record_text(backend, outcome, request.outputs)
+    return Product(result, json.loads(record), timing_cache)

@@ -6,7 +6,7 @@ They can all share one file of weights, where each would otherwise hold its own.
 
 import functools
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -16,16 +16,23 @@ from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.external_data import byte_size, is_external, refer_to
 from trt_fuse.graph_passes.model_io import Model, load_model
 from trt_fuse.graph_passes.proto_walk import all_tensors
+from trt_fuse.graph_passes.pruning import keep_outputs
 
 _WORTH_A_FILE_BYTES = 32 << 20
 _PAGE_BYTES = 4096  # ONNX Runtime maps a tensor that starts on a page
 _FILE_NAME = "weights"
 
 
-@contextmanager
-def open_model(path: Path) -> Iterator[Model]:
-    """The model is usable until the block ends."""
+def load_with_outputs(path: Path, outputs: Collection[str] | None) -> Model:
     model = load_model(path)
+    keep_outputs(model.proto, outputs)
+    return model
+
+
+@contextmanager
+def open_model(path: Path, outputs: Collection[str] | None = None) -> Iterator[Model]:
+    """The model, with only `outputs` if they are given, is usable until the block ends."""
+    model = load_with_outputs(path, outputs)
     with ExitStack() as cleanup:
         if _is_worth_moving(model.proto):
             with suppress(OSError):  # without room for the file, it only takes more memory

@@ -33,9 +33,10 @@ class Origin:
     bindings: list[Binding] | None = None
     precision: str | None = None
     out_of_range: tuple[str, ...] = ()
+    outputs: tuple[str, ...] | None = None  # of the model, if the engine was not to have all
 
 
-def record_text(backend: Backend, outcome: Outcome) -> str:
+def record_text(backend: Backend, outcome: Outcome, outputs: Sequence[str] | None = None) -> str:
     made = outcome.made
     prepared, built, conversion = made.prepared, made.built, made.prepared.converted.conversion
     gpu = find_gpu()
@@ -48,6 +49,7 @@ def record_text(backend: Backend, outcome: Outcome) -> str:
         "gpu": None if isinstance(gpu, str) else dataclasses.asdict(gpu),
         "profile": dataclasses.asdict(prepared.profile),
         "bindings": [dataclasses.asdict(binding) for binding in built.bindings],
+        "outputs": outputs,
         "fusions": {
             "enabled": list(prepared.fusions),
             "fused": sites["fused"],
@@ -104,6 +106,8 @@ def read_origin(engine: Path) -> Origin:
         profile = profile_in(record, str(path))
         fusions = [str(name) for name in record["fusions"]["enabled"]]
         origin = Origin(BACKENDS[record["backend"]], fusions, profile, bindings_in(record) or None)
+        if outputs := record.get("outputs"):
+            origin = dataclasses.replace(origin, outputs=tuple(map(str, outputs)))
         if (conversion := record.get("precision")) is None:
             return origin
         return dataclasses.replace(

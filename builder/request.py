@@ -32,6 +32,18 @@ class Request:
     rtol: float | None = None
     atol: float | None = None
     kernels: Sequence[Kernel] = ()
+    outputs: Sequence[str] | None = None  # of the model, if not all
+
+
+def select_outputs(outputs: str | Iterable[str] | None) -> tuple[str, ...] | None:
+    """Reads "a,b" or a list of names. Their order means nothing, so they come back sorted."""
+    if outputs is None:
+        return None
+    if isinstance(outputs, str):
+        outputs = filter(None, map(str.strip, outputs.split(",")))
+    if not (names := set(outputs)):
+        raise InputError("--outputs names no output. Name some, or leave it out to keep all.")
+    return tuple(sorted(names))
 
 
 def read_options(

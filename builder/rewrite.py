@@ -7,7 +7,7 @@ from pathlib import Path
 from trt_fuse import graph_passes
 from trt_fuse.builder.checks.baseline import Baseline, NoBaseline
 from trt_fuse.builder.embed_code import embed_code
-from trt_fuse.builder.open_model import scratch_folder
+from trt_fuse.builder.open_model import load_with_outputs, scratch_folder
 from trt_fuse.builder.paths import StrPath, beside, protect_inputs
 from trt_fuse.builder.precision.convert import Converted, convert
 from trt_fuse.builder.precision.formats import select_format
@@ -18,6 +18,7 @@ from trt_fuse.builder.prepare import (
     convert_within,
     settle_inputs,
 )
+from trt_fuse.builder.request import select_outputs
 from trt_fuse.builder.results import FuseResult
 from trt_fuse.builder.shapes import ShapeSpec
 from trt_fuse.builder.signature import model_inputs
@@ -37,6 +38,7 @@ def fuse(
     fusions: str | Iterable[str] = "all",
     report: StrPath | None = None,
     precision: str | None = None,
+    outputs: str | Iterable[str] | None = None,
     min_shapes: ShapeSpec | None = None,
     opt_shapes: ShapeSpec | None = None,
     max_shapes: ShapeSpec | None = None,
@@ -46,6 +48,7 @@ def fuse(
 ) -> FuseResult:
     """Writes `model` to `output` with plugin nodes, and the report as JSON to `report`.
 
+    `outputs` names those of the model's outputs to keep, by default all.
     The shapes and `inputs` are those on which `precision` measures the activations.
     `kernels` are files of your own, and `cache` is for the code that is compiled.
     """
@@ -58,13 +61,13 @@ def fuse(
             "Only --precision has a use for shapes or --inputs. Pass it, or drop them."
         )
     source, target = Path(model), Path(output)
-    loaded = load_model(source)
-    outputs = [target, beside(target, ".data")]
+    loaded = load_with_outputs(source, select_outputs(outputs))
+    written = [target, beside(target, ".data")]
     if report is not None:
-        if Path(report).resolve() in (path.resolve() for path in outputs):
+        if Path(report).resolve() in (path.resolve() for path in written):
             raise InputError(f"Cannot write the report to {report}: the fused model goes there.")
-        outputs.append(Path(report))
-    protect_inputs(outputs, source, files if inputs is None else [*files, Path(inputs)])
+        written.append(Path(report))
+    protect_inputs(written, source, files if inputs is None else [*files, Path(inputs)])
 
     repaired, warnings = graph_passes.repair(loaded)
     with scratch_folder() as scratch, staged_files() as stage:

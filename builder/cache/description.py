@@ -1,6 +1,6 @@
 """Describes a build by all that could change its engine or its checks, and by nothing else.
 
-Files count by content, never by name or date. Where the outputs go doesn't count, nor does the
+Files count by content, never by name or date. Where the files go doesn't count, nor does the
 timing cache, which every build changes.
 """
 
@@ -69,6 +69,7 @@ def describe(request: Request, cache: Cache) -> Described | None:
             "code": running_code(),
             "model": model.digest,
             "shapes": [parse_shapes(spec, "shapes") for spec in request.shapes],
+            "outputs": None if request.outputs is None else list(request.outputs),
             "inputs": None if request.inputs is None else [feed.digest for feed in feeds],
         }
         with cache.lookup(outline.KIND, outline_key) as known:
@@ -79,6 +80,7 @@ def describe(request: Request, cache: Cache) -> Described | None:
             "external_data": [file.digest for file in data],
             "profile": found.profile,
             "inputs": outline_key["inputs"],
+            "outputs": outline_key["outputs"],
             "options": _options(request),
             "kernels": [[kernel.name, kernel.fingerprint] for kernel in request.kernels],
             "code": running_code(),

@@ -30,10 +30,12 @@ class Outline:
 
 def outline_of(request: Request, model_digest: str) -> Outline:
     """Raises InputError for a model, shapes or inputs that the build would refuse."""
+    from trt_fuse.builder.open_model import load_with_outputs
     from trt_fuse.builder.prepare import settle_inputs
-    from trt_fuse.graph_passes.model_io import load_model
 
-    profile = settle_inputs(load_model(request.model), request.shapes, request.inputs)[0]
+    model = load_with_outputs(request.model, request.outputs)
+    profile = settle_inputs(model, request.shapes, request.inputs)[0]
+    del model  # or it would be in memory twice
     graph, data_files = _without_file_names(request.model)
     as_read_back = json.loads(json.dumps(dataclasses.asdict(profile)))  # lists, not tuples
     return Outline(graph or model_digest, data_files, as_read_back)

@@ -63,7 +63,7 @@ class Pattern:
 
 
 class _Listing:
-    """Every site that `trt-fuse fuse` would fuse."""
+    """Every site that `trt-fuse fuse` would fuse, and those that take over if one is left out."""
 
     def __init__(self, model: Model, graph: gs.Graph) -> None:
         self.repaired, warnings = graph_passes.repair(model)
@@ -71,6 +71,9 @@ class _Listing:
             G_LOGGER.warning(warning, mode=LogMode.ONCE)
         fusing = fuse_sites(self.repaired)
         self.skipped = fusing.skipped
+        sites = dict(fusing.sites)
+        if larger := {site.fusion for site in sites if OFFERED[site.fusion].supersedes}:
+            sites = fuse_sites(self.repaired, without=larger).sites | sites
         # Polygraphy looks these up, and doesn't see into functions, branches or loops.
         visible = graph.tensors()
         self.instances: dict[SiteId, Instance] = {
@@ -79,7 +82,7 @@ class _Listing:
                 "outputs": [name for name in site.outputs if name in visible],
                 "attributes": {_SITE: site_id.result, **site.attributes},
             }
-            for site_id, site in fusing.sites.items()
+            for site_id, site in sites.items()
         }
 
 
@@ -122,7 +125,8 @@ class _Replacement:
         self._is_pending = False
         with _as_polygraphy_errors():
             fusing = fuse_sites(self._listing.repaired, self._chosen)
-        for fusion, result in sorted(self._chosen - fusing.sites.keys()):
+        superseded = {(OFFERED[fusion].supersedes, result) for fusion, result in fusing.sites}
+        for fusion, result in sorted(self._chosen - fusing.sites.keys() - superseded):
             G_LOGGER.warning(
                 f"The {fusion} site {result!r} stays unfused: it shares nodes with a site that "
                 "the config leaves out.",

@@ -41,8 +41,13 @@ class Fusing:
     skipped: tuple[Skipped, ...]
 
 
-def fuse_sites(model: Model, chosen: Container[SiteId] | None = None) -> Fusing:
-    """The guards see only the `chosen` sites, so the others' nodes count as outside readers."""
+def fuse_sites(
+    model: Model, chosen: Container[SiteId] | None = None, without: Container[str] = ()
+) -> Fusing:
+    """The guards see only the `chosen` sites, so the others' nodes count as outside readers.
+
+    `without` names fusions to leave out altogether.
+    """
     sites: dict[SiteId, FusedSite] = {}
 
     def recorded(site: Site, site_id: SiteId, fusion: Fusion) -> Site:
@@ -69,7 +74,8 @@ def fuse_sites(model: Model, chosen: Container[SiteId] | None = None) -> Fusing:
 
         return dataclasses.replace(fusion, match=match)
 
-    fused, report = graph_passes.fuse(model, (), [restricted(f) for f in OFFERED.values()])
+    fusions = [restricted(fusion) for name, fusion in OFFERED.items() if name not in without]
+    fused, report = graph_passes.fuse(model, (), fusions)
     return Fusing(fused, sites, report.skipped)
 
 

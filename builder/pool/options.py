@@ -24,6 +24,7 @@ class BuildOptions:
     rtol: float | None
     atol: float | None
     cache: bool
+    outputs: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.fusions, str):

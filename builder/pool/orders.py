@@ -52,7 +52,8 @@ def _content(order: Order, inputs: Path | None) -> object:
     model, options = order.model.path, order.options
     shapes = (options["min_shapes"], options["opt_shapes"], options["max_shapes"])
     try:
-        outline = outline_of(Request(model, shapes, inputs=inputs), file_digest(model))
+        request = Request(model, shapes, inputs=inputs, outputs=options.get("outputs"))
+        outline = outline_of(request, file_digest(model))
         return outline.graph, [file_digest(model.parent / name) for name in outline.data_files]
     except (OSError, InputError):  # its build will say what is wrong
         return order.name

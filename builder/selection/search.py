@@ -47,16 +47,22 @@ class Candidate:
 
 
 def search(
-    kinds: Fusions, builds: int, trial: Callable[[Fusions], Candidate], doubtful: Fusions = ()
+    kinds: Fusions,
+    builds: int,
+    trial: Callable[[Fusions], Candidate],
+    doubtful: Fusions = (),
+    unlikely: Fusions = (),
+    rivals: Fusions = (),
 ) -> list[Candidate]:
     """Tries stock, then all `kinds`, then the fastest so far with one kind added or taken out.
 
-    The `doubtful` kinds are left out at the start, and are the first to be added.
+    The `doubtful` kinds are left out at the start, and are the first to be added. The `unlikely`
+    ones have their turn last. `rivals` want the same sites, so adding one takes the others out.
     Calls `trial` at most `builds` times, and never twice for the same fusions.
     """
     tried = {start: trial(start) for start in list(dict.fromkeys([STOCK, kinds]))[:builds]}
-    turns, passes = itertools.cycle((*doubtful, *kinds)), 0
-    kinds = (*kinds, *doubtful)
+    turns, passes = itertools.cycle((*doubtful, *kinds, *unlikely)), 0
+    kinds = (*kinds, *doubtful, *unlikely)
     while len(tried) < builds and passes < len(kinds):
         # Gains within noise count here, because several may add up to one that isn't.
         base = max(_passed(list(tried.values())), key=lambda c: c.speedup, default=tried[STOCK])
@@ -64,6 +70,8 @@ def search(
             break
         flipped = next(turns)
         fusions = tuple(kind for kind in kinds if (kind in base.fusions) != (kind == flipped))
+        if flipped in rivals:
+            fusions = tuple(kind for kind in fusions if kind == flipped or kind not in rivals)
         if fusions in tried:
             passes += 1
         else:

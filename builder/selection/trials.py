@@ -1,5 +1,6 @@
 """Builds, checks and times the candidates that the search asks for."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +10,9 @@ from trt_fuse.builder.selection import timing
 from trt_fuse.builder.selection.search import Candidate, Fusions, choose, reference, search
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.graph_passes.fusing import carried_fusions
-from trt_fuse.graph_passes.fusions import pointwise
+from trt_fuse.graph_passes.fusions import ALL, OPT_IN, pointwise
+
+_OPT_IN = tuple(fusion.name for fusion in OPT_IN)
 
 
 @dataclass(frozen=True)
@@ -21,18 +24,25 @@ class Outcome:
 def fastest_engine(
     maker: EngineMaker, prepared: Prepared, builds: int, folder: Path, named_only: bool = False
 ) -> Outcome:
-    """Searches among the fusions of `prepared`, and `pointwise` too unless `named_only`.
+    """Searches among the fusions of `prepared`, and the opt-in ones too unless `named_only`.
 
     The plan that it keeps lies in `folder`.
     """
     trials = _Trials(maker, prepared, folder)
-    doubtful = () if named_only else _unnamed_kinds_with_sites(prepared)
-    return trials.outcome(search(kinds_with_sites(prepared), builds, trials, doubtful))
+    kinds = kinds_with_sites(prepared)
+    if named_only:
+        return trials.outcome(search(kinds, builds, trials))
+    rivals = _rivals(prepared, kinds)
+    doubtful = (*_unnamed_with_sites(prepared, [pointwise.NAME]), *rivals[1:])
+    unlikely = _unnamed_with_sites(prepared, _OPT_IN)
+    return trials.outcome(search(kinds, builds, trials, doubtful, unlikely, rivals))
 
 
 def has_rivals(prepared: Prepared) -> bool:
     """Whether `fastest_engine` has more than one engine to try."""
-    return bool(kinds_with_sites(prepared) or _unnamed_kinds_with_sites(prepared))
+    return bool(
+        kinds_with_sites(prepared) or _unnamed_with_sites(prepared, [*_OPT_IN, pointwise.NAME])
+    )
 
 
 def kinds_with_sites(prepared: Prepared) -> Fusions:
@@ -41,11 +51,19 @@ def kinds_with_sites(prepared: Prepared) -> Fusions:
     return tuple(kind for kind in prepared.fusions if kind in found)
 
 
-def _unnamed_kinds_with_sites(prepared: Prepared) -> Fusions:
-    if pointwise.NAME in prepared.fusions:
+def _unnamed_with_sites(prepared: Prepared, kinds: Sequence[str]) -> Fusions:
+    unnamed = [kind for kind in kinds if kind not in prepared.fusions]
+    if not unnamed:
         return ()
-    fused, _ = apply_fusions(prepared.fused, [pointwise.NAME], ())
-    return (pointwise.NAME,) if pointwise.NAME in carried_fusions(fused) else ()
+    found = carried_fusions(apply_fusions(prepared.fused, unnamed, ())[0])
+    return tuple(kind for kind in unnamed if kind in found)
+
+
+def _rivals(prepared: Prepared, kinds: Fusions) -> Fusions:
+    """A fusion, and the one that has no site only because it has taken them all."""
+    idle = set(prepared.fusions).difference(kinds)
+    pairs = ((f.name, f.supersedes) for f in ALL if f.name in kinds and f.supersedes)
+    return next((pair for pair in pairs if pair[1] in idle), ())
 
 
 class _Trials:

@@ -14,6 +14,7 @@ import yaml
 from polygraphy.logger import G_LOGGER
 
 from support.graphs import assert_same_results, feed_for, model_of, ops_of, vector
+from support.heads import LOSS, head
 from trt_fuse import models
 from trt_fuse.builder import polygraphy_plugins
 from trt_fuse.builder.polygraphy_plugins import adapter
@@ -304,3 +305,21 @@ def test_another_plugin_may_share_the_folder(workspace, position):
     ordered = [entries["transpose_layernorm"], entries["add_layernorm"]]
     ordered.insert(position, entries["other"])
     assert ops_of(space.replace(ordered)) == ["TransposeLayerNorm", "Relu", "AddLayerNorm"]
+
+
+@pytest.mark.parametrize(
+    "kept",
+    [
+        ["softmax_cross_entropy", "linear_cross_entropy"],
+        ["linear_cross_entropy", "softmax_cross_entropy"],
+        ["linear_cross_entropy"],
+        ["softmax_cross_entropy"],
+    ],
+    ids=" ".join,
+)
+def test_a_projected_loss_is_listed_for_both_plugins_and_the_larger_wins(workspace, kept):
+    space = workspace(head(f"p = MatMul(x, w) logits = Add(p, bias) {LOSS}"))
+    entries = space.match()
+    replaced = space.replace([entries[name] for name in kept])
+    assert_is_as_fuse_writes_it(replaced, space.original, kept)
+    assert "stays unfused" not in space.output

@@ -135,3 +135,22 @@ def test_turns_alternate_and_cancel_a_gpu_that_slows_down():
     assert rounds[-1][1] > rounds[0][1] * 1.04
     assert Candidate(("a",), None, rounds).speedup == pytest.approx(2, rel=0.01)
     assert rounds[0][0] == pytest.approx(0.01, rel=0.2)
+
+
+def tried(builds, factors, **roles):
+    def trial(fusions):
+        return Candidate(fusions, None, ((math.prod(factors[kind] for kind in fusions), 1),))
+
+    return ["".join(candidate.fusions) for candidate in search(("a", "b"), builds, trial, **roles)]
+
+
+def test_unlikely_kinds_get_only_the_builds_that_are_left():
+    factors = {"a": 0.9, "b": 1.1, "p": 1.1, "u": 0.9, "v": 0.9}
+    order = tried(6, factors, doubtful=("p",), unlikely=("u", "v"))
+    assert order == ["", "ab", "abp", "b", "a", "au"]
+
+
+def test_rivals_are_never_built_together():
+    order = tried(20, {"a": 0.9, "b": 0.9, "r": 0.8}, doubtful=("r",), rivals=("b", "r"))
+    assert order[2] == "ar"
+    assert not any({"b", "r"} <= set(fusions) for fusions in order)

@@ -81,6 +81,7 @@ def test_every_field_of_a_request_counts(asked, tmp_path, monkeypatch):
         "inputs": tmp_path / "inputs.npz",
         "rtol": 0.0,
         "atol": 0.0,
+        "outputs": ["y"],
         "kernels": load_kernels([EXAMPLE_KERNEL / "kernels.py"]),
     }
     assert changes.keys() == {field.name for field in dataclasses.fields(Request)}

@@ -4,7 +4,7 @@ import pytest
 
 from support import lean_runtimes
 from support.lean_runtimes import DLOPEN, IMPORT, LOAD, run
-from trt_fuse.graph_passes.fusions import ALL
+from trt_fuse.graph_passes.fusions import ALL, OPT_IN
 from trt_fuse.plugins.library import COMPILED_OP, PLUGIN_OPS, library_path
 
 pytestmark = lean_runtimes.each
@@ -58,7 +58,7 @@ plugin = creator.create_plugin("layer", trt.PluginFieldCollection(fields), trt.T
 """
 
 
-@pytest.mark.parametrize("fusion", ALL, ids=lambda fusion: fusion.op)
+@pytest.mark.parametrize("fusion", [*ALL, *OPT_IN], ids=lambda fusion: fusion.op)
 def test_each_plugin_is_created_and_asks_for_what_its_pass_writes(runtime, fusion):
     describe = """
 kinds = [getattr(trt.PluginCapabilityType, name) for name in ("CORE", "BUILD", "RUNTIME")]
@@ -69,8 +69,9 @@ result = {
     "outputs": build.num_outputs,
     "fields": {field.name: field.type.name for field in creator.field_names},
 }"""
+    needed = "trt.PluginField('perm', b'1,0', trt.PluginFieldType.CHAR)" * (fusion.op == "Permute")
     field_types = {int: "INT32", float: "FLOAT32", str: "CHAR"}
-    assert run(runtime, IMPORT, LOAD, create(fusion.op), describe)[0] == {
+    assert run(runtime, IMPORT, LOAD, create(fusion.op, needed), describe)[0] == {
         "identity": [fusion.op, "1", "trt_fuse"],
         "kinds": ["PLUGIN", "PLUGIN_V3ONE_CORE", "PLUGIN_V3ONE_BUILD", "PLUGIN_V3ONE_RUNTIME"],
         "outputs": 1,

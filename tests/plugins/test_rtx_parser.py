@@ -9,9 +9,11 @@ import numpy as np
 import onnx
 import pytest
 
+from support.graphs import model_of
+from support.heads import LOSS, head
 from trt_fuse import models
 from trt_fuse.graph_passes import DOMAIN, FUSIONS, fuse
-from trt_fuse.graph_passes.fusions import ALL
+from trt_fuse.graph_passes.fusions import ALL, OPT_IN
 from trt_fuse.graph_passes.model_io import Model, load_model
 from trt_fuse.plugins.host import Layer, TensorSpec
 from trt_fuse.plugins.library import PLUGIN_OPS
@@ -19,12 +21,29 @@ from trt_fuse.plugins.library import PLUGIN_OPS
 pytestmark = pytest.mark.rtx
 
 TESTS = Path(__file__).parents[1]
+SINGLE_OPS = """(float16[n,3,4] x, float16[5,4] w, int64[2,3,4] ids)
+    => (float16[n,3,5] dense, float16[n,3,3] batched, float16[n,3,4] logp, int64[3,4,2] moved) {
+    columns = Transpose(w)
+    dense = MatMul(x, columns)
+    swapped = Transpose<perm = [0,2,1]>(x)
+    batched = MatMul(x, swapped)
+    negated = Neg(x)
+    logp = LogSoftmax<axis = 1>(negated)
+    moved = Transpose<perm = [1,2,0]>(ids)
+}"""
 
 
 def fused_models():
     samples = [Model(proto, TESTS) for proto in (models.unet(), models.language_model())]
     exports = map(load_model, sorted(TESTS.glob("data/*.onnx")))
-    return [fuse(model, FUSIONS)[0].proto for model in [*samples, *exports]]
+    heads = [
+        head(f"p = MatMul(x, w) logits = {step} {LOSS}") for step in ("Add(p, bias)", "Identity(p)")
+    ]
+    single_ops = model_of(SINGLE_OPS)
+    return [
+        *(fuse(model, FUSIONS)[0].proto for model in [*samples, *exports, *heads]),
+        fuse(single_ops, [fusion.name for fusion in OPT_IN])[0].proto,
+    ]
 
 
 def sites_alone(model):
@@ -57,7 +76,7 @@ def types_of(values):
 def test_the_parser_finds_each_plugin_and_delivers_fields_that_it_accepts(tmp_path):
     sites = [site for model in fused_models() for site in sites_alone(model)]
     job = tmp_path / "job.pickle"
-    field_names = {fusion.op: list(fusion.attributes) for fusion in ALL}
+    field_names = {fusion.op: list(fusion.attributes) for fusion in (*ALL, *OPT_IN)}
     job.write_bytes(pickle.dumps((field_names, [site.SerializeToString() for site in sites])))
     subprocess.run([sys.executable, TESTS / "support/forwarding_creator.py", job], check=True)
     requests = pickle.loads(job.read_bytes())

@@ -19,6 +19,7 @@ import trt_fuse
 from support import builder_jobs, pool_jobs
 from support.builder_models import parse, saved
 from support.engine_jobs import scaled
+from support.heads import loss_and_logits
 from support.ray_cluster import SETTINGS, local_cluster
 from trt_fuse import InputError
 from trt_fuse.builder.backends import RTX
@@ -83,6 +84,15 @@ def test_a_model_its_data_and_its_inputs_travel_and_the_engine_returns(cluster, 
     assert read_origin(Path("out/a.engine")).profile.opt == {"x": (7, 512)}
     assert Path("timings").stat().st_size > 0
     assert list(cluster.scratch.glob("trt-fuse-*")) == []
+
+
+@pytest.mark.slow
+@pytest.mark.rtx
+def test_the_choice_of_outputs_travels(cluster, folder):
+    model = saved(loss_and_logits().proto, folder)
+    build_all([model], "out", ray=cluster.address, outputs="logits", opt_shapes="x:2x4x8")
+    origin = read_origin(Path("out/model.engine"))
+    assert (origin.outputs, [b.name for b in origin.bindings]) == (("logits",), ["x", "logits"])
 
 
 @pytest.mark.slow

@@ -25,10 +25,14 @@ def norm_and_loss():
 def inject_latencies(monkeypatch, latencies):
     """`latencies` maps fusions to milliseconds or an error. Returns each one's plan, once built.
 
-    `pointwise` is tried only if it has a latency.
+    An opt-in fusion is tried only if it has a latency.
     """
-    if not any("pointwise" in fusions for fusions in latencies):
-        monkeypatch.setattr(trials, "_unnamed_kinds_with_sites", lambda prepared: ())
+    timed, with_sites = {name for names in latencies for name in names}, trials._unnamed_with_sites
+    monkeypatch.setattr(
+        trials,
+        "_unnamed_with_sites",
+        lambda prepared, kinds: with_sites(prepared, [kind for kind in kinds if kind in timed]),
+    )
     real_build, plans, fusions_at = engine_maker._build_plan, {}, {}
 
     def build_plan(backend, prepared, cache, plan, progress):

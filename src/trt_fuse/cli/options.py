@@ -29,6 +29,9 @@ Backend = Annotated[str, typer.Option(metavar="auto|tensorrt|rtx", help="Which T
 Precision = Annotated[
     str | None, typer.Option(metavar="fp16|bf16", help="Convert an FP32 model before fusing it.")
 ]
+Outputs = Annotated[
+    str | None, typer.Option(metavar="a,b", help="Keep only these of the model's outputs.")
+]
 BuildFusions = Annotated[
     str,
     typer.Option(
