@@ -29,6 +29,7 @@ from trt_fuse.torch.registration import register
 
 _TORCH_TYPES = {dtype.name: torch_type for torch_type, dtype in NUMPY_TYPES.items()}
 _MOST_VARIANTS = 256
+_RESERVED_NAMES = ("name", "tensor_names", "fusion", "function", "kernel", "self")
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -188,11 +189,8 @@ def _read_pointwise(text: str) -> onnx.FunctionProto:
 
 
 def _argument_name(name: str) -> str:
-    is_taken = keyword.iskeyword(name) or name in {*dir(_KernelCall), *_CLASS_VARIABLES}
+    is_taken = keyword.iskeyword(name) or name in {*dir(_KernelCall), *_RESERVED_NAMES}
     return f"{name}_" if is_taken else name
-
-
-_CLASS_VARIABLES = ("name", "tensor_names", "fusion", "function", "kernel", "self")
 
 
 def _closed(declared: type[_CompiledCall], values: Sequence[int | float]) -> onnx.FunctionProto:

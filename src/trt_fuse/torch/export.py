@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import inspect
 from typing import Any
 
 import torch
@@ -22,6 +23,10 @@ def register(qualified_name: str, declared: type[Call]) -> None:
     def symbolic(graph: Any, *arguments: Any) -> Any:
         return _torchscript_node(graph, declared(*arguments))
 
+    # parse_args pairs the letters with the names in the signature.
+    names = ["_graph", *(field.name for field in dataclasses.fields(declared))]
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
+    vars(symbolic)["__signature__"] = inspect.Signature(parameters)
     parsing = symbolic_helper.parse_args(*letters)
     torch.onnx.register_custom_op_symbolic(qualified_name, parsing(symbolic), _OLDEST_OPSET)
 

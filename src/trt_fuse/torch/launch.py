@@ -2,9 +2,10 @@
 
 import functools
 import threading
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch.autograd import forward_ad
 
 from trt_fuse.errors import InputError
 from trt_fuse.plugins.host import Format, Layer, TensorSpec
@@ -23,12 +24,21 @@ def checked_outputs(call: Call) -> list[torch.Tensor]:
         places = ", ".join(f"{name} on {t.device}" for name, t in call.tensors().items())
         raise InputError(f"trt_fuse.{call.name} needs its tensors on one GPU. It got {places}.")
     call.require(all(tensor.layout == torch.strided for tensor in tensors), "dense tensors")
+    if forward_ad._current_level >= 0:  # PyTorch would silently drop the tangent
+        refuse_gradient(call.name)
     call.check()
     layout = torch.channels_last if call.writes_hwc8() else torch.contiguous_format
     return [
         torch.empty(shape, dtype=dtype, device=first.device, memory_format=layout)
         for shape, dtype in call.results()
     ]
+
+
+def refuse_gradient(name: str) -> NoReturn:
+    raise InputError(
+        f"trt_fuse.{name} is for inference, and has no gradient. Train with PyTorch's own ops; "
+        "use_plugins(model, fusions=[]) gives a model those back."
+    )
 
 
 def run(call: Call) -> list[torch.Tensor]:

@@ -3,11 +3,10 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
-from trt_fuse.errors import InputError
 from trt_fuse.plugins.library import PLUGIN_NAMESPACE
 from trt_fuse.torch import export, launch
 from trt_fuse.torch.call import Call
@@ -69,17 +68,14 @@ def _backward(name: str, ctx: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
     )
 
 
-def _refuse_gradient(gradients: object, shape: object, dtype: object, name: str) -> NoReturn:
-    raise InputError(
-        f"trt_fuse.{name} is for inference, and has no gradient. Train with PyTorch's own ops; "
-        "use_plugins(model, fusions=[]) gives a model those back."
-    )
-
-
 _LIBRARY.define(
     "_no_gradient(Tensor[] given, SymInt[] shape, ScalarType dtype, str name) -> Tensor"
 )
-_LIBRARY.impl("_no_gradient", _refuse_gradient, "CompositeExplicitAutograd")
+_LIBRARY.impl(
+    "_no_gradient",
+    lambda given, shape, dtype, name: launch.refuse_gradient(name),
+    "CompositeExplicitAutograd",
+)
 torch.library.register_fake(
     f"{PLUGIN_NAMESPACE}::_no_gradient",
     lambda given, shape, dtype, name: given[0].new_empty(shape, dtype=dtype),

@@ -2,12 +2,14 @@
 
 import importlib
 import sys
+import warnings
 from collections.abc import Iterable
 
 from torch import nn
+from torch.torch_version import TorchVersion
 
 from trt_fuse.errors import InputError
-from trt_fuse.torch.swaps import layers
+from trt_fuse.torch.swaps import images, layers  # noqa: F401 (images has an operator)
 from trt_fuse.torch.swaps.swap import Rule, Swapper, restore
 
 _ALL = (
@@ -16,11 +18,17 @@ _ALL = (
     "groupnorm",
     "add_layernorm",
     "geglu",
+    "linear_cross_entropy",
     "pointwise",
 )
-# The first changes what a model returns, and PyTorch's own kernels are good at the others.
-_BY_NAME_ONLY = ("linear_cross_entropy", "softmax", "transpose", "matmul", "bmm")
-_RULES_BY_LIBRARY = {"diffusers": "diffusion", "transformers": "language"}
+# PyTorch's own kernels are good at these.
+_BY_NAME_ONLY = ("softmax", "transpose", "matmul", "bmm")
+_RULES_BY_LIBRARY = {
+    "diffusers": "diffusion",
+    "transformers": "language",
+    "trt_fuse.models.transformer": "sample",
+}
+_RELEASES = {"diffusers": ("0.43", "1"), "transformers": ("5.17", "6")}
 
 
 def use_plugins(model: nn.Module, fusions: str | Iterable[str] = "all") -> dict[str, int]:
@@ -34,11 +42,13 @@ def use_plugins(model: nn.Module, fusions: str | Iterable[str] = "all") -> dict[
             f"use_plugins takes a torch.nn.Module, not a {type(model).__name__}. "
             "Of a pipeline, pass its unet."
         )
-    chosen = _chosen(fusions)
-    rules = _rules()
+    named = (
+        [name.strip() for name in fusions.split(",")] if isinstance(fusions, str) else [*fusions]
+    )
+    chosen, rules = _chosen(named), _rules(model)
     for module in model.modules():
         restore(module)
-    swapper = Swapper(frozenset(chosen))
+    swapper = Swapper(frozenset(chosen), frozenset(named))
     for module in model.modules():  # parents first, as they may take their children's sites
         for rule in rules:
             if module not in swapper.taken:
@@ -46,9 +56,9 @@ def use_plugins(model: nn.Module, fusions: str | Iterable[str] = "all") -> dict[
     return {name: swapper.sites[name] for name in chosen}
 
 
-def _chosen(fusions: str | Iterable[str]) -> list[str]:
+def _chosen(named: list[str]) -> list[str]:
     chosen: list[str] = []
-    for name in map(str.strip, fusions.split(",")) if isinstance(fusions, str) else fusions:
+    for name in named:
         if name not in (*_ALL, *_BY_NAME_ONLY, "all", "none"):
             known = ", ".join(("all", "none", *_ALL, *_BY_NAME_ONLY))
             raise InputError(f"There is no fusion {name!r}. Choose from {known}.")
@@ -56,8 +66,26 @@ def _chosen(fusions: str | Iterable[str]) -> list[str]:
     return chosen
 
 
-def _rules() -> list[Rule]:
-    """A model can't hold the modules of a library that hasn't been imported."""
-    names = [name for library, name in _RULES_BY_LIBRARY.items() if library in sys.modules]
-    modules = [importlib.import_module(f"{__name__}.{name}") for name in names]
-    return [*(rule for module in modules for rule in module.RULES), *layers.RULES]
+def _rules(model: nn.Module) -> list[Rule]:
+    """Imports the rules of only those libraries whose classes the model has."""
+    homes = {f"{type(module).__module__}." for module in model.modules()}
+    rules: list[Rule] = []
+    for library, name in _RULES_BY_LIBRARY.items():
+        if any(home.startswith(f"{library}.") for home in homes) and _is_known_release(library):
+            rules += importlib.import_module(f"{__name__}.{name}").RULES
+    return [*rules, *layers.RULES]
+
+
+def _is_known_release(library: str) -> bool:
+    """A swapped forward restates the library's own, which may differ in another release."""
+    if library not in _RELEASES:
+        return True
+    version, (oldest, beyond) = sys.modules[library].__version__, _RELEASES[library]
+    if TorchVersion(version) >= oldest and TorchVersion(version) < beyond:
+        return True
+    warnings.warn(
+        f"use_plugins leaves the blocks of {library} {version} as they are. "
+        f"Install '{library}>={oldest},<{beyond}' to swap them.",
+        stacklevel=4,
+    )
+    return False

@@ -87,7 +87,7 @@ def _loss_of_logits(
 
 def _has_causal_loss(model: Any) -> bool:
     if "_loss_function" in model.__dict__:
-        return model._loss_function in (ForCausalLMLoss, _loss_of_logits)
+        return model._loss_function is ForCausalLMLoss
     return LOSS_MAPPING.get(model.loss_type, ForCausalLMLoss) is ForCausalLMLoss
 
 
@@ -118,19 +118,19 @@ def _swap_loss(model: nn.Module, swapper: Swapper) -> None:
         return
     kind = type(model)
     if (
-        "linear_cross_entropy" in swapper.fusions
+        "linear_cross_entropy" in swapper.named  # since it changes what the model returns
         and f"{kind.__module__}.{kind.__name__}" in _PLAIN_HEADS
         and is_plain(model, kind)
         and is_plain(model.lm_head, nn.Linear)
         and has_dense_weight(model.lm_head)
     ):
         swapper.swap(model, _head_forward, ["linear_cross_entropy"], [model.lm_head])
-    elif "softmax_cross_entropy" in swapper.fusions and _asks_for_causal_loss(model):
+    elif "softmax_cross_entropy" in swapper.fusions and _calls_loss_function(model):
         swapper.set(model, "_loss_function", _loss_of_logits, ["softmax_cross_entropy"])
 
 
-def _asks_for_causal_loss(model: Any) -> bool:
-    return isinstance(model, GPT2LMHeadModel) or type(model).__name__.endswith("ForCausalLM")
+def _calls_loss_function(model: Any) -> bool:
+    return "loss_function" in inspect.unwrap(type(model).forward).__code__.co_names
 
 
 RULES: tuple[Rule, ...] = (_swap_gpt2_block, _swap_loss)

@@ -16,6 +16,7 @@ _SWAPPED = "_trt_fuse_swapped"  # on a module, the attributes that were put in i
 @dataclass
 class Swapper:
     fusions: Fusions
+    named: Fusions  # those that were chosen by name, not by "all"
     sites: Counter[str] = field(default_factory=Counter)
     taken: set[nn.Module] = field(default_factory=set)
 

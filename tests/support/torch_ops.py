@@ -1,0 +1,292 @@
+"""Calls of every PyTorch operator, and what each computes in plain PyTorch."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+import trt_fuse
+import trt_fuse.torch
+from trt_fuse.plugins import reference
+from trt_fuse.torch.call import NUMPY_TYPES
+
+ops = torch.ops.trt_fuse
+
+trt_fuse.torch.make_operator(
+    "(x, shift) => (y, z) { y = Add(x, shift) z = Tanh(y) }", "shift_and_tanh"
+)
+PAIR_SUMS = trt_fuse.Kernel(
+    "pair_sums",
+    source=r"""
+        __global__ void pair_sums(Input0 x, Output0 y) {
+          int64_t const i = blockIdx.x * int64_t{blockDim.x} + threadIdx.x;
+          if (i < y.size()) y[i] = (float(x[2 * i]) + float(x[2 * i + 1])) * gain;
+        }
+    """,
+    definition="""
+        <domain: "tests", opset_import: ["" : 18]>
+        PairSums <gain: float = 1.0> (x) => (y) {
+            pairs_shape = Constant <value_ints = [0, -1, 2]> ()
+            last = Constant <value_ints = [2]> ()
+            factor = Constant <value_float: float = @gain> ()
+            wide = Cast <to = 1> (x)
+            pairs = Reshape(wide, pairs_shape)
+            sums = ReduceSum <keepdims = 0> (pairs, last)
+            scaled = Mul(sums, factor)
+            y = CastLike(scaled, x)
+        }
+    """,
+    ranks=[2],
+    requires=lambda x: {"whole pairs": (x.shape[1] % 2, 0)},
+    outputs=lambda x: [(x.shape[0], x.shape[1] // 2)],
+    blocks=lambda x: x.size.ceil_div(512),
+)
+trt_fuse.torch.make_operator(PAIR_SUMS)
+
+
+def _transpose_layernorm(x, gamma, beta, epsilon=1e-5):
+    moved = x.movedim(1, -1)
+    return functional.layer_norm(moved, gamma.shape, gamma, beta, epsilon), moved
+
+
+def _groupnorm(x, gamma, beta, addend=None, groups=32, epsilon=1e-5, activation="none"):
+    if addend is not None:
+        x = x + addend.reshape(*addend.shape, *[1] * (x.ndim - 2))
+    y = functional.group_norm(x, groups, gamma, beta, epsilon)
+    return [functional.silu(y) if activation == "silu" else y]
+
+
+def _add_layernorm(x, residual, gamma, beta, bias=None, epsilon=1e-5):
+    total = x + residual + (0 if bias is None else bias)
+    return functional.layer_norm(total, gamma.shape, gamma, beta, epsilon), total
+
+
+def _geglu(x, approximate="none", gate_first=False):
+    value, gate = x.chunk(2, -1)[:: -1 if gate_first else 1]
+    return [value * functional.gelu(gate, approximate=approximate)]
+
+
+def _softmax(x, axis=-1, log=False, scale=1.0):
+    return [(torch.log_softmax if log else torch.softmax)(x * scale, axis)]
+
+
+def _cross_entropy(
+    logits,
+    labels,
+    weights=None,
+    axis=1,
+    reduction="mean",
+    ignore_index=-100,
+    label_smoothing=0.0,
+    from_probabilities=False,
+    log=False,
+):
+    scores = (logits.log() if from_probabilities else logits).movedim(axis, 1)
+    labels = labels.movedim(axis, 1) if labels.is_floating_point() else labels.long()
+    options = {"reduction": reduction, "label_smoothing": label_smoothing}
+    loss = functional.cross_entropy(scores, labels, weights, ignore_index=ignore_index, **options)
+    return loss, *_softmax(logits, axis, log)
+
+
+def _linear_cross_entropy(x, weight, labels, bias=None, reduction="mean", ignore_index=-100):
+    logits = functional.linear(x, weight, bias)
+    return _cross_entropy(logits, labels, None, -1, reduction, ignore_index)
+
+
+def _matmul(a, b, transpose_b=False):
+    return [a @ (b.mT if transpose_b else b)]
+
+
+# Each gives at least the operator's results.
+PLAIN = {
+    "transpose_layernorm": _transpose_layernorm,
+    "transpose_layernorm_with_transposed": _transpose_layernorm,
+    "groupnorm": _groupnorm,
+    "add_layernorm": _add_layernorm,
+    "add_layernorm_with_sum": _add_layernorm,
+    "geglu": _geglu,
+    "softmax": _softmax,
+    "transpose": lambda x, perm: [x.permute(perm)],
+    "softmax_cross_entropy": _cross_entropy,
+    "softmax_cross_entropy_with_softmax": _cross_entropy,
+    "linear_cross_entropy": _linear_cross_entropy,
+    "matmul": _matmul,
+    "bmm": _matmul,
+    "add_with_bias": lambda x, residual, bias: [x + bias + residual],
+    "shift_and_tanh": lambda x, shift: [x + shift, torch.tanh(x + shift)],
+    "pair_sums": lambda x, gain=1.0: [x.unflatten(1, (-1, 2)).sum(2) * gain],
+}
+COMPILED = ("add_with_bias", "shift_and_tanh", "pair_sums")
+
+
+def listed(results):
+    return list(results) if isinstance(results, tuple | list) else [results]
+
+
+def in_float64(name, *args, **kwargs):
+    def widened(x):
+        if not isinstance(x, torch.Tensor):
+            return x
+        return x.detach().cpu().double() if x.is_floating_point() else x.cpu()
+
+    return PLAIN[name](*map(widened, args), **kwargs)
+
+
+@contextlib.contextmanager
+def cpu_kernels():
+    """Lets the operators run on the CPU, with their own checks and layouts. Yields a log."""
+    calls = []
+
+    def kernel(name):
+        def on_meta(x):
+            if not isinstance(x, torch.Tensor):
+                return x
+            return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+        def run(*args, **kwargs):
+            calls.append((name, args))
+            described = listed(getattr(ops, name)(*map(on_meta, args), **kwargs))
+            pairs = zip(described, in_float64(name, *args, **kwargs), strict=False)
+            outputs = [torch.empty_like(like, device="cpu").copy_(y) for like, y in pairs]
+            return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+        return run
+
+    with torch.library._scoped_library("trt_fuse", "IMPL") as library:
+        for name in PLAIN:
+            library.impl(name, kernel(name), "CPU")
+        yield calls
+
+
+@dataclass(frozen=True)
+class Labels:
+    shape: tuple
+    classes: int
+
+
+@dataclass(frozen=True)
+class Case:
+    """An "n" in a shape is the batch."""
+
+    name: str
+    shapes: list
+    options: dict = field(default_factory=dict)
+
+    def __str__(self):
+        return "-".join([self.name, *self.options])
+
+    @property
+    def op(self):
+        return getattr(ops, self.name).default
+
+    def inputs(self, dtype=torch.float32, device="cpu", batch=3, seed=0):
+        random = torch.Generator().manual_seed(seed)
+
+        def make(given):
+            if isinstance(given, Labels):
+                return torch.randint(given.classes, sized(given.shape), generator=random)
+            return torch.randn(sized(given), generator=random).to(dtype)
+
+        def sized(shape):
+            return [batch if size == "n" else size for size in shape]
+
+        return [make(given).to(device) for given in self.shapes]
+
+    def batched(self):
+        return [getattr(given, "shape", given)[0] == "n" for given in self.shapes]
+
+    def __call__(self, *inputs):
+        return listed(self.op(*inputs, **self.options))
+
+    def assert_right(self, outputs, inputs):
+        """To the tolerance that the plugins' own tests have."""
+        assert len(outputs) == len(self.op._schema.returns)
+        expected = in_float64(self.name, *inputs, **self.options)
+        for index, (actual, wanted) in enumerate(zip(outputs, expected, strict=False)):
+            problem = reference.disagreement(
+                np.atleast_1d(as_numpy(actual)), np.atleast_1d(wanted.numpy())
+            )
+            assert actual.shape == wanted.shape
+            assert not problem, f"{self}, output {index}: {problem}"
+
+
+def as_numpy(tensor):
+    wide = tensor.detach().cpu().double() if tensor.is_floating_point() else tensor.cpu()
+    return wide.numpy().astype(NUMPY_TYPES[tensor.dtype])
+
+
+IMAGE, ROWS = ("n", 16, 5, 7), ("n", 5, 24)
+CASES = [
+    Case("transpose_layernorm", [IMAGE, (16,), (16,)], {"epsilon": 0.25}),
+    Case("transpose_layernorm_with_transposed", [("n", 12, 5, 7), (12,), (12,)]),
+    Case("groupnorm", [IMAGE, (16,), (16,), ("n", 16)], {"groups": 4, "activation": "silu"}),
+    Case("groupnorm", [("n", 12, 5, 7), (12,), (12,)], {"groups": 3, "epsilon": 0.5}),
+    Case("add_layernorm", [ROWS, ROWS, (24,), (24,), (24,)]),
+    Case("add_layernorm_with_sum", [ROWS, ROWS, (24,), (24,)], {"epsilon": 0.5}),
+    Case("geglu", [ROWS], {"approximate": "tanh", "gate_first": True}),
+    Case("softmax", [IMAGE], {"axis": 1, "log": True, "scale": 0.5}),
+    Case("transpose", [IMAGE], {"perm": [2, 0, -1, 1]}),
+    Case("softmax_cross_entropy", [("n", 11, 5), Labels(("n", 5), 11)], {"ignore_index": 2}),
+    Case(
+        "softmax_cross_entropy_with_softmax",
+        [ROWS, Labels(("n", 5), 24)],
+        {"axis": -1, "reduction": "none", "label_smoothing": 0.125, "log": True},
+    ),
+    Case("linear_cross_entropy", [ROWS, (37, 24), Labels(("n", 5), 37), (37,)]),
+    Case("linear_cross_entropy", [ROWS, (37, 24), Labels(("n", 5), 37)], {"reduction": "none"}),
+    Case("matmul", [ROWS, (24, 9)]),
+    Case("bmm", [ROWS, ("n", 8, 24)], {"transpose_b": True}),
+    Case("add_with_bias", [ROWS, ROWS, (24,)]),
+    Case("shift_and_tanh", [ROWS, (5, 1)]),
+    Case("pair_sums", [("n", 10)], {"gain": 1.5}),
+]
+
+
+def _shifted(x):
+    """Dense, one element into its storage."""
+    storage = x.new_empty(x.numel() + 1)
+    return storage.as_strided(x.shape, x.stride(), 1).copy_(x)
+
+
+def _channels_last(x):
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+
+
+LAYOUTS = {
+    "contiguous": lambda x: x,
+    "channels_last": _channels_last,
+    "offset": _shifted,
+    "channels_last_offset": lambda x: _shifted(_channels_last(x)),
+    "channels_last_crop": lambda x: _channels_last(torch.cat([x, x], -1))[..., : x.shape[-1]],
+    "steps": lambda x: torch.stack([x, x], -1)[..., 0],
+    "reversed_axes": lambda x: x.movedim(0, -1).contiguous().movedim(-1, 0),
+    "expanded": lambda x: _channels_last(x)[:1].expand(x.shape),
+}
+
+
+class AllCases(torch.nn.Module):
+    """Takes every case's inputs in a row, and returns every result."""
+
+    def __init__(self, cases=CASES):
+        super().__init__()
+        self.calls = [(case.op, len(case.shapes), case.options) for case in cases]
+        self.cases = cases
+
+    def forward(self, *inputs):
+        outputs, start = [], 0
+        for op, count, options in self.calls:
+            outputs += listed(op(*inputs[start : start + count], **options))
+            start += count
+        return tuple(outputs)
+
+    def inputs(self, *args, **kwargs):
+        return tuple(x for case in self.cases for x in case.inputs(*args, **kwargs))
+
+    def assert_right(self, outputs, inputs):
+        outputs, inputs = iter(outputs), iter(inputs)
+        for case in self.cases:
+            results = [next(outputs) for _ in case.op._schema.returns]
+            case.assert_right(results, [next(inputs) for _ in case.shapes])
+        assert not list(outputs)

@@ -1,0 +1,87 @@
+"""Models on the CPU export as plugin nodes, whose definitions agree with plain PyTorch."""
+
+import copy
+from collections import Counter
+
+import onnx
+import onnxruntime
+import pytest
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("onnxscript")
+
+import trt_fuse
+from support.torch_models import text_inputs, tiny_language_model, tiny_unet, unet_inputs
+from support.torch_ops import CASES, AllCases
+from trt_fuse.plugins.library import COMPILED_OP, PLUGIN_OPS
+from trt_fuse.torch import use_plugins
+
+exporters = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning"
+)
+
+
+def export(model, inputs, path, dynamo, batched=None):
+    names = [f"input_{index}" for index in range(len(inputs))]
+    options = {}
+    if batched and dynamo:
+        batch = torch.export.Dim("batch")
+        options["dynamic_shapes"] = (tuple({0: batch} if yes else None for yes in batched),)
+    elif batched:
+        options["dynamic_axes"] = {
+            n: {0: "batch"} for n, yes in zip(names, batched, strict=True) if yes
+        }
+    torch.onnx.export(model.eval(), inputs, path, input_names=names, dynamo=dynamo, **options)
+    return Counter(n.op_type for n in onnx.load(path).graph.node if n.domain == "trt_fuse")
+
+
+def run_expanded(path, inputs):
+    plain = path.with_name("plain.onnx")
+    trt_fuse.expand(path, plain)
+    feed = {f"input_{index}": x.numpy() for index, x in enumerate(inputs)}
+    return list(map(torch.tensor, onnxruntime.InferenceSession(plain).run(None, feed)))
+
+
+@exporters
+def test_every_operator_exports_with_a_dynamic_batch(dynamo, tmp_path):
+    model, path = AllCases(), tmp_path / "model.onnx"
+    batched = [yes for case in CASES for yes in case.batched()]
+    plugins = export(model, model.inputs(), path, dynamo, batched)
+    assert (set(plugins), plugins.total()) == ({*PLUGIN_OPS, COMPILED_OP}, len(CASES))
+    inputs = model.inputs(batch=4, seed=1)
+    model.assert_right(run_expanded(path, inputs), inputs)
+
+
+class Loss(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens, labels):
+        return self.model(tokens, labels=labels, use_cache=False).loss
+
+
+def unet():
+    return tiny_unet(), unet_inputs(), {"GroupNorm": 21, "TransposeLayerNorm": 4, "GeGLU": 4}
+
+
+def gpt2():
+    plugins = {"AddLayerNorm": 2, "LinearCrossEntropy": 1}
+    return Loss(tiny_language_model()), tuple(text_inputs().values()), plugins
+
+
+@pytest.mark.slow
+@pytest.mark.rtx
+@exporters
+@pytest.mark.parametrize("example", [unet, gpt2])
+def test_a_swapped_model_exports_and_builds(example, dynamo, tmp_path):
+    (stock, inputs, plugins), path = example(), tmp_path / "model.onnx"
+    model = copy.deepcopy(stock)
+    use_plugins(model, "all,linear_cross_entropy")
+    assert export(model, inputs, path, dynamo).items() >= plugins.items()
+    expected = stock(*inputs)
+    expected = getattr(expected, "sample", expected)
+    torch.testing.assert_close(run_expanded(path, inputs), [expected], rtol=1e-4, atol=1e-4)
+    trt_fuse.build(path, tmp_path / "model.engine", backend="rtx")
+    assert (tmp_path / "model.engine").stat().st_size > 0
