@@ -9,7 +9,7 @@ import onnx
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes import guards, loss_nodes
 from trt_fuse.graph_passes.fusion import OLDEST_OPSET, VERSION, Decline, Fusion, Site, functions_of
-from trt_fuse.graph_passes.fusions import ALL, OPT_IN, pointwise
+from trt_fuse.graph_passes.fusions import ALL, OPT_IN, pointwise, single_ops
 from trt_fuse.graph_passes.ir.commit import commit
 from trt_fuse.graph_passes.ir.folding import MAX_ELEMENTS
 from trt_fuse.graph_passes.ir.graph import DOMAIN, Graph
@@ -145,6 +145,8 @@ def _survey_functions(
         node for found in findings if isinstance(found, _Accepted) for node in found.site.nodes
     ]
     nodes += [node for part in graph.walk() for node in part.nodes if _must_be_inlined(node.proto)]
+    if any(fusion in OPT_IN for fusion in fusions):  # half of an attention wouldn't be recognised
+        nodes += [node for part in graph.walk() for node in single_ops.in_attention(part)]
     calls = {call for node in nodes for call in origins.get(node.name, ())}
     return calls, [
         found

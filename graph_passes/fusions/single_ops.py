@@ -32,6 +32,10 @@ def match_each(
             yield from attempt(site_of, node)
 
 
+def in_attention(graph: Graph) -> Collection[Node]:
+    return attention_nodes(graph, _constants(graph))
+
+
 def known_shape(node: Node, value: Value, ranks: range) -> dims.Shape:
     if value.shape is None or value.rank not in ranks:
         reason = f"the rank of {value.name!r} is {'unknown' if value.rank is None else value.rank}"

@@ -16,6 +16,34 @@ from trt_fuse.plugins.host import Format
 DTYPES = ["float", "float16", "bfloat16"]
 
 
+SINGLE_OPS = "all,softmax,transpose,matmul,bmm"
+
+
+def head_after_single_ops(dtype):
+    """One site for each opt-in fusion, and one for linear_cross_entropy."""
+    rng, stored = np.random.default_rng(0), numpy_type(dtype)
+    return parse(
+        f"""({dtype}[2,9,24] x, int64[2,9] labels) => (float[2,9] loss) {{
+            hidden = MatMul(x, square)
+            columns = Transpose<perm=[1,0,2]>(hidden)
+            weights = Softmax<axis=0>(columns)
+            rows = Transpose<perm=[1,0,2]>(weights)
+            active = Relu(rows)
+            mixed = MatMul(active, stack)
+            tied = Transpose(table)
+            product = MatMul(mixed, tied)
+            logits = Add(product, bias)
+            wide = Cast<to=1>(logits)
+            scores = Transpose<perm=[0,2,1]>(wide)
+            loss = SoftmaxCrossEntropyLoss<reduction="none", ignore_index=-100>(scores, labels)
+        }}""",
+        square=rng.normal(0, 0.2, (24, 24)).astype(stored),
+        stack=rng.normal(0, 1, (2, 24, 16)).astype(stored),
+        table=rng.normal(0, 1, (37, 16)).astype(stored),
+        bias=rng.normal(0, 1, 37).astype(stored),
+    )
+
+
 def numpy_plugin(op, attributes, inputs):
     return [output.astype(inputs[0].dtype) for output in reference.evaluate(op, attributes, inputs)]
 
@@ -165,6 +193,27 @@ def test_it_says_why_it_did_not_run(tmp_path, monkeypatch):
     for fusions, reason in (("all", "no GPU was found"), ("none", "nothing is fused")):
         sites = trt_fuse.check(model, fusions=fusions).checks[1]
         assert (sites.status, sites.detail) == ("not run", reason)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_products_and_single_ops_agree_with_their_references(tmp_path, monkeypatch, dtype):
+    def run_plugin(op, attributes, inputs, input_format):
+        stored = np.float32 if op == "LinearCrossEntropy" else inputs[0].dtype
+        return [output.astype(stored) for output in reference.evaluate(op, attributes, inputs)]
+
+    runner = PluginRunner(lambda op, attributes, inputs: [Format.LINEAR], run_plugin)
+    monkeypatch.setattr(checker, "gpu_plugin_runner", lambda: runner)
+    result = trt_fuse.check(saved(head_after_single_ops(dtype), tmp_path), fusions=SINGLE_OPS)
+    assert [check.status for check in result.checks[:2]] == ["passed", "passed"]
+    assert len({site.fusion for site in result.report.fused}) == 5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_real_products_and_single_ops_pass(tmp_path, dtype):
+    model = saved(head_after_single_ops(dtype), tmp_path)
+    sites = trt_fuse.check(model, fusions=SINGLE_OPS).checks[1]
+    assert (sites.status, sites.detail.partition(" in ")[0]) == ("passed", "6 sites")
 
 
 @pytest.mark.gpu

@@ -186,6 +186,16 @@ def test_attention_stays_whole_between_its_projections(scores):
     assert {"q", "k", "v", "mixed", "joined"} < {site.node for site in outcome.report.skipped}
 
 
+def test_attention_is_seen_through_a_local_function():
+    model = model_of(
+        f"(float[n,3,2,4] x) => (float[n,2,3,4] y) {{ {HEADS} "
+        "s = MatMul(q, k) p = local.Weigh(s) y = MatMul(p, v) }",
+        functions='<domain: "local", opset_import: ["" : 17]> Weigh (a) => (b) { b = Softmax(a) }',
+    )
+    outcome = named(model, ["bmm", "transpose"])
+    assert (outcome.plugins, outcome.codes) == ([], ["attention"] * 5)
+
+
 def test_a_softmax_between_two_layers_is_not_attention():
     outcome = named(small("a = MatMul(x, w) p = Softmax(a) y = MatMul(p, table)"))
     assert outcome.ops == ["DenseMatMul", "AxisSoftmax", "DenseMatMul"]
