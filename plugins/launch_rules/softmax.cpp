@@ -9,7 +9,7 @@ namespace {
 constexpr int kUnclusteredThreads = 256;
 // A row of more vectors than this takes the large batch.
 constexpr int kSmallBatchVectors = 512;
-constexpr int kShortRowTileBytes = 8 * 1024;
+constexpr int kShortRowTileBytes = 12 * 1024;
 // The least that a warp should read of each class, where the axis is not last.
 constexpr int kColumnRunBytes = 64;
 
@@ -59,9 +59,10 @@ SoftmaxPlan plan_short_rows(SoftmaxArguments const& args, Gpu const& gpu) {
     return ceil_power_of_two(ceil_div(args.classes, slots));
   };
   int const slots = std::ranges::min(kShortRowSlots, {}, [&](int candidate) {
-    constexpr int kReductionCost = 3;  // in slots
+    constexpr int kReductionCost = 6;  // in slots
     int const lanes = lanes_for(candidate);
-    return lanes <= kWarpSize ? lanes * (candidate + kReductionCost) : INT32_MAX;
+    bool const fits = lanes <= kWarpSize && lanes * sure_slots(candidate) <= args.classes;
+    return fits ? lanes * (candidate + kReductionCost) : INT32_MAX;
   });
   int const teams = kSmallBlockThreads / lanes_for(slots);
 
@@ -78,13 +79,13 @@ SoftmaxPlan plan_short_rows(SoftmaxArguments const& args, Gpu const& gpu) {
 
 SoftmaxPlan plan_columns(SoftmaxArguments const& args, Gpu const& gpu) {
   int const size = size_of(args.type);
-  bool const one_group =
-      args.classes <= kColumnGroup && divides_into(kVectorBytes, args.inner, args);
-  int const wide_bytes = one_group ? kVectorBytes : kColumnBytes;
+  bool const few_classes =
+      args.classes <= kFewClasses && divides_into(kVectorBytes, args.inner, args);
+  int const wide_bytes = few_classes ? kVectorBytes : kColumnBytes;
   int const width = divides_into(wide_bytes, args.inner, args) ? wide_bytes / size : 1;
   int64_t const columns = args.outer * args.inner / width;
   bool const plenty = 4 * columns * args.classes >= gpu.resident_threads() * kColumnSlots;
-  int const threads = ceil_div(args.classes, plenty ? kColumnSlots : kColumnGroup);
+  int const threads = ceil_div(args.classes, plenty ? kColumnSlots : kFewClasses);
 
   // A warp takes a run of neighbouring columns, and the rest of its lanes go down the classes.
   int const run = clamped(ceil_power_of_two(args.inner / width), 1,
@@ -100,7 +101,7 @@ SoftmaxPlan plan_columns(SoftmaxArguments const& args, Gpu const& gpu) {
           .shape = {.blocks = ceil_div(columns, teams) * cluster,
                     .block = {lanes, teams, layers},
                     .cluster_blocks = cluster},
-          .slots = one_group ? kColumnGroup : kColumnSlots,
+          .slots = few_classes ? kFewClasses : kColumnSlots,
           .width = width};
 }
 

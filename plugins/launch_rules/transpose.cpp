@@ -11,7 +11,6 @@ using Axis = Arguments::Axis;
 constexpr int kVectorTileBytes = 16 * 1024;
 // A side of fewer vectors than this is thin.
 constexpr int kLeastSideVectors = 4;
-constexpr int kMaxPlanes = 32;
 // A tile of fewer elements leaves too many threads idle.
 constexpr int kLeastTileElements = 1024;
 
@@ -131,16 +130,19 @@ TransposePlan plan_vector_tiles(TransposeTiles const& matrices, int element_byte
                down * width, across * width);
 }
 
+int most_planes(bool vectorized) { return vectorized ? 32 : 16; }
+
 TransposePlan plan_planes(TransposeWalk walk, TransposeTiles const& matrices, int element_bytes,
                           bool vectorized) {
   bool const interleaves = walk == TransposeWalk::kInterleave;
   int const planes = interleaves ? matrices.rows() : matrices.columns();
-  int const width = vectorized ? kVectorBytes / element_bytes : 1;
-  int const stretches = kSmallBlockThreads * plane_slots(width) / plane_lanes(width) / planes;
-  int const pixels = stretches * plane_lanes(width) * width;
+  int const stretch = plane_lanes(vectorized) * plane_piece_pixels(vectorized, element_bytes);
+  int const stretches = kSmallBlockThreads * kPlaneSlots / plane_lanes(vectorized);
+  int const pixels = stretches / planes * stretch;
+  int const staged = round_up(stretches, planes) * stretch;
   return tiled({.walk = walk,
                 .shape = {.block = {.teams = kSmallBlockThreads},
-                          .shared_bytes = planes * pixels * element_bytes + kVectorBytes},
+                          .shared_bytes = staged * element_bytes + kVectorBytes},
                 .element_bytes = element_bytes,
                 .vectorized = vectorized,
                 .tiles = matrices},
@@ -163,10 +165,10 @@ std::optional<TransposePlan> plan_tiles(Arguments const& args) {
   if (bytes == kVectorBytes) return {};
 
   if (rows * columns >= kLeastTileElements) {
-    if (rows <= kMaxPlanes && single.y_columns.outer_stride == rows) {
+    if (rows <= most_planes(x_vectors) && single.y_columns.outer_stride == rows) {
       return plan_planes(TransposeWalk::kInterleave, single, bytes, x_vectors);
     }
-    if (columns <= kMaxPlanes && single.x_rows.outer_stride == columns) {
+    if (columns <= most_planes(y_vectors) && single.x_rows.outer_stride == columns) {
       return plan_planes(TransposeWalk::kSeparate, single, bytes, y_vectors);
     }
   }

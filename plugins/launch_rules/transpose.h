@@ -21,10 +21,14 @@ __host__ __device__ constexpr int element_tile_threads(int element_bytes) {
   return kElementTileSide * kElementTileSide * element_bytes / kBytesInFlight;
 }
 
-// For planes that move in pieces of `width` elements: how many neighbouring lanes go along a plane,
-// and how many pieces a thread takes.
-__host__ __device__ constexpr int plane_lanes(int width) { return width == 1 ? kWarpSize : 4; }
-__host__ __device__ constexpr int plane_slots(int width) { return width == 1 ? 16 : 4; }
+// A thread moves kPlaneSlots pieces of planes. Some neighbouring lanes cover a stretch of one.
+constexpr int kPlaneSlots = 4;
+__host__ __device__ constexpr int plane_lanes(bool vectorized) {
+  return vectorized ? 4 : kWarpSize;
+}
+__host__ __device__ constexpr int plane_piece_pixels(bool vectorized, int element_bytes) {
+  return vectorized ? kVectorBytes / element_bytes : 4;
+}
 
 enum class TransposeWalk { kGather, kVectorTiles, kElementTiles, kInterleave, kSeparate };
 

@@ -18,6 +18,17 @@ struct ColumnSoftmaxes {
   }
 };
 
+template <bool kLargest, class Unit>
+__device__ Unit extreme(Unit a, Unit b) {
+  if constexpr (std::is_same_v<Unit, float>) {
+    return kLargest ? fmaxf(a, b) : fminf(a, b);
+  } else if constexpr (sizeof(Unit) == 2) {
+    return kLargest ? __hmax(a, b) : __hmin(a, b);
+  } else {
+    return kLargest ? __hmax2(a, b) : __hmin2(a, b);
+  }
+}
+
 // A thread's classes `first`, `first + step` and so on, of kWidth positions.
 template <class T, int kWidth, int kSlots>
 class ColumnBatch {
@@ -25,29 +36,28 @@ class ColumnBatch {
   __device__ ColumnBatch(int classes, int64_t inner, int step)
       : classes_(classes), step_(step), inner_(inner) {}
 
+  // Slots past the end repeat the one before, so that neither loads nor the max need a test.
   __device__ void load(T const* column, int first) {
     first_ = first;
-    T const* source = column + first * inner_;
+    T const* source = column + (holds(0) ? first : 0) * inner_;
 #pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot, source += step_ * inner_) {
-      if (holds(slot)) slots_[slot] = Packed<T, kWidth>::load(source);
+    for (int slot = 0; slot < kSlots; ++slot) {
+      slots_[slot] = Packed<T, kWidth>::load(source);
+      if (holds(slot + 1)) source += step_ * inner_;
     }
   }
 
-  // A group at a time: enough to share the cost of raising the max, and few empty slots.
   __device__ void add_to(ColumnSoftmaxes<kWidth>& softmaxes, float scale) const {
+    if (!holds(0)) return;
+    Floats<kWidth> const tops = scores_of(scale < 0 ? extremes<false>() : extremes<true>(), scale);
 #pragma unroll
-    for (int group = 0; group < kSlots; group += kColumnGroup) {
-      if (!holds(group)) break;
+    for (int i = 0; i < kWidth; ++i) softmaxes.positions[i].raise_max(tops[i]);
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        Floats<kColumnGroup> scores;
+    for (int slot = 0; slot < kSlots; ++slot) {
+      if (!holds(slot)) break;
+      Floats<kWidth> const scores = scores_of(slots_[slot].floats(), scale);
 #pragma unroll
-        for (int slot = group; slot < group + kColumnGroup; ++slot) {
-          scores[slot - group] = holds(slot) ? score(slot, i, scale) : -CUDART_INF_F;
-        }
-        softmaxes.positions[i].add(scores);
-      }
+      for (int i = 0; i < kWidth; ++i) softmaxes.positions[i].add_up_to_max(Floats<1>{scores[i]});
     }
   }
 
@@ -56,17 +66,32 @@ class ColumnBatch {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot, destination += step_ * inner_) {
       if (!holds(slot)) break;
-      Floats<kWidth> results;
+      Floats<kWidth> values = scores_of(slots_[slot].floats(), scale);
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) results[i] = normalize[i](score(slot, i, scale));
-      Packed<T, kWidth>::rounded(results).store(destination);
+      for (int i = 0; i < kWidth; ++i) values[i] = normalize[i](values[i]);
+      Packed<T, kWidth>::rounded(values).store(destination);
     }
   }
 
  private:
   __device__ bool holds(int slot) const { return slot * step_ < classes_ - first_; }
-  __device__ float score(int slot, int position, float scale) const {
-    return score_of(float(slots_[slot].elements()[position]), scale);
+
+  // Each position's largest or smallest value. 16-bit types are compared in pairs, unconverted.
+  template <bool kLargest>
+  __device__ Floats<kWidth> extremes() const {
+    using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+    using Unit = std::conditional_t<sizeof(T) == 2 && kWidth % 2 == 0, Pair, T>;
+    constexpr int kUnits = kWidth * sizeof(T) / sizeof(Unit);
+    auto best = bit_cast<Array<Unit, kUnits>>(slots_[0]);
+#pragma unroll
+    for (int slot = 1; slot < kSlots; ++slot) {
+      auto const units = bit_cast<Array<Unit, kUnits>>(slots_[slot]);
+#pragma unroll
+      for (int i = 0; i < kUnits; ++i) {
+        best[i] = extreme<kLargest>(best[i], units[i]);
+      }
+    }
+    return bit_cast<Packed<T, kWidth>>(best).floats();
   }
 
   int classes_;
@@ -78,13 +103,14 @@ class ColumnBatch {
 
 template <class T, int kWidth, int kSlots>
 __global__ void __launch_bounds__(kSoftmaxThreads, 2) softmax_columns(SoftmaxArguments const args) {
-  constexpr bool kShared = kSlots > kColumnGroup;  // otherwise, a team is one thread
+  constexpr bool kShared = kSlots > kFewClasses;  // otherwise, a team is one thread
   ClusterReduction<ColumnSoftmaxes<kWidth>, kShared> const reduce_cluster;
   int64_t const position = (int64_t{Cluster::index()} * blockDim.y + threadIdx.y) * kWidth;
   int64_t const image = position / args.inner;
   int64_t const column = position + image * (args.classes - 1) * args.inner;
-  T const* const x = static_cast<T const*>(args.x) + column;
-  int const classes = image < args.outer ? args.classes : 0;
+  bool const live = image < args.outer;
+  T const* const x = static_cast<T const*>(args.x) + (live ? column : 0);
+  int const classes = live ? args.classes : 0;
   int const step = kShared ? Cluster::size() * team_size() : 1;
   int first = kShared ? Cluster::rank() * team_size() + team_rank() : 0;
   ColumnBatch<T, kWidth, kSlots> batch(classes, args.inner, step);

@@ -23,7 +23,7 @@ void launch_planned(SoftmaxArguments const& args, SoftmaxPlan const& plan, cudaS
     case SoftmaxWalk::kColumns:
       auto kernel = softmax_columns<T, 1, kColumnSlots>;
       if (plan.width > 1) kernel = softmax_columns<T, kColumnBytes / sizeof(T), kColumnSlots>;
-      if (plan.slots == kColumnGroup) kernel = softmax_columns<T, kVectorWidth<T>, kColumnGroup>;
+      if (plan.slots == kFewClasses) kernel = softmax_columns<T, kVectorWidth<T>, kFewClasses>;
       return launch(kernel, plan.shape, stream, args);
   }
 }

@@ -18,23 +18,23 @@ __global__ void __launch_bounds__(kSoftmaxThreads, 2)
   int const rank = Cluster::rank() * team_size() + team_rank();
   int const step = Cluster::size() * team_size();
 
+  auto const* const x_vectors = reinterpret_cast<Packed<T> const*>(x + run.head);
   int first = rank;  // the batch's first vector
   Packed<T> batch[kBatch];
   auto const for_batch = [&](auto visit) {
 #pragma unroll
     for (int slot = 0; slot < kBatch; ++slot) {
       int const vector = first + slot * step;
-      if (vector < run.vectors) visit(batch[slot], run.vector_start(vector));
+      if (vector < run.vectors) visit(batch[slot], vector);
     }
   };
   auto const load_batch = [&] {
-    for_batch([&](Packed<T>& held, int at) { held = Packed<T>::load(x + at); });
+    for_batch([&](Packed<T>& held, int vector) { held = x_vectors[vector]; });
   };
   await_previous_kernel(x);
 
-  bool const has_loose = rank < run.loose;
-  T loose{};
-  if (has_loose) loose = x[run.loose_element(rank)];
+  int const loose_at = rank < run.loose ? run.loose_element(rank) : -1;
+  T const loose = loose_at >= 0 ? x[loose_at] : T{};
   OnlineSoftmax partial;
 #pragma unroll 1
   for (;; first += kBatch * step) {
@@ -43,19 +43,20 @@ __global__ void __launch_bounds__(kSoftmaxThreads, 2)
     if (first + kBatch * step >= run.vectors) break;
   }
   float const loose_score = score_of(float(loose), args.scale);
-  if (has_loose) partial.add(Floats<1>{loose_score});
+  if (loose_at >= 0) partial.add(Floats<1>{loose_score});
 
   Normalizer const normalize(reduce(partial), args.log);
   T* const y = static_cast<T*>(args.y) + row * args.classes;
-  if (has_loose) y[run.loose_element(rank)] = T(normalize(loose_score));
+  if (loose_at >= 0) y[loose_at] = T(normalize(loose_score));
+  auto* const y_vectors = reinterpret_cast<Packed<T>*>(y + run.head);
   // Backwards, since the batches just before the last are the likeliest to be in the cache.
 #pragma unroll 1
   for (;; load_batch()) {
-    for_batch([&](Packed<T> held, int at) {
+    for_batch([&](Packed<T> held, int vector) {
       auto values = scores_of(held.floats(), args.scale);
 #pragma unroll
       for (float& value : values.items) value = normalize(value);
-      Packed<T>::rounded(values).store(y + at);
+      y_vectors[vector] = Packed<T>::rounded(values);
     });
     if ((first -= kBatch * step) < 0) break;
   }

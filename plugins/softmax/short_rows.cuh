@@ -4,7 +4,7 @@
 
 #include "device/block_copy.cuh"
 #include "launch_rules/sizes.h"
-#include "softmax/kernel.h"
+#include "launch_rules/softmax.h"
 #include "softmax/scores.cuh"
 
 namespace trt_fuse {
@@ -13,35 +13,35 @@ namespace trt_fuse {
 template <int kSlots, class T>
 __device__ void normalize_short_row(T* first, int count, float scale, bool log) {
   int const lanes = blockDim.x;
+  auto const holds = [&](int slot) { return slot < sure_slots(kSlots) || slot * lanes < count; };
   Floats<kSlots> values;
   OnlineSoftmax row;
 #pragma unroll
   for (int slot = 0; slot < kSlots; ++slot) {
-    int const at = slot * lanes;
-    values[slot] = at < count ? score_of(float(first[at]), scale) : -CUDART_INF_F;
+    values[slot] = holds(slot) ? score_of(float(first[slot * lanes]), scale) : -CUDART_INF_F;
     row.max = fmaxf(row.max, values[slot]);
   }
   row.max = max_of_lanes(row.max, lanes);
 
   // With the whole row at hand, each exp is worked out once and kept.
-  Floats<kSlots> powers;
 #pragma unroll
-  for (int slot = 0; slot < kSlots; ++slot) {
-    powers[slot] = fast_exp(values[slot] - row.max);
-    values[slot] = log ? values[slot] - row.max : powers[slot];
+  for (float& value : values.items) {
+    float const power = fast_exp(value -= row.max);
+    row.sum += power;
+    if (!log) value = power;
   }
-  row.sum = reduce_lanes(Sums<1>{{sum_of(powers)}}, lanes).terms[0];
+  row.sum = reduce_lanes(Sums<1>{{row.sum}}, lanes).terms[0];
 
   float const factor = log ? 1 : fast_reciprocal(row.sum);
   float const offset = log ? -row.log_sum() : 0;
 #pragma unroll
   for (int slot = 0; slot < kSlots; ++slot) {
-    if (slot * lanes < count) first[slot * lanes] = T(fmaf(values[slot], factor, offset));
+    if (holds(slot)) first[slot * lanes] = T(fmaf(values[slot], factor, offset));
   }
 }
 
 template <class T, int kSlots>
-__global__ void __launch_bounds__(kSmallBlockThreads)
+__global__ void __launch_bounds__(kSmallBlockThreads, 8)
     softmax_short_rows(SoftmaxArguments const args, int const tile_rows) {
   int64_t const first_row = int64_t{blockIdx.x} * tile_rows;
   int const elements = min(int64_t{tile_rows}, args.outer - first_row) * args.classes;
@@ -51,12 +51,12 @@ __global__ void __launch_bounds__(kSmallBlockThreads)
   start_copy_in(tile, x, elements);
   await_block_copies();
 
-  // Teams past the end still take part in their warp's shuffles.
+  // The tile has room for whole passes. Teams past its last row work on whatever lies there, since
+  // their warp's shuffles need them.
 #pragma unroll 1
   for (int pass = 0; pass < elements; pass += blockDim.y * args.classes) {
-    int const row_start = pass + threadIdx.y * args.classes;
-    int const count = row_start < elements ? args.classes - int(threadIdx.x) : 0;
-    normalize_short_row<kSlots>(tile + row_start + threadIdx.x, count, args.scale, args.log);
+    normalize_short_row<kSlots>(tile + pass + threadIdx.y * args.classes + threadIdx.x,
+                                args.classes - threadIdx.x, args.scale, args.log);
   }
   __syncthreads();
   copy_out(static_cast<T*>(args.y) + first_row * args.classes, tile, elements);

@@ -14,20 +14,19 @@ constexpr std::array kElementBytes{2, 4, 8, 16};
 template <class T>
 void launch_planned(T const* x, T* y, TransposePlan const& plan, cudaStream_t stream) {
   using enum TransposeWalk;
-  constexpr int kWidth = kVectorWidth<T>;
   auto const run = [&](auto kernel, auto const& layout) {
     launch(kernel, plan.shape, stream, x, y, layout);
   };
   if (plan.walk == kGather && !plan.vectorized) return run(gather_elements<T>, plan.sources);
   if (plan.walk == kVectorTiles) return run(transpose_vector_tiles<T>, plan.tiles);
-  if constexpr (kWidth > 1) {
+  if constexpr (sizeof(T) < kVectorBytes) {
     if (plan.walk == kGather) return run(gather_vectors<T>, plan.sources);
     if (plan.walk == kElementTiles) return run(transpose_element_tiles<T>, plan.tiles);
     if (plan.walk == kInterleave) {
-      return run(plan.vectorized ? interleave_planes<T, kWidth> : interleave_planes<T, 1>,
+      return run(plan.vectorized ? interleave_planes<T, true> : interleave_planes<T, false>,
                  plan.tiles);
     }
-    return run(plan.vectorized ? separate_planes<T, kWidth> : separate_planes<T, 1>, plan.tiles);
+    return run(plan.vectorized ? separate_planes<T, true> : separate_planes<T, false>, plan.tiles);
   } else {
     throw std::logic_error("the launch rules chose a kernel that was not compiled");
   }

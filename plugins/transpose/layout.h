@@ -20,15 +20,31 @@ struct AxisMap {
     count *= extent;
   }
 
-  __host__ __device__ int64_t offset(int index) const {
-    int64_t sum = 0;
-    for (int axis = 0; axis < kMaxTransposeRank - 1; ++axis) {
-      if (axis + 1 >= rank) break;
-      auto const [outer, inner] = extents[axis].divide(index);
-      sum += inner * strides[axis];
-      index = outer;
+  // In place. Several indices share the cost of the loop.
+  template <int N>
+  __host__ __device__ void to_offsets(int64_t (&values)[N]) const {
+    int indices[N];
+    for (int i = 0; i < N; ++i) {
+      indices[i] = values[i];
+      values[i] = 0;
     }
-    return sum + index * outer_stride;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+    for (int axis = 0; axis < rank - 1; ++axis) {
+      for (int i = 0; i < N; ++i) {
+        auto const [outer, inner] = extents[axis].divide(indices[i]);
+        values[i] += inner * strides[axis];
+        indices[i] = outer;
+      }
+    }
+    for (int i = 0; i < N; ++i) values[i] += indices[i] * outer_stride;
+  }
+
+  __host__ __device__ int64_t offset(int index) const {
+    int64_t value[] = {index};
+    to_offsets(value);
+    return value[0];
   }
 };
 

@@ -7,66 +7,108 @@
 
 namespace trt_fuse {
 
-// Calls visit(slot, plane, pixel) for this thread's pieces of the planes, kWidth pixels each. A few
-// lanes go along a plane, and the next few take the next, which spreads a warp over the banks.
-template <int kWidth, class Visitor>
-__device__ void for_plane_pieces(Divisor const& planes, int pixels, Visitor visit) {
-  constexpr unsigned kLanes = plane_lanes(kWidth);
-#pragma unroll
-  for (int slot = 0; slot < plane_slots(kWidth); ++slot) {
-    unsigned const piece = slot * kSmallBlockThreads + threadIdx.y;
-    auto const [stretch, plane] = planes.divide(piece / kLanes);
-    int const pixel = (stretch * kLanes + piece % kLanes) * kWidth;
-    if (pixel < pixels) visit(slot, plane, pixel);
+// A thread's piece of a plane. A few lanes cover a stretch of one plane and the next few take the
+// next, which spreads a warp over the banks.
+template <class T, bool kVectorized>
+class PlanePiece {
+ public:
+  static constexpr int kWidth = plane_piece_pixels(kVectorized, sizeof(T));
+  static constexpr unsigned kLanes = plane_lanes(kVectorized);
+  using Pixels = Array<T, kWidth>;
+
+  __device__ PlanePiece(int slot, AxisMap const& planes) : planes_(planes.count) {
+    unsigned const index = slot * kSmallBlockThreads + threadIdx.y;
+    auto const [stretch, plane] = planes.extents[0].divide(index / kLanes);
+    first_ = stretch * kLanes * kWidth + index % kLanes * (kVectorized ? kWidth : 1);
+    plane_ = plane;
+    plane_start_ = plane * planes.outer_stride;
   }
-}
+
+  // Past the end, the last pixels are read again, so that no load waits behind a branch.
+  __device__ Pixels load_planar(T const* tile, int count) const {
+    T const* const plane = tile + plane_start_;
+    if constexpr (kVectorized) {
+      return Packed<T>::load(plane + min(first_, count - kWidth)).elements();
+    } else {
+      Pixels pixels;
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) pixels[i] = plane[min(pixel(i), count - 1)];
+      return pixels;
+    }
+  }
+
+  __device__ void store_planar(T* tile, int count, Pixels const& pixels) const {
+    T* const plane = tile + plane_start_;
+    if constexpr (kVectorized) {
+      if (first_ < count) bit_cast<Packed<T>>(pixels).store(plane + first_);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        if (pixel(i) < count) plane[pixel(i)] = pixels[i];
+      }
+    }
+  }
+
+  // Shared memory has room for every piece, even those past the tile's end.
+  __device__ int interleaved_index(int i) const { return pixel(i) * planes_ + plane_; }
+
+ private:
+  __device__ int pixel(int i) const { return first_ + i * (kVectorized ? 1 : int{kLanes}); }
+
+  int planes_;
+  int plane_;
+  int first_;
+  int64_t plane_start_;
+};
 
 // The planes are the matrix's rows.
-template <class T, int kWidth>
-__global__ void __launch_bounds__(kSmallBlockThreads)
+template <class T, bool kVectorized>
+__global__ void __launch_bounds__(kSmallBlockThreads, 8)
     interleave_planes(T const* x, T* y, __grid_constant__ TransposeTiles const tiles) {
+  using Piece = PlanePiece<T, kVectorized>;
   auto const tile = tiles.tile(blockIdx.x);
-  int const planes = tiles.rows();
-  int const pixels = min(tiles.tile_columns, tiles.columns() - tile.column);
+  int const count = min(tiles.tile_columns, tiles.columns() - tile.column);
   T const* const source = x + tile.x_matrix + tile.column;
-  T* const destination = y + tile.y_matrix + tile.column * planes;
+  T* const destination = y + tile.y_matrix + tile.column * tiles.rows();
   T* const staged = dynamic_shared<T>(0) + vector_phase(destination);
   await_previous_kernel(source);
 
-  Packed<T, kWidth> held[plane_slots(kWidth)];
-  for_plane_pieces<kWidth>(tiles.x_rows.extents[0], pixels, [&](int slot, int plane, int pixel) {
-    held[slot] = Packed<T, kWidth>::load(source + plane * tiles.x_rows.outer_stride + pixel);
-  });
-  for_plane_pieces<kWidth>(tiles.x_rows.extents[0], pixels, [&](int slot, int plane, int pixel) {
+  typename Piece::Pixels held[kPlaneSlots];
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i)
-      staged[(pixel + i) * planes + plane] = held[slot].elements()[i];
-  });
+  for (int slot = 0; slot < kPlaneSlots; ++slot) {
+    held[slot] = Piece(slot, tiles.x_rows).load_planar(source, count);
+  }
+#pragma unroll
+  for (int slot = 0; slot < kPlaneSlots; ++slot) {
+    Piece const piece(slot, tiles.x_rows);
+#pragma unroll
+    for (int i = 0; i < Piece::kWidth; ++i) staged[piece.interleaved_index(i)] = held[slot][i];
+  }
   __syncthreads();
-  copy_out(destination, staged, pixels * planes);
+  copy_out(destination, staged, count * tiles.rows());
 }
 
 // The planes are the matrix's columns.
-template <class T, int kWidth>
+template <class T, bool kVectorized>
 __global__ void __launch_bounds__(kSmallBlockThreads)
     separate_planes(T const* x, T* y, __grid_constant__ TransposeTiles const tiles) {
+  using Piece = PlanePiece<T, kVectorized>;
   auto const tile = tiles.tile(blockIdx.x);
-  int const planes = tiles.columns();
-  int const pixels = min(tiles.tile_rows, tiles.rows() - tile.row);
-  T const* const source = x + tile.x_matrix + tile.row * planes;
-  T* const destination = y + tile.y_matrix + tile.row;
+  int const count = min(tiles.tile_rows, tiles.rows() - tile.row);
+  T const* const source = x + tile.x_matrix + tile.row * tiles.columns();
   T* const staged = dynamic_shared<T>(0) + vector_phase(source);
   await_previous_kernel(source);
-
-  start_copy_in(staged, source, pixels * planes);
+  start_copy_in(staged, source, count * tiles.columns());
   await_block_copies();
-  for_plane_pieces<kWidth>(tiles.y_columns.extents[0], pixels, [&](int, int plane, int pixel) {
-    Array<T, kWidth> piece;
+
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) piece[i] = staged[(pixel + i) * planes + plane];
-    bit_cast<Packed<T, kWidth>>(piece).store(destination + plane * tiles.y_columns.outer_stride +
-                                             pixel);
-  });
+  for (int slot = 0; slot < kPlaneSlots; ++slot) {
+    Piece const piece(slot, tiles.y_columns);
+    typename Piece::Pixels pixels;
+#pragma unroll
+    for (int i = 0; i < Piece::kWidth; ++i) pixels[i] = staged[piece.interleaved_index(i)];
+    piece.store_planar(y + tile.y_matrix + tile.row, count, pixels);
+  }
 }
 
 }  // namespace trt_fuse
