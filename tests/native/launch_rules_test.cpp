@@ -12,6 +12,8 @@
 #include "launch_rules/groupnorm.h"
 #include "launch_rules/layernorm.h"
 #include "launch_rules/matmul.h"
+#include "launch_rules/softmax.h"
+#include "launch_rules/transpose.h"
 
 using namespace trt_fuse;
 
@@ -185,6 +187,101 @@ void check_product(Gpu const& gpu, ElementType type) {
                                    ceil_div(product.columns, order.tile_columns));
 }
 
+void check_softmax(Gpu const& gpu, ElementType type) {
+  SoftmaxArguments const args{.x = address(),
+                              .y = address(),
+                              .outer = size_up_to(1 << 20),
+                              .inner = chance(2) ? 1 : size_up_to(1 << 16),
+                              .classes = int(size_up_to(1 << 20)),
+                              .type = type};
+  context = "at " + std::to_string(args.outer) + "x" + std::to_string(args.classes) + "x" +
+            std::to_string(args.inner);
+  auto const [walk, shape, slots, width, tile_rows] = plan_launch(args, gpu);
+  check_shape(shape, gpu, walk == SoftmaxWalk::kShortRows ? kSmallBlockThreads : kSoftmaxThreads);
+  auto const [lanes, teams, layers] = shape.block;
+  int const team = lanes * layers * shape.cluster_blocks;
+  int64_t const clusters = shape.blocks / shape.cluster_blocks;
+  EXPECT(std::has_single_bit(unsigned(shape.cluster_blocks)));
+
+  if (walk == SoftmaxWalk::kShortRows) {
+    EXPECT(args.inner == 1 && team == lanes && lanes * slots >= args.classes);
+    EXPECT(lanes * sure_slots(slots) <= args.classes);
+    EXPECT(tile_rows % teams == 0 && clusters == ceil_div(args.outer, tile_rows));
+    EXPECT(shape.shared_bytes >= tile_rows * args.classes * size_of(type) + kVectorBytes);
+  } else if (walk == SoftmaxWalk::kLongRows) {
+    bool const has_loose = !vector_aligned(args.x) || args.classes % width != 0;
+    EXPECT(args.inner == 1 && args.x == args.y && clusters == ceil_div(args.outer, teams));
+    EXPECT(!has_loose || team >= 2 * (width - 1));
+    EXPECT(shape.cluster_blocks == 1 || teams * layers * shape.cluster_blocks <= kMaxClusterLayers);
+    // A row is read once, unless it outgrows the largest team.
+    EXPECT(team * slots * width >= args.classes ||
+           team == kSoftmaxThreads * most_cluster_blocks(gpu));
+  } else {
+    EXPECT(args.inner % width == 0 && clusters == ceil_div(args.outer * args.inner / width, teams));
+    EXPECT(slots == kColumnSlots ||
+           (team == 1 && args.classes <= slots && width == vector_width(type)));
+    EXPECT(width == 1 || vector_aligned(args.x, args.y));
+  }
+}
+
+using Offsets = std::pair<int64_t, int64_t>;  // in x and in y, in bytes
+
+// Where the plan takes some element from, and where it puts it.
+Offsets any_move(TransposePlan const& plan) {
+  auto const below = [](int64_t count) -> int { return generator() % count; };
+  int64_t const size = plan.element_bytes;
+  if (plan.walk == TransposeWalk::kGather) {
+    int const index = below(plan.sources.count);
+    return {plan.sources.offset(index) * size, index * size};
+  }
+  TransposeTiles const& tiles = plan.tiles;
+  auto const tile = tiles.tile(below(plan.shape.blocks));
+  int const row = tile.row + below(std::min(tiles.tile_rows, tiles.rows() - tile.row));
+  int const column =
+      tile.column + below(std::min(tiles.tile_columns, tiles.columns() - tile.column));
+  return {(tile.x_matrix + tiles.x_rows.offset(row) + column) * size,
+          (tile.y_matrix + tiles.y_columns.offset(column) + row) * size};
+}
+
+void check_transpose() {
+  TransposeArguments whole{address(), address(), chance(2) ? 2 : 4, int(size_up_to(9))};
+  context = "at";
+  int64_t elements = 1;
+  for (auto& axis : std::span(whole.axes).first(whole.rank)) {
+    axis = {size_up_to(int64_t{1} << 36 / whole.rank), elements};
+    elements *= axis.extent;
+    context += " " + std::to_string(axis.extent);
+  }
+  std::shuffle(whole.axes.begin(), whole.axes.begin() + whole.rank, generator);
+  TransposeArguments part = whole;
+  while (part.elements() > kMaxTransposeElements) {
+    auto const halves = halves_of(part);
+    EXPECT(halves[0].elements() + halves[1].elements() == part.elements());
+    part = halves[chance(2)];
+  }
+
+  TransposePlan const plan = plan_launch(part);
+  TransposeTiles const& tiles = plan.tiles;
+  int64_t const moved = plan.walk == TransposeWalk::kGather
+                            ? plan.sources.count
+                            : tiles.rows() * tiles.columns() * tiles.x_matrices.count;
+  EXPECT(moved * plan.element_bytes == part.elements() * part.element_bytes);
+  EXPECT(plan.shape.block.threads() <= kMaxBlockThreads);
+  for (Gpu const& gpu : kGpus) EXPECT(plan.shape.shared_bytes <= gpu.dynamic_shared_bytes);
+  EXPECT(plan.walk != TransposeWalk::kVectorTiles || vector_aligned(part.x, part.y));
+
+  auto const distance = [](void const* from, void const* to) {
+    return static_cast<char const*>(to) - static_cast<char const*>(from);
+  };
+  auto const [from, to] = any_move(plan);
+  int64_t index = (distance(whole.y, part.y) + to) / whole.element_bytes, source = 0;
+  for (auto const& axis : std::span(whole.axes).first(whole.rank)) {
+    source += index % axis.extent * axis.stride;
+    index /= axis.extent;
+  }
+  EXPECT(index == 0 && distance(whole.x, part.x) + from == source * whole.element_bytes);
+}
+
 void check_divisor() {
   uint32_t const divisor = size_up_to(INT32_MAX);
   context = "for " + std::to_string(divisor);
@@ -198,6 +295,7 @@ void check_divisor() {
 int main() {
   for (int round = 0; round < 50000; ++round) {
     check_divisor();
+    check_transpose();
     for (Gpu const& gpu : kGpus) {
       for (ElementType const type : kFloats) {
         check_layer_norm(gpu, type);
@@ -205,6 +303,7 @@ int main() {
         check_add_layer_norm(gpu, type);
         check_group_norm(gpu, type);
         check_product(gpu, type);
+        check_softmax(gpu, type);
       }
     }
   }

@@ -6,13 +6,18 @@ import pytest
 from support.kernels import (
     ADD_LAYER_NORM,
     BF16,
+    BMM,
     FLOATS,
     FP16,
     FP32,
     GEGLU,
     GROUP_NORM,
     LAYER_NORM,
+    LINEAR_LOSS,
     LOSS,
+    MATMUL,
+    PERMUTE,
+    SOFTMAX,
 )
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.plugins.gpu import GpuUnavailable, current_gpu
@@ -33,6 +38,36 @@ def loss(logits=(4, 7, 3), labels=(4, 3), dtype=FP16, label_dtype=INT64):
 
 def add_layer_norm(residual=(2, 5, 12), dtype=FP16):
     return [TensorSpec((2, 5, 12), FP16), TensorSpec(residual, dtype), *layer_norm()[1:]]
+
+
+def tensors(*shapes, dtype=FP16):
+    return [TensorSpec(shape, dtype) for shape in shapes]
+
+
+def linear_loss(x=(2, 5, 8), weight=(11, 8), labels=(2, 5), label_dtype=INT64):
+    return [*tensors(x, weight), TensorSpec(labels, label_dtype)]
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes", "inputs", "output"),
+    [
+        (SOFTMAX, {"axis": 0}, tensors((4, 7), dtype=BF16), TensorSpec((4, 7), BF16)),
+        (PERMUTE, {"perm": "0"}, tensors((4,), dtype=INT32), TensorSpec((4,), INT32)),
+        (PERMUTE, {"perm": "1,2,0"}, tensors((4, 7, 3), dtype=INT64), TensorSpec((7, 3, 4), INT64)),
+        (MATMUL, {}, tensors((2, 5, 8), (8, 3)), TensorSpec((2, 5, 3), FP16)),
+        (BMM, {"transpose_b": 1}, tensors((2, 5, 8), (2, 3, 8)), TensorSpec((2, 5, 3), FP16)),
+        (LINEAR_LOSS, {}, linear_loss(), TensorSpec((1,), FP32)),
+        (LINEAR_LOSS, {"reduction": "none"}, linear_loss(), TensorSpec((2, 5), FP32)),
+    ],
+)
+def test_the_shape_and_type_of_a_single_output(op, attributes, inputs, output):
+    assert Layer(op, attributes, inputs).outputs == [output]
+
+
+def test_permute_carries_dynamic_extents_to_their_new_places():
+    layer = Layer(PERMUTE, {"perm": "2,0,1"}, tensors((9, 7, 9)), tensors((1, 7, 1)))
+    layer.set_shapes(tensors((3, 7, 5)))
+    assert layer.outputs == tensors((5, 3, 7))
 
 
 @pytest.mark.parametrize("layout", Format)
@@ -115,6 +150,11 @@ def test_the_workspace_covers_the_largest_shape():
         (LOSS, loss(labels=(4, 7, 3))),
         (LOSS, loss(labels=(4, 7, 3), label_dtype=BF16)),
         (LOSS, [TensorSpec((4, 7, 3), FP16, Format.HWC8), loss()[1]]),
+        (SOFTMAX, tensors((2, 8), dtype=INT32)),
+        (SOFTMAX, layer_norm(layout=Format.HWC8)[:1]),
+        (MATMUL, tensors((2, 8), (8, 3), dtype=INT32)),
+        (BMM, [TensorSpec((2, 5, 8), FP16), TensorSpec((2, 8, 3), BF16)]),
+        (LINEAR_LOSS, linear_loss(label_dtype=FP16)),
     ],
 )
 def test_types_and_formats_that_no_kernel_takes_are_declined(op, inputs):
@@ -162,6 +202,19 @@ def test_types_and_formats_that_no_kernel_takes_are_declined(op, inputs):
             "the bias must",
         ),
         (GEGLU, {}, [TensorSpec((2, 7), FP16)], "must be even"),
+        (SOFTMAX, {"axis": -3}, tensors((2, 7)), "beyond the input's rank"),
+        (SOFTMAX, {"scale": np.inf}, tensors((2, 7)), "scale must be finite"),
+        (SOFTMAX, {}, tensors((1, 2**30 + 1)), "at most 2.30 values"),
+        (PERMUTE, {}, tensors((2, 7)), "perm must list 1 to 8 axes"),
+        (PERMUTE, {"perm": "0,0"}, tensors((2, 7)), "each axis once"),
+        (PERMUTE, {"perm": "0,2"}, tensors((2, 7)), "'2' is not an integer from 0 to 1"),
+        (PERMUTE, {"perm": "-1,0"}, tensors((2, 7)), "'-1' is not an integer from 0 to 1"),
+        (PERMUTE, {"perm": "0,2,1"}, tensors((2, 7)), "one entry for each of the input's axes"),
+        (MATMUL, {}, tensors((2, 8), (7, 3)), "inner extents differ"),
+        (MATMUL, {}, tensors((2, 8), (1, 8, 3)), "the second 2"),
+        (BMM, {}, tensors((2, 5, 8), (1, 8, 3)), "batch extents differ"),
+        (LINEAR_LOSS, {}, linear_loss(weight=(8, 11)), "the weight .classes, hidden"),
+        (LINEAR_LOSS, {}, linear_loss(labels=(2, 4)), "labels must have"),
         ("Softmax", {}, loss(), "no op named Softmax"),
     ],
 )
@@ -200,6 +253,11 @@ FORMAT_1 = {
     },
     ADD_LAYER_NORM: {"epsilon": 0.5, "with_bias": 0, "output_sum": 1, "format_version": 1},
     GEGLU: {"approximate": "tanh", "gate_first": 1, "format_version": 1},
+    SOFTMAX: {"axis": -2, "log": 1, "scale": 0.125, "format_version": 1},
+    PERMUTE: {"perm": "0,2,1", "format_version": 1},
+    MATMUL: {"transpose_b": 1, "format_version": 1},
+    BMM: {"transpose_b": 1, "format_version": 1},
+    LINEAR_LOSS: {"with_bias": 1, "reduction": "sum", "ignore_index": -100, "format_version": 1},
 }
 INPUTS = {
     GROUP_NORM: layer_norm(),
@@ -207,6 +265,11 @@ INPUTS = {
     GEGLU: add_layer_norm()[:1],
     LAYER_NORM: layer_norm(),
     LOSS: [*loss(), TensorSpec((7,), FP32)],
+    SOFTMAX: tensors((2, 5, 8)),
+    PERMUTE: tensors((2, 5, 8)),
+    MATMUL: tensors((5, 8), (3, 8)),
+    BMM: tensors((2, 5, 8), (2, 3, 8)),
+    LINEAR_LOSS: [*linear_loss(), *tensors((11,))],
 }
 
 

@@ -7,11 +7,16 @@ import pytest
 
 from support.kernels import (
     ADD_LAYER_NORM,
+    BMM,
     FP16,
     GEGLU,
     GROUP_NORM,
     LAYER_NORM,
+    LINEAR_LOSS,
     LOSS,
+    MATMUL,
+    PERMUTE,
+    SOFTMAX,
     Placed,
     add_layer_norm_inputs,
     addresses,
@@ -19,6 +24,8 @@ from support.kernels import (
     geglu_inputs,
     layer_norm_inputs,
     loss_inputs,
+    normal,
+    softmax_inputs,
 )
 from trt_fuse.plugins.cuda_graph import CapturedGraph
 from trt_fuse.plugins.device_memory import DeviceMemory
@@ -27,12 +34,34 @@ from trt_fuse.plugins.numpy_run import specs_of
 
 pytestmark = pytest.mark.gpu
 
+
+def matmul_inputs(shape, dtype, seed=0, batch=()):
+    """The product is twice as wide as `shape` is deep."""
+    depth = shape[-1]
+    return [normal(shape, dtype, seed), normal((*batch, depth, 2 * depth), dtype, seed + 1, 0.1)]
+
+
+def bmm_inputs(shape, dtype, seed=0):
+    return matmul_inputs(shape, dtype, seed, batch=shape[:-2])
+
+
+def linear_loss_inputs(shape, dtype, seed=0):
+    classes = 300
+    labels = np.random.default_rng(seed).integers(0, classes, shape[:-1])
+    return [normal(shape, dtype, seed), normal((classes, shape[-1]), dtype, seed + 1, 0.1), labels]
+
+
 OPS = {
     LAYER_NORM: ({"output_transposed": 1}, layer_norm_inputs),
     LOSS: ({"reduction": "mean", "extra_output": "softmax"}, loss_inputs),
     GROUP_NORM: ({"activation": "silu"}, layer_norm_inputs),
     ADD_LAYER_NORM: ({"output_sum": 1}, add_layer_norm_inputs),
     GEGLU: ({}, geglu_inputs),
+    SOFTMAX: ({"axis": 1, "log": 1}, softmax_inputs),
+    PERMUTE: ({"perm": "0,2,3,1"}, softmax_inputs),
+    MATMUL: ({}, matmul_inputs),
+    BMM: ({}, bmm_inputs),
+    LINEAR_LOSS: ({"reduction": "mean"}, linear_loss_inputs),
 }
 ops = pytest.mark.parametrize("op", OPS)
 
@@ -102,23 +131,36 @@ def repeated_then_changed(first, last, count):
 @pytest.mark.parametrize(
     ("op", "attributes", "item", "batched"),
     [
-        (LAYER_NORM, {"output_transposed": 1}, (128, 32, 32), 1),
-        (LOSS, {"reduction": "none", "extra_output": "log_softmax"}, (131072,), 2),
-        (LOSS, {"reduction": "none", "extra_output": "log_softmax"}, (32, 4096), 2),
-        (GROUP_NORM, {}, (128, 32, 32), 1),
-        (ADD_LAYER_NORM, {"output_sum": 1}, (128, 1024), 2),
-        (GEGLU, {}, (128, 1024), 1),
-        (GEGLU, {}, (128, 1025), 1),
+        (LAYER_NORM, {"output_transposed": 1}, (128, 32, 32), {0}),
+        (LOSS, {"reduction": "none", "extra_output": "log_softmax"}, (131072,), {0, 1}),
+        (LOSS, {"reduction": "none", "extra_output": "log_softmax"}, (32, 4096), {0, 1}),
+        (GROUP_NORM, {}, (128, 32, 32), {0}),
+        (ADD_LAYER_NORM, {"output_sum": 1}, (128, 1024), {0, 1}),
+        (GEGLU, {}, (128, 1024), {0}),
+        (GEGLU, {}, (128, 1025), {0}),
+        (SOFTMAX, {"log": 1}, (131072,), {0}),
+        (SOFTMAX, {"log": 1}, (1703, 77), {0}),
+        (SOFTMAX, {"axis": 1, "log": 1}, (32, 4096), {0}),
+        (PERMUTE, {"perm": "0,2,1"}, (128, 1024), {0}),
+        (PERMUTE, {"perm": "0,2,1"}, (129, 1025), {0}),
+        (PERMUTE, {"perm": "0,2,1"}, (3, 43696), {0}),
+        (PERMUTE, {"perm": "0,2,1,3"}, (128, 16, 64), {0}),
+        (MATMUL, {}, (2048, 64), {0}),
+        (BMM, {}, (2048, 64), {0, 1}),
+        (LINEAR_LOSS, {"reduction": "none"}, (2048, 64), {0, 2}),
     ],
 )
 def test_more_than_2_to_the_31_elements(op, attributes, item, batched):
-    """The first `batched` inputs repeat one item, but for the last, which is the one checked."""
+    """The `batched` inputs repeat one item, but for the last, which is the one checked."""
     count = 16385
     first, last = (OPS[op][1]((1, *item), FP16, seed=seed) for seed in (0, 5))
-    specs = [TensorSpec((count, *array.shape[1:]), array.dtype) for array in last[:batched]]
-    layer = Layer(op, attributes, specs + specs_of(last[batched:], Format.LINEAR))
+    specs = [
+        TensorSpec((count, *array.shape[1:]) if index in batched else array.shape, array.dtype)
+        for index, array in enumerate(last)
+    ]
+    layer = Layer(op, attributes, specs)
     sources = [
-        repeated_then_changed(a, b, count if index < batched else 1)
+        repeated_then_changed(a, b, count if index in batched else 1)
         for index, (a, b) in enumerate(zip(first, last, strict=True))
     ]
     results = [DeviceMemory(spec.nbytes) for spec in layer.outputs]
@@ -131,3 +173,15 @@ def test_more_than_2_to_the_31_elements(op, attributes, item, batched):
         for memory, spec in zip(results, layer.outputs, strict=True)
     ]
     assert_outputs(outputs, op, attributes, last)
+
+
+@pytest.mark.slow
+def test_a_transpose_whose_strides_reach_past_2_to_the_31_elements():
+    """Every launch that it is cut into reads from all of x."""
+    rows, columns = 16392, 131072
+    first, last = normal((2, columns), FP16)
+    layer = Layer(PERMUTE, {"perm": "1,0"}, [TensorSpec((rows, columns), FP16)])
+    source, result = repeated_then_changed(first, last, rows), DeviceMemory(layer.outputs[0].nbytes)
+    layer.enqueue([source.address], [result.address], 0, 0)
+    end = result.read(FP16, offset=result.nbytes - 100 * rows * FP16.itemsize).reshape(100, rows)
+    np.testing.assert_array_equal(end.T, [*[first[-100:]] * (rows - 1), last[-100:]])

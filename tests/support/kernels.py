@@ -48,6 +48,10 @@ def geglu_inputs(shape, dtype, seed=0):
     return [normal((*shape[:-1], 2 * shape[-1]), dtype, seed, scale=2)]
 
 
+def softmax_inputs(shape, dtype, seed=0):
+    return [normal(shape, dtype, seed, scale=3)]
+
+
 def loss_inputs(shape, dtype, label_dtype=np.int64, axis=1, seed=0):
     """Soft labels are positive and don't sum to 1."""
     random = np.random.default_rng(seed + 1)
