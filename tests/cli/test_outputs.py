@@ -9,7 +9,7 @@ import pytest
 import trt_fuse
 from support.builder_models import saved
 from support.graphs import model_of, ops_of, vector
-from support.heads import loss_and_logits
+from support.heads import LOSS, head, loss_and_logits
 from support.timed_builds import inject_latencies
 from trt_fuse.graph_passes.pruning import keep_outputs
 
@@ -114,9 +114,11 @@ def test_each_of_several_builds_gets_the_outputs_or_is_refused(model, tmp_path):
 
 @pytest.mark.rtx
 @pytest.mark.slow
-def test_selection_tries_the_lesser_loss_plugin_and_the_opt_in_fusions(cli, model, monkeypatch):
+def test_selection_tries_the_lesser_loss_plugin_and_the_opt_in_fusions(cli, tmp_path, monkeypatch):
+    layers = head(f"h = MatMul(x, square) logits = MatMul(h, w) {LOSS}", square=vector(8, 8) - 1)
+    model = saved(layers.proto, tmp_path)
     latencies = {(): 10, (LINEAR,): 12, (PLAIN,): 9, (PLAIN, "matmul"): 8}
     inject_latencies(monkeypatch, latencies | {(LINEAR, "matmul"): 12, ("matmul",): 9.5})
-    assert cli("build", model, "--backend=rtx", SHAPES, "--outputs=loss").status == 0
+    assert cli("build", model, "--backend=rtx", SHAPES).status == 0
     candidates = json.loads(Path("model.engine.json").read_text())["candidates"]
     assert [c["fusions"] for c in candidates if c["chosen"]] == [[PLAIN, "matmul"]]
