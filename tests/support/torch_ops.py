@@ -15,7 +15,7 @@ from trt_fuse.torch.call import NUMPY_TYPES
 ops = torch.ops.trt_fuse
 
 trt_fuse.torch.make_operator(
-    "(x, shift) => (y, z) { y = Add(x, shift) z = Tanh(y) }", "shift_and_tanh"
+    "(x, shift) => (y, z) { y = Add(x, shift) z = Relu(y) }", "shift_and_relu"
 )
 PAIR_SUMS = trt_fuse.Kernel(
     "pair_sums",
@@ -115,10 +115,10 @@ PLAIN = {
     "matmul": _matmul,
     "bmm": _matmul,
     "add_with_bias": lambda x, residual, bias: [x + bias + residual],
-    "shift_and_tanh": lambda x, shift: [x + shift, torch.tanh(x + shift)],
+    "shift_and_relu": lambda x, shift: [x + shift, torch.relu(x + shift)],
     "pair_sums": lambda x, gain=1.0: [x.unflatten(1, (-1, 2)).sum(2) * gain],
 }
-COMPILED = ("add_with_bias", "shift_and_tanh", "pair_sums")
+COMPILED = ("add_with_bias", "shift_and_relu", "pair_sums")
 
 
 def listed(results):
@@ -239,7 +239,7 @@ CASES = [
     Case("matmul", [ROWS, (24, 9)]),
     Case("bmm", [ROWS, ("n", 8, 24)], {"transpose_b": True}),
     Case("add_with_bias", [ROWS, ROWS, (24,)]),
-    Case("shift_and_tanh", [ROWS, (5, 1)]),
+    Case("shift_and_relu", [ROWS, (5, 1)]),
     Case("pair_sums", [("n", 10)], {"gain": 1.5}),
 ]
 

@@ -59,7 +59,8 @@ class Loss(torch.nn.Module):
         self.model = model
 
     def forward(self, tokens, labels):
-        return self.model(tokens, labels=labels, use_cache=False).loss
+        mask = torch.ones_like(tokens)  # without one, transformers uses ops that TorchScript lacks
+        return self.model(tokens, attention_mask=mask, labels=labels, use_cache=False).loss
 
 
 def unet():

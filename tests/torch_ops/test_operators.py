@@ -7,7 +7,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from support.torch_ops import CASES, COMPILED, LAYOUTS, PAIR_SUMS, PLAIN, AllCases, ops
+from support.torch_ops import CASES, COMPILED, LAYOUTS, PAIR_SUMS, PLAIN, AllCases, Case, ops
 from trt_fuse import InputError
 from trt_fuse.plugins import reference
 from trt_fuse.plugins.host import Format, Layer
@@ -96,9 +96,7 @@ def test_channels_last_is_not_copied_and_its_layer_is_kept(case, launches):
 
 @pytest.mark.parametrize("channels", [4096, 4104])
 def test_groupnorm_takes_more_channels_than_its_plugin_does_in_hwc8(channels, launches):
-    case = type(CASES[0])(
-        "groupnorm", [(1, channels, 2, 1), (channels,), (channels,)], {"groups": 8}
-    )
+    case = Case("groupnorm", [(1, channels, 2, 1), (channels,), (channels,)], {"groups": 8})
     inputs = list(map(LAYOUTS["channels_last"], case.inputs(torch.float16)))
     case.assert_right(launches(case, inputs), inputs)
 
@@ -136,7 +134,7 @@ REFUSALS = [
     ("matmul", (X, ones(3, 4).float()), "b in float16"),
     ("matmul", (X, ones(3, 4), True), r"b of shape \(N,K\)"),
     ("bmm", (X, ones(1, 3, 4)), "b of shape"),
-    ("shift_and_tanh", (X, C), "inputs that broadcast"),
+    ("shift_and_relu", (X, C), "inputs that broadcast"),
     ("pair_sums", (ones(2, 3),), "the shapes that its kernel at .* requires"),
     ("pair_sums", (X,), "rank"),
 ]

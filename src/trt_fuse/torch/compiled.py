@@ -6,7 +6,7 @@ import keyword
 import operator
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, cast
 
 import onnx
 import onnx.parser
@@ -29,7 +29,7 @@ from trt_fuse.torch.registration import register
 
 _TORCH_TYPES = {dtype.name: torch_type for torch_type, dtype in NUMPY_TYPES.items()}
 _MOST_VARIANTS = 256
-_RESERVED_NAMES = ("name", "tensor_names", "fusion", "function", "kernel", "self")
+_RESERVED_NAMES = ("name", "tensor_names", "fusion", "function", "kernel", "sources", "self")
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -48,11 +48,13 @@ def make_operator(source: Kernel | str, name: str | None = None) -> Any:
     "(x, bias) => (y) { y = Add(x, bias) }". The code is compiled on first use, and cached.
     """
     declared: dict[str, Any]
+    base: type[_CompiledCall]
     if isinstance(source, Kernel):
         name, function, base = name or source.name, source.definition, _KernelCall
         declared = {"fusion": source.name, "kernel": source}
     else:
-        function, base, declared = _read_pointwise(source), _PointwiseCall, {"fusion": "pointwise"}
+        function, base = _read_pointwise(source), _PointwiseCall
+        declared = {"fusion": "pointwise", "sources": _sources_of_outputs(function)}
     if not name or not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
         raise InputError(f"The operator needs a name of letters and digits, unlike {name!r}.")
     if hasattr(torch.ops.trt_fuse, name):
@@ -65,7 +67,8 @@ def make_operator(source: Kernel | str, name: str | None = None) -> Any:
     return getattr(torch.ops.trt_fuse, name)
 
 
-class _Variant(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Variant:
     """All that the code depends on."""
 
     declared: type["_CompiledCall"]
@@ -92,13 +95,14 @@ class _CompiledCall(Call):
         return {"fusion": self.fusion, "definition": definition.encode(closed)}
 
     def plugin_fields(self) -> Attributes:
-        return _compiled(self._variant())
+        return _compiled(self._variant(), getattr(self, self.tensor_names[0]).device)
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
         from onnx.reference import ReferenceEvaluator
 
         evaluator = ReferenceEvaluator(_closed(type(self), self._parameters()))
-        return list(evaluator.run(None, dict(zip(self.function.input, inputs, strict=True)), {}))
+        feed = dict(zip(self.function.input, inputs, strict=True))
+        return cast(list[Array], evaluator.run(None, feed, {}))
 
     def _parameters(self) -> tuple[int | float, ...]:
         fields = dataclasses.fields(self)[len(self.tensor_names) :]
@@ -114,6 +118,8 @@ class _CompiledCall(Call):
 
 
 class _PointwiseCall(_CompiledCall):
+    sources: ClassVar[list[set[int]]]  # for each output, the inputs that it depends on
+
     @classmethod
     def program(cls, variant: _Variant) -> Program:
         types = [NUMPY_TYPES[dtype] for dtype in variant.types]
@@ -126,7 +132,7 @@ class _PointwiseCall(_CompiledCall):
         for shape in shapes:
             for size, wanted in zip(shape[::-1], whole[::-1], strict=False):
                 self.require(size == 1 or size == wanted, "inputs that broadcast")
-        for sources in _sources_of_outputs(type(self)):
+        for sources in self.sources:
             own = _broadcast([shapes[index] for index in sources])
             self.require(own == whole, "each output to have the shape that all inputs broadcast to")
 
@@ -209,13 +215,12 @@ def _fields(variant: _Variant) -> dict[str, str]:
 
 
 @functools.lru_cache(_MOST_VARIANTS)
-def _compiled(variant: _Variant) -> dict[str, str]:
+def _compiled(variant: _Variant, device: torch.device) -> dict[str, str]:
+    """The code is for the current GPU, which must be `device`."""
     return compile_programs([variant.declared.program(variant)])[0]
 
 
-@functools.cache
-def _sources_of_outputs(declared: type[_CompiledCall]) -> list[set[int]]:
-    function = declared.function
+def _sources_of_outputs(function: onnx.FunctionProto) -> list[set[int]]:
     sources = {name: {index} for index, name in enumerate(function.input)}
     for node in function.node:
         read = node.input[:1] if node.op_type == "CastLike" else node.input
