@@ -72,8 +72,9 @@ def check(
     require_no_failure(checks)
     if all(c.status == "not run" for c in checks):
         raise InputError(f"Nothing can be checked: {checks[0].detail}.")
+    warnings = (*prepared.warnings, *prepared.uncached)
     return CheckResult(
-        prepared.report, prepared.warnings, tuple(checks), conversion=prepared.converted.conversion
+        prepared.report, warnings, tuple(checks), conversion=prepared.converted.conversion
     )
 
 

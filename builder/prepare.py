@@ -52,9 +52,10 @@ class Prepared:
     feeds: list[Tensors]  # the user's own inputs, if any
     kernels: Sequence[Kernel] = ()
     cache: bool = True
+    uncached: tuple[str, ...] = ()  # the cache's warnings, which a stored build must not repeat
 
     def with_fusions(self, fusions: tuple[str, ...]) -> "Prepared":
-        fused, expanded, report = _fuse(self.converted.model, fusions, self.kernels, self.cache)
+        fused, expanded, report, _ = _fuse(self.converted.model, fusions, self.kernels, self.cache)
         return dataclasses.replace(
             self, fusions=fusions, fused=fused, expanded=expanded, report=report
         )
@@ -79,10 +80,21 @@ def prepare(
     original = write_out_calls(graph_passes.expand(converted.model), [k.fusion for k in kernels])
     if set(fusions).issuperset(FUSIONS):  # `all` keeps what the model came fused with
         fusions = (*fusions, *sorted(carried_fusions(repaired).difference(fusions)))
-    rewrite = _fuse(converted.model, fusions, kernels, cache, progress)
+    fused, expanded, report, uncached = _fuse(converted.model, fusions, kernels, cache, progress)
     all_warnings = (*warnings, *converted.warnings)
     return Prepared(
-        converted, original, tuple(fusions), *rewrite, all_warnings, profile, feeds, kernels, cache
+        converted,
+        original,
+        tuple(fusions),
+        fused,
+        expanded,
+        report,
+        all_warnings,
+        profile,
+        feeds,
+        kernels,
+        cache,
+        uncached,
     )
 
 
@@ -135,7 +147,7 @@ def _fuse(
     kernels: Sequence[Kernel],
     cache: bool,
     progress: Progress = no_progress,
-) -> tuple[Model, Model, Report]:
+) -> tuple[Model, Model, Report, tuple[str, ...]]:
     implied = [pointwise.NEEDED] * (pointwise.NAME in fusions)
     if carried_fusions(model).difference(fusions, implied):  # it came fused with others
         model = graph_passes.expand(model)
@@ -147,5 +159,4 @@ def _fuse(
         skipped = "the graph check failed"
         others = [Check("sites", "not run", skipped), Check("engine", "not run", skipped)]
         raise CheckError([fault, *others]) from error
-    embed_code(fused, kernels, cache, progress)
-    return fused, expanded, report
+    return fused, expanded, report, embed_code(fused, kernels, cache, progress)

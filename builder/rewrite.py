@@ -73,11 +73,12 @@ def fuse(
     with scratch_folder() as scratch, staged_files() as stage:
         converted = _convert(repaired, Precision(target_format, scratch), shapes, inputs, own)
         fused, sites = apply_fusions(converted.model, names, own)
-        embed_code(fused, own, cache)
+        uncached = embed_code(fused, own, cache)
         if report is not None:
             stage(Path(report)).write_text(json.dumps(sites.to_dict(), indent=2) + "\n")
         save_model(fused, target)
-    return FuseResult(sites, (*warnings, *converted.warnings), conversion=converted.conversion)
+    all_warnings = (*warnings, *converted.warnings, *uncached)
+    return FuseResult(sites, all_warnings, conversion=converted.conversion)
 
 
 def _paths(files: Iterable[StrPath]) -> list[Path]:
