@@ -13,8 +13,11 @@ from cuda.bindings import nvrtc
 from trt_fuse.errors import InputError, TrtFuseError
 
 CODE_FIELDS = ("target", "cubin", "ptx")
-# A header in the working folder would shape the code, unknown to the cache.
-OPTIONS = ("--std=c++20", "--no-source-include")
+OPTIONS = (
+    "--std=c++20",
+    "--device-as-default-execution-space",  # or NVRTC 13.0 takes a generic lambda for host code
+    "--no-source-include",  # the cache wouldn't know of a header in the working folder
+)
 
 _HEADERS = ("prelude.cuh", "pointwise.cuh", "pointwise_arguments.h")
 
