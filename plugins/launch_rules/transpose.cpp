@@ -95,12 +95,12 @@ TransposeTiles as_matrices(Arguments const& args, int wanted_side) {
   return tiles;
 }
 
-// Completes a plan with a block for each tile of this size.
-TransposePlan tiled(TransposePlan plan, int tile_rows, int tile_columns) {
+// Completes a plan with a block for each tile of this size, which may move up by `spare_rows`.
+TransposePlan tiled(TransposePlan plan, int tile_rows, int tile_columns, int spare_rows = 0) {
   TransposeTiles& tiles = plan.tiles;
   tiles.tile_rows = tile_rows;
   tiles.tile_columns = tile_columns;
-  tiles.tiles_down = Divisor(ceil_div(tiles.rows(), tile_rows));
+  tiles.tiles_down = Divisor(ceil_div(tiles.rows() + spare_rows, tile_rows));
   tiles.tiles_across = Divisor(ceil_div(tiles.columns(), tile_columns));
   plan.shape.blocks =
       tiles.tiles_down.divisor * tiles.tiles_across.divisor * tiles.x_matrices.count;
@@ -178,11 +178,15 @@ std::optional<TransposePlan> plan_tiles(Arguments const& args) {
   if (std::min(grouped.rows(), side) * std::min(grouped.columns(), side) < kLeastTileElements) {
     return {};
   }
+  // Of 16-bit elements a sector is a quarter of the tile, and sparing that costs what it saves.
+  bool const splits_sectors =
+      grouped.rows() >= 4 * side && grouped.rows() * int64_t{bytes} % kSectorBytes;
+  int const spare = splits_sectors && bytes >= 4 ? kSectorBytes / bytes : 0;
   return tiled({.walk = TransposeWalk::kElementTiles,
                 .shape = {.block = {side, element_tile_threads(bytes) / side}},
                 .element_bytes = bytes,
                 .tiles = grouped},
-               side, side);
+               side - spare, side, spare);
 }
 
 TransposePlan plan_gather(Arguments const& args) {

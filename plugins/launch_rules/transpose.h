@@ -15,6 +15,7 @@ constexpr int kGatherVectorSlots = 2;
 
 constexpr int kMaxVectorTileThreads = 256;
 
+constexpr int kSectorBytes = 32;
 constexpr int kElementTileSide = 64;
 __host__ __device__ constexpr int element_tile_threads(int element_bytes) {
   constexpr int kBytesInFlight = 64;

@@ -55,6 +55,10 @@ __global__ void __launch_bounds__(kMaxVectorTileThreads)
 
 // Any extents and alignment, an element at a time. Rows and columns may each be several axes, so
 // the block first works out where each starts.
+//
+// L2 is slow to take part of a sector, so each column's stores start where a sector does. If the
+// plan leaves a sector's worth of the staged rows spare, they are the ones above the tile, and each
+// column moves up into them. If not, its lanes rotate, and only its two ends are partial.
 template <class T>
 __global__ void __launch_bounds__(element_tile_threads(sizeof(T)),
                                   1024 / element_tile_threads(sizeof(T)))
@@ -69,7 +73,9 @@ __global__ void __launch_bounds__(element_tile_threads(sizeof(T)),
   // Past the matrix's edge, its last row or column is read again, which needs no branch.
   auto const tile = tiles.tile(blockIdx.x);
   int const lane = threadIdx.x, first = threadIdx.y * kSlots;
-  int const row = min(tile.row + lane, tiles.rows() - 1);
+  constexpr int kSector = kSectorBytes / sizeof(T);
+  int const spare = kSide - tiles.tile_rows;
+  int const row = max(min(tile.row - spare + lane, tiles.rows() - 1), 0);
   int const column = min(tile.column + lane, tiles.columns() - 1);
   if (threadIdx.y == 0) row_starts[lane] = tiles.x_rows.offset(row);
   if (threadIdx.y == 1) column_starts[lane] = tiles.y_columns.offset(column);
@@ -84,14 +90,16 @@ __global__ void __launch_bounds__(element_tile_threads(sizeof(T)),
   for (int slot = 0; slot < kSlots; ++slot) staged[first + slot][lane] = held[slot];
   __syncthreads();
 
-  if (tile.row + lane >= tiles.rows()) return;
-  T* const destination = y + tile.y_matrix + row;
+  T* const destination = y + tile.y_matrix + tile.row;
   int const columns = tiles.columns() - tile.column - first;
+  if (lane >= tiles.tile_rows) return;
 #pragma unroll
   for (int slot = 0; slot < kSlots; ++slot) {
-    T* const target = destination + column_starts[first + slot];
-    T const element = staged[lane][first + slot];
-    if (slot < columns) *target = element;
+    T* const start = destination + column_starts[first + slot];
+    int const phase = reinterpret_cast<uintptr_t>(start) / sizeof(T) % kSector;
+    int const at = spare ? lane - phase : (lane - phase) & (kSide - 1);
+    T const element = staged[at + spare][first + slot];
+    if (slot < columns && unsigned(tile.row + at) < tiles.rows()) start[at] = element;
   }
 }
 

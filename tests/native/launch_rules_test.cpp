@@ -236,7 +236,7 @@ Offsets any_move(TransposePlan const& plan) {
   }
   TransposeTiles const& tiles = plan.tiles;
   auto const tile = tiles.tile(below(plan.shape.blocks));
-  int const row = tile.row + below(std::min(tiles.tile_rows, tiles.rows() - tile.row));
+  int const row = std::min(tile.row + below(tiles.tile_rows), tiles.rows() - 1);
   int const column =
       tile.column + below(std::min(tiles.tile_columns, tiles.columns() - tile.column));
   return {(tile.x_matrix + tiles.x_rows.offset(row) + column) * size,

@@ -46,6 +46,13 @@ def test_matrices_around_vectors_planes_and_tiles(dtype):
 
 
 @sizes
+@pytest.mark.parametrize("rows", [255, 257, 279, 281, 299, 301, 335, 337])
+def test_columns_that_start_anywhere_in_a_sector(dtype, rows):
+    for offsets in ([0, 0], [0, 3]):
+        assert_moves_every_bit((2, rows, 67), (0, 2, 1), dtype, offsets)
+
+
+@sizes
 @pytest.mark.parametrize("planes", [2, 3, 4, 15, 16, 17, 32, 33])
 def test_a_few_planes_of_many_pixels(dtype, planes):
     for pixels in (341, 342, 4104, 4099):
