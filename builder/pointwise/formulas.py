@@ -133,6 +133,10 @@ HELPERS = {
         for (uint64_t rest = n < 0 ? n & 1 : n; rest; rest >>= 1, square *= square)
           if (rest & 1) result *= square;
         return result; }""",
+    # CUDA's pow can be two roundings short of a whole result, which truncation would make one less.
+    "snapped": """(double x) {
+        return fabs(x - rint(x)) <= fabs(x) * 0x1p-51 ? rint(x) : x;
+    }""",
     "signed_power": """(float x, auto n) {
         float const magnitude = powf(fabsf(x), float(n));
         return n & 1 ? copysignf(magnitude, x) : magnitude; }""",

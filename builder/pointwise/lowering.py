@@ -85,7 +85,7 @@ class _Body:
         exponent = self._steps[step.operands[1]]
         is_whole = exponent.dtype in dtypes.INTEGERS
         if step.dtype in dtypes.INTEGERS:
-            power = f"truncated(pow(double({a}), double({b})))"
+            power = f"truncated(snapped(pow(double({a}), double({b}))))"
             return f"{_type(step.dtype)}({f'whole_power({a}, {b})' if is_whole else power})"
         if exponent.op == "Constant" and float(exponent.attribute("value")) in formulas.POWERS:
             return formulas.POWERS[float(exponent.attribute("value"))].format(a=a)
