@@ -10,12 +10,12 @@ from trt_fuse.builder.build import BuildResult
 from trt_fuse.builder.checks.user_inputs import read_inputs
 from trt_fuse.builder.child import Progress, no_progress
 from trt_fuse.builder.open_model import load_with_outputs, scratch_folder
-from trt_fuse.builder.paths import StrPath, protect_inputs
+from trt_fuse.builder.paths import StrPath, as_paths, protect_inputs
 from trt_fuse.builder.pool.board import board_for
 from trt_fuse.builder.pool.builds import Outcome, run_builds, scratch_in
 from trt_fuse.builder.pool.destination import Destination, require_writable
 from trt_fuse.builder.pool.naming import Signature, engine_names, share_shapes
-from trt_fuse.builder.pool.options import BuildOptions, as_paths
+from trt_fuse.builder.pool.options import BuildOptions
 from trt_fuse.builder.pool.orders import Order, model_files
 from trt_fuse.builder.pool.portable import anchored
 from trt_fuse.builder.pool.shared_files import find_shared_files

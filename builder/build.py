@@ -4,7 +4,6 @@ A copy takes less time than importing onnx does, so what only a fresh build need
 """
 
 import functools
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from trt_fuse.builder.cache.description import describe
 from trt_fuse.builder.cache.store import open_cache
 from trt_fuse.builder.child import Progress, no_progress
 from trt_fuse.builder.outputs import Keep, Outputs
-from trt_fuse.builder.paths import StrPath
+from trt_fuse.builder.paths import StrPath, as_paths
 from trt_fuse.builder.request import Request, read_options, select_outputs
 from trt_fuse.builder.results import BuildResult
 from trt_fuse.builder.selection.search import DEFAULT_BUILDS
@@ -52,7 +51,7 @@ def build(
     `kernels` are files of your own kernels. With `cache=False`, the cache is not read or written.
     Raises CheckError if a check fails. After any error, every file is as it was.
     """
-    kernel_files = _paths(kernels)
+    kernel_files = as_paths(kernels)
     request = Request(
         model=Path(model),
         shapes=(min_shapes, opt_shapes, max_shapes),
@@ -94,7 +93,3 @@ def _build_afresh(
 
 def _path(path: StrPath | None) -> Path | None:
     return None if path is None else Path(path)
-
-
-def _paths(paths: Iterable[StrPath]) -> list[Path]:
-    return [Path(paths)] if isinstance(paths, str | os.PathLike) else [*map(Path, paths)]

@@ -9,6 +9,11 @@ from trt_fuse.errors import InputError
 StrPath = str | os.PathLike[str]
 
 
+def as_paths(paths: StrPath | Iterable[StrPath]) -> list[Path]:
+    """One path, given where several may be, is not taken for its characters."""
+    return [Path(paths)] if isinstance(paths, str | os.PathLike) else list(map(Path, paths))
+
+
 def beside(path: Path, suffix: str) -> Path:
     """Appends `suffix`: model.engine and ".json" give model.engine.json."""
     return path.parent / f"{path.name}{suffix}"

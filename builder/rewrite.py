@@ -8,7 +8,7 @@ from trt_fuse import graph_passes
 from trt_fuse.builder.checks.baseline import Baseline, NoBaseline
 from trt_fuse.builder.embed_code import embed_code
 from trt_fuse.builder.open_model import load_with_outputs, scratch_folder
-from trt_fuse.builder.paths import StrPath, beside, protect_inputs
+from trt_fuse.builder.paths import StrPath, as_paths, beside, protect_inputs
 from trt_fuse.builder.precision.convert import Converted, convert
 from trt_fuse.builder.precision.formats import select_format
 from trt_fuse.builder.prepare import (
@@ -52,7 +52,7 @@ def fuse(
     The shapes and `inputs` are those on which `precision` measures the activations.
     `kernels` are files of your own, and `cache` is for the code that is compiled.
     """
-    files = _paths(kernels)
+    files = as_paths(kernels)
     own = load_kernels(files)
     names, target_format = select_fusions(fusions, own), select_format(precision)
     shapes = (min_shapes, opt_shapes, max_shapes)
@@ -79,10 +79,6 @@ def fuse(
         save_model(fused, target)
     all_warnings = (*warnings, *converted.warnings, *uncached)
     return FuseResult(sites, all_warnings, conversion=converted.conversion)
-
-
-def _paths(files: Iterable[StrPath]) -> list[Path]:
-    return [Path(files)] if isinstance(files, str | Path) else list(map(Path, files))
 
 
 def _convert(

@@ -1,14 +1,11 @@
 """The options that every build of a set has in common, but for those that name files."""
 
 import dataclasses
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from trt_fuse.builder.backends import Backend
-from trt_fuse.builder.paths import StrPath
 from trt_fuse.builder.request import read_options
 from trt_fuse.builder.user_kernels.kernel import Kernel
 
@@ -35,7 +32,3 @@ class BuildOptions:
 
     def keywords(self, backend: Backend) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"backend": backend.name}
-
-
-def as_paths(paths: StrPath | Iterable[StrPath]) -> list[Path]:
-    return [Path(paths)] if isinstance(paths, str | os.PathLike) else list(map(Path, paths))

@@ -84,7 +84,13 @@ class BuildJob:
         """Fills `network`, and returns the names of our plugin layers in it."""
         # The path only locates the external data, which therefore needn't be copied.
         if not parser.parse(self.model, str(self.data_folder / "model.onnx")) or parser.num_errors:
-            raise parser_refusal(parser, self.backend, self.plugin_nodes, self.fusible)
+            raise parser_refusal(
+                parser,
+                self.backend.title,
+                self.plugin_nodes,
+                self.fusible,
+                self.backend.takes_plugins,
+            )
         layers = map(network.get_layer, range(network.num_layers))
         plugins = [layer.name for layer in layers if layer.type == trt.LayerType.PLUGIN_V3]
         return require_plugin_layers(self.plugin_nodes, plugins, self.backend.title)

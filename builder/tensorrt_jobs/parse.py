@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
-from trt_fuse.builder.backends import Backend
 from trt_fuse.builder.child import NO_DRIVER_NOISE, without_source_location
 from trt_fuse.errors import InputError, TrtFuseError
 
@@ -14,13 +14,16 @@ _WITH_TENSORRT = " Or pass --backend tensorrt, which runs it as a plugin."
 
 
 def parser_refusal(
-    parser: Any, backend: Backend, plugin_nodes: Sequence[str], fusible: Mapping[str, str]
+    parser: Any,
+    title: str,
+    plugin_nodes: Sequence[str],
+    fusible: Mapping[str, str] = MappingProxyType({}),
+    takes_plugins: bool = True,
 ) -> TrtFuseError:
     """A fault in the model is bad input. A plugin that is refused is a failure of ours.
 
     `fusible` maps the ops that a pointwise group can stand for to a node of the user's model.
     """
-    title = backend.title
     errors = [parser.get_error(index) for index in range(parser.num_errors)]
     if not errors:
         return InputError(f"{title} cannot parse the model. Export it again.")
@@ -37,7 +40,7 @@ def parser_refusal(
     }
     if lacking:
         ops = ", ".join(_spell_node(op, fusible.get(op, lacking[op])) for op in sorted(lacking))
-        as_a_plugin = _AS_A_GROUP if backend.takes_plugins else _WITH_TENSORRT
+        as_a_plugin = _AS_A_GROUP if takes_plugins else _WITH_TENSORRT
         otherwise = as_a_plugin if lacking.keys() <= fusible.keys() else ""
         return InputError(
             f"{title} has no operator {ops}. Export the model without it, or write that "

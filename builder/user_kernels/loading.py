@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from trt_fuse.builder.paths import StrPath
+from trt_fuse.builder.paths import StrPath, as_paths
 from trt_fuse.builder.user_kernels.user_code import read_file, running_user_code
 from trt_fuse.errors import InputError
 
@@ -22,8 +22,7 @@ ENTRY_POINT_GROUP = "trt_fuse.kernels"
 
 def load_kernels(files: Iterable[StrPath] = ()) -> tuple[Kernel, ...]:
     """Runs each file, then loads each entry point. Where two kernels match, the earlier wins."""
-    paths = [Path(files)] if isinstance(files, str | Path) else map(Path, files)
-    distinct = {path.resolve(): path for path in paths}.values()
+    distinct = {path.resolve(): path for path in as_paths(files)}.values()
     found = [kernel for path in distinct for kernel in _from_file(path)]
     by_name: dict[str, Kernel] = {}
     for kernel in (*found, *_installed()):

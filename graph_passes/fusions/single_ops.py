@@ -7,7 +7,7 @@ from trt_fuse.graph_passes.fusion import Decline, Site, attempt
 from trt_fuse.graph_passes.ir import dims
 from trt_fuse.graph_passes.ir.graph import DOMAIN, Graph, Node, Value
 from trt_fuse.graph_passes.ir.order import given_names
-from trt_fuse.graph_passes.pointwise.candidates import _shape_tensors
+from trt_fuse.graph_passes.pointwise.candidates import shape_tensors
 
 
 def match_each(
@@ -17,7 +17,7 @@ def match_each(
     nodes = [node for node in graph.nodes if not node.fault and is_wanted(node)]
     if not nodes:
         return
-    constants, shapes = _constants(graph), _shape_tensors(graph)
+    constants, shapes = _constants(graph), shape_tensors(graph)
     hearts = attention_nodes(graph, constants)
     for node in nodes:
         result = node.output

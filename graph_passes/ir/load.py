@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 
 import onnx
 
@@ -31,7 +32,7 @@ _FIRST_IR_WITH_DEFAULT_INPUTS = 4  # before it, every initializer had to be list
 def load_graph(
     model: Model,
     type_rules: Mapping[str, Callable[[Node], list[TensorType]]],
-    functions: Mapping[FunctionId, onnx.FunctionProto],
+    functions: Mapping[FunctionId, onnx.FunctionProto] = MappingProxyType({}),
 ) -> Graph:
     """Returns a view that edits `model.proto` in place when it is committed.
 

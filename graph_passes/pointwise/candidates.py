@@ -24,7 +24,7 @@ _SHAPE_OPERANDS = {
 
 def candidates(graph: Graph) -> Iterator[Node | Decline]:
     """Each elementwise node in order, or why it can't join. What TensorRT folds is passed over."""
-    shapes, constants = _shape_tensors(graph), _constants(graph)
+    shapes, constants = shape_tensors(graph), _constants(graph)
     for node in graph.nodes:
         if node.op not in ops.OPS or not node.outputs:
             continue
@@ -60,8 +60,8 @@ def _constants(graph: Graph) -> set[Value]:
     return found
 
 
-def _shape_tensors(graph: Graph) -> set[Value]:
-    in_bodies = (value for body in graph.bodies for value in _shape_tensors(body))
+def shape_tensors(graph: Graph) -> set[Value]:
+    in_bodies = (value for body in graph.bodies for value in shape_tensors(body))
     found = {graph.values[v.name] for v in in_bodies if not v.producer and v.name in graph.values}
     for node in reversed(graph.nodes):
         given = map(node.input, _SHAPE_OPERANDS.get(node.op, ()))

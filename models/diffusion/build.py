@@ -10,11 +10,11 @@ from typing import Any
 
 from trt_fuse.builder.build import BuildResult
 from trt_fuse.builder.child import ChildFailed, Progress, no_progress, run_in_child
-from trt_fuse.builder.paths import StrPath, protect_inputs
+from trt_fuse.builder.paths import StrPath, as_paths, protect_inputs
 from trt_fuse.builder.pool.board import Board, board_for
 from trt_fuse.builder.pool.builds import Outcome, run_builds, scratch_in, with_warnings
 from trt_fuse.builder.pool.destination import Destination, require_writable
-from trt_fuse.builder.pool.options import BuildOptions, as_paths
+from trt_fuse.builder.pool.options import BuildOptions
 from trt_fuse.builder.pool.orders import Order, model_files
 from trt_fuse.builder.pool.shared_files import find_shared_files
 from trt_fuse.builder.pool.venue import find_venue
