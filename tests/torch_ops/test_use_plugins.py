@@ -132,6 +132,50 @@ def test_a_hook_on_any_module_still_acts(when, calls):
             hook.remove()
 
 
+def tile_horizontally(unet):
+    def wrapping(x, weight, bias):
+        padded = torch.nn.functional.pad(x, (1, 1, 0, 0), mode="circular")
+        return torch.nn.functional.conv2d(padded, weight, bias, padding=(1, 0))
+
+    for block in unet.mid_block.resnets:
+        block.conv1._conv_forward = block.conv2._conv_forward = wrapping
+
+
+def change_a_class(unet):
+    transformer = unet.mid_block.attentions[0]
+
+    class Doubled(type(transformer)):
+        def forward(self, x, *args, **kwargs):
+            return super().forward(2 * x, *args, **kwargs)
+
+    transformer.__class__ = Doubled
+
+
+def scale_the_weights(unet):
+    unet.load_state_dict({key: 1.1 * x for key, x in unet.state_dict().items()}, assign=True)
+
+
+@pytest.mark.parametrize("change", [tile_horizontally, change_a_class, scale_the_weights])
+def test_a_change_after_the_swap_acts(change, calls):
+    stock, inputs = tiny_unet(), unet_inputs()
+    model, _ = swapped(stock)
+    change(stock)
+    change(model)
+    assert_close(model(*inputs).sample, stock(*inputs).sample)
+    assert calls
+
+
+def test_an_empty_list_restores_a_forward_that_was_wrapped_since(calls):
+    norm, x = scrambled(torch.nn.GroupNorm(2, 4)), torch.randn(2, 4, 3)
+    expected = 2 * norm(x)
+    use_plugins(norm)
+    inner = norm.forward
+    norm.forward = lambda x: 2 * inner(x)
+    use_plugins(norm, [])
+    assert torch.equal(norm(x), expected)
+    assert not calls
+
+
 def test_subclasses_and_replaced_forwards_are_left_alone():
     class Doubled(torch.nn.GroupNorm):
         def forward(self, x):
@@ -246,10 +290,29 @@ def test_a_head_that_caps_its_logits_is_not_fused(calls):
     assert_close(model(**inputs).loss, stock(**inputs).loss)
 
 
+@pytest.mark.parametrize("fusions", ["all", "all,linear_cross_entropy"])
+def test_cross_attention_and_a_biased_head_agree(fusions, calls):
+    stock = tiny_language_model(add_cross_attention=True)
+    stock.lm_head.bias = torch.nn.Parameter(torch.randn(50))
+    inputs = text_inputs() | {"encoder_hidden_states": torch.randn(2, 3, 32)}
+    assert_close(swapped(stock, fusions)[0](**inputs).loss, stock(**inputs).loss)
+    assert len(calls) == 1
+
+
 def test_a_loss_of_the_users_is_kept():
     model = tiny_language_model("Llama")
     model.loss_function = lambda logits, **_: logits.sum()
     assert swapped(model, "all,linear_cross_entropy")[1] == {}
+
+
+def test_an_empty_list_restores_a_loss_that_the_user_chose():
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    model = tiny_language_model("Llama")
+    model.loss_type, model.loss_function = "ForMaskedLM", ForCausalLMLoss
+    assert use_plugins(model)["softmax_cross_entropy"] == 1
+    use_plugins(model, [])
+    assert model.loss_function is ForCausalLMLoss
 
 
 @pytest.mark.slow

@@ -10,7 +10,8 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 Fusions = frozenset[str]
-_SWAPPED = "_trt_fuse_swapped"  # on a module, the attributes that were put in its __dict__
+_SWAPPED = "_trt_fuse_swapped"  # on a module, each attribute that was set, and what it replaced
+_CLASS = "_trt_fuse_class"  # on a module, the class whose forward was swapped
 
 
 @dataclass
@@ -33,24 +34,37 @@ class Swapper:
         modules whose work the new forward does; they must stay as they are.
         """
         if chosen := [name for name in sites if name in self.fusions]:
-            swapped = functools.partial(forward, module, self.fusions)
+            swapped = functools.partial(_while_swapped, forward, module, self.fusions)
             # For the signature, which generate() and the exporters read.
             vars(swapped)["__wrapped__"] = module.forward
             self.set(module, "forward", swapped, chosen)
+            self.set(module, _CLASS, type(module), ())
             self.taken.update((module, *taking))
 
     def set(self, module: nn.Module, name: str, value: object, sites: Iterable[str]) -> None:
-        vars(module)[name] = vars(module).setdefault(_SWAPPED, {})[name] = value
+        vars(module).setdefault(_SWAPPED, {})[name] = (value, vars(module).get(name))
+        vars(module)[name] = value
         self.sites.update(sites)
 
 
 Rule = Callable[[nn.Module, Swapper], None]
 
 
+def _while_swapped(
+    forward: Callable[..., Any], module: nn.Module, fusions: Fusions, /, *args: Any, **kwargs: Any
+) -> Any:
+    """The module may have got another class since, or been restored under another's wrapper."""
+    if getattr(module, _CLASS, None) is type(module):
+        return forward(module, fusions, *args, **kwargs)
+    return type(module).forward(module, *args, **kwargs)
+
+
 def restore(module: nn.Module) -> None:
-    for name, value in vars(module).pop(_SWAPPED, {}).items():
+    for name, (value, replaced) in vars(module).pop(_SWAPPED, {}).items():
         if vars(module).get(name) is value:  # else something has wrapped or replaced it since
             del vars(module)[name]
+            if replaced is not None:
+                vars(module)[name] = replaced
 
 
 def is_plain(module: object, kind: type) -> bool:
@@ -64,6 +78,7 @@ def is_plain(module: object, kind: type) -> bool:
 def _has_stock_call(module: Any) -> bool:
     return not (
         "forward" in module.__dict__
+        or "_conv_forward" in module.__dict__  # as patches for seamless tiling set it
         or module._forward_hooks
         or module._forward_pre_hooks
         or torch_module._global_forward_hooks
