@@ -18,9 +18,21 @@ TileOrder order_of(Product const& product, int tile_rows, int tile_columns) {
       int(count)};
 }
 
+// A narrow tile is a quarter of the work in half the time, so it pays if wide ones leave the GPU
+// idle.
+int tile_columns_for(Product const& product, Gpu const& gpu, TileWidths widths) {
+  auto const [narrow, wide] = kHopperTileWidths;
+  auto const waves = [&](int columns) {
+    int64_t const row_tiles = product.batches * ceil_div(product.rows, kTileRows);
+    return ceil_div(row_tiles * ceil_div(product.columns, columns), gpu.multiprocessors);
+  };
+  return widths == TileWidths::kAny && waves(narrow) <= 2 * waves(wide) ? narrow : wide;
+}
+
 }  // namespace
 
-ProductPlan plan_launch(Product const& product, Gpu const& gpu, bool has_hopper_kernels) {
+ProductPlan plan_launch(Product const& product, Gpu const& gpu, TileWidths widths,
+                        bool has_hopper_kernels) {
   int const width = vector_width(product.type);
   bool const aligned = vector_aligned(product.a, product.b) && product.depth % width == 0 &&
                        (product.b_transposed || product.columns % width == 0);
@@ -33,9 +45,10 @@ ProductPlan plan_launch(Product const& product, Gpu const& gpu, bool has_hopper_
   // Two blocks, one above the other, load b once for both. That pays in a wide product, unless it
   // adds many idle rows.
   int const row_tiles = ceil_div(product.rows, kTileRows);
-  bool const wide = product.columns >= 4 * kHopperTileColumns;
+  int const tile_columns = tile_columns_for(product, gpu, widths);
+  bool const wide = tile_columns == kHopperTileWidths.back() && product.columns >= 4 * tile_columns;
   int const cluster = wide && (row_tiles % 2 == 0 || row_tiles > 16) ? 2 : 1;
-  TileOrder const order = order_of(product, cluster * kTileRows, kHopperTileColumns);
+  TileOrder const order = order_of(product, cluster * kTileRows, tile_columns);
   int const clusters = std::min(order.count, gpu.multiprocessors / cluster);
   return {
       true,

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "device/gpu.h"
 #include "device/launch_shape.h"
 #include "matmul/product.h"
@@ -9,7 +11,7 @@ namespace trt_fuse {
 // What a block computes at a time.
 constexpr int kTileRows = 128;
 constexpr int kPortableTileColumns = 128;
-constexpr int kHopperTileColumns = 256;
+inline constexpr std::array kHopperTileWidths{64, 256};
 
 constexpr int kPortableThreads = 128;
 constexpr int kHopperThreads = 384;  // a warpgroup that loads, and two that multiply
@@ -47,7 +49,10 @@ struct ProductPlan {
   TileOrder order;
 };
 
-ProductPlan plan_launch(Product const& product, Gpu const& gpu,
+// The loss keeps to the widest, since it stores a number for each row of each tile.
+enum class TileWidths { kAny, kWidest };
+
+ProductPlan plan_launch(Product const& product, Gpu const& gpu, TileWidths widths,
                         bool has_hopper_kernels = kHasHopperKernels);
 
 }  // namespace trt_fuse

@@ -7,7 +7,8 @@ namespace trt_fuse {
 void summarize_on_hopper(LinearCrossEntropyArguments const& args, LogitSummaries summaries,
                          ProductPlan const& plan, cudaStream_t stream) {
   hopper::with_16_bit_type(args.product.type, [&]<class T>(T) {
-    hopper::launch_product<T, true>(args.product, plan, Summarize<T>{args, summaries}, stream);
+    hopper::launch_product<T, true, kHopperTileWidths.back()>(
+        args.product, plan, Summarize<T>{args, summaries}, stream);
   });
 }
 

@@ -59,7 +59,7 @@ void linear_cross_entropy(Arguments args, cudaStream_t stream) {
     auto* const picked =
         reinterpret_cast<float*>(static_cast<Totals*>(args.loss.workspace) + blocks);
     LogitSummaries const summaries{.log_sums = picked + rows, .picked = picked};
-    ProductPlan const plan = plan_launch(args.product, current_gpu());
+    ProductPlan const plan = plan_launch(args.product, current_gpu(), TileWidths::kWidest);
     with_float_type(args.product.type, [&]<class T>(T) {
       summarize<T>(args, summaries, plan, stream);
       launch(finish_rows<T>, {blocks, kFinishingBlock}, stream, args.loss, summaries,

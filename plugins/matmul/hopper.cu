@@ -14,20 +14,23 @@ struct BoxStore {
 
   __device__ bool before(TilePlace place) const { return direct.before(place); }
 
-  __device__ void finish(hopper::WarpFragment& fragment, TilePlace place, bool in_pairs) const {
+  template <int kColumns>
+  __device__ void finish(Fragment<kColumns>& fragment, TilePlace place, bool in_pairs) const {
     if (!aligned) return direct.finish(fragment, place, in_pairs);
     constexpr int kBoxPairs = kBoxColumns / 8;
-    auto& buffers = hopper::Shared::get().staging[threadIdx.y / kWarpSize];
+    constexpr int kBoxes = kColumns / kBoxColumns;
+    auto& buffers = hopper::Shared<kColumns>::get().staging[threadIdx.y / kWarpSize];
     int const row = lane() % kFragmentRows;
 #pragma unroll
-    for (int box = 0; box < kHopperTileColumns / kBoxColumns; ++box) {
+    for (int box = 0; box < kBoxes; ++box) {
       auto* const vectors = reinterpret_cast<cute::uint128_t*>(buffers[box % 2]);
-      cute::tma_store_wait<1>();
+      cute::tma_store_wait<kBoxes % 2 ? 0 : 1>();  // for the last store from this buffer
       __syncwarp();
 #pragma unroll
       for (int pair = 0; pair < kBoxPairs; pair += 2) {
         auto const word = [&](int half, int next) {
-          return bit_cast<uint32_t>(fragment.rounded<T>(half, box * kBoxPairs + pair + next));
+          return bit_cast<uint32_t>(
+              fragment.template rounded<T>(half, box * kBoxPairs + pair + next));
         };
         int const swizzled = (pair + lane() / kFragmentRows) ^ (row % 8);
         cute::SM90_U32x4_STSM_N::copy(word(0, 0), word(1, 0), word(0, 1), word(1, 1),
@@ -54,8 +57,11 @@ void matmul_on_hopper(Product const& product, void* y, ProductPlan const& plan,
                       .aligned = vector_aligned(y) && product.columns % kVectorWidth<T> == 0};
     if (store.aligned)
       store.map = tensor_map(y, product.batches, product.rows, product.columns, kFragmentRows);
-    product.b_transposed ? hopper::launch_product<T, true>(product, plan, store, stream)
-                         : hopper::launch_product<T, false>(product, plan, store, stream);
+    with_one_of<kHopperTileWidths>(plan.order.tile_columns, [&]<int kColumns>() {
+      product.b_transposed
+          ? hopper::launch_product<T, true, kColumns>(product, plan, store, stream)
+          : hopper::launch_product<T, false, kColumns>(product, plan, store, stream);
+    });
   });
 }
 

@@ -9,6 +9,7 @@
 
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90.hpp>
+#include <cute/arch/mma_sm90.hpp>
 #include <cute/tensor.hpp>
 
 #include "device/arch.cuh"
@@ -22,18 +23,18 @@
 
 namespace trt_fuse::hopper {
 
-constexpr int kStages = 4;
 constexpr int kSliceDepth = kBoxColumns;
 constexpr int kWarpgroupThreads = 4 * kWarpSize;
-constexpr int kWarpgroupRows = 4 * kFragmentRows;
 constexpr int kMultiplyingWarps = kTileRows / kFragmentRows;
+constexpr int kRingBytes = 192 * 1024;
 constexpr int kSwizzleBytes = 1024;  // the pattern's period, to which a box must be aligned
 
-using WarpFragment = Fragment<kHopperTileColumns>;
-
+// For tiles of kColumns.
+template <int kColumns>
 struct Shared {
   using Box = uint16_t[kBoxColumns * kSliceDepth];
-  static constexpr int kBoxesOfB = kHopperTileColumns / kBoxColumns;
+  static constexpr int kBoxesOfB = kColumns / kBoxColumns;
+  static constexpr int kStages = kRingBytes / ((kTileRows + kColumns) * kSliceDepth * 2);
 
   uint16_t a[kStages][kTileRows * kSliceDepth];
   Box b[kStages][kBoxesOfB];
@@ -48,6 +49,7 @@ struct Shared {
 };
 
 // A place in the ring. A barrier tells one lap from the next by its parity.
+template <int kStages>
 struct Cursor {
   int stage = 0;
   int parity = 0;
@@ -75,11 +77,12 @@ struct Operands {
   }
 };
 
-template <bool kTransposed>
+template <bool kTransposed, class Shared>
 __device__ void load_tiles(Operands const& operands, Shared& shared) {
   constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
   int const blocks = Cluster::size();
-  Cursor cursor{.parity = 1};  // a new barrier passes for having finished the lap before
+  Cursor<Shared::kStages> cursor{.parity =
+                                     1};  // a new barrier passes for having finished the lap before
   operands.for_tiles([&](TilePlace place) {
 #pragma unroll 1
     for (int slice = 0; slice < operands.slices; ++slice, cursor.advance()) {
@@ -107,14 +110,14 @@ __device__ void load_tiles(Operands const& operands, Shared& shared) {
 }
 
 // wgmma's view of the stages. TMA lays each box out as a column of CuTe's swizzled atoms.
-template <class T, bool kTransposed>
+template <class T, bool kTransposed, int kColumns>
 struct Wgmma {
   using Major = cute::GMMA::Major;
   using Element = std::conditional_t<std::is_same_v<T, __half>, cute::half_t, cute::bfloat16_t>;
   static constexpr Major kMajorB = kTransposed ? Major::K : Major::MN;
-  using Atom = std::conditional_t<std::is_same_v<T, __half>,
-                                  cute::SM90_64x256x16_F32F16F16_SS<Major::K, kMajorB>,
-                                  cute::SM90_64x256x16_F32BF16BF16_SS<Major::K, kMajorB>>;
+  using AtomShape = cute::Shape<cute::_64, cute::Int<kColumns>, cute::Int<kSliceDepth>>;
+  using Atom =
+      decltype(cute::GMMA::ss_op_selector<Element, Element, float, AtomShape, Major::K, kMajorB>());
   using Mma = decltype(cute::make_tiled_mma(
       Atom{}, cute::Layout<cute::Shape<cute::_2, cute::_1, cute::_1>>{}));
 
@@ -122,7 +125,7 @@ struct Wgmma {
   __device__ static auto staged(void* stages) {
     using namespace cute;
     auto const start = make_smem_ptr(static_cast<Element*>(stages));
-    Shape<Int<kExtent>, Int<kSliceDepth>, Int<kStages>> const shape;
+    Shape<Int<kExtent>, Int<kSliceDepth>, Int<Shared<kColumns>::kStages>> const shape;
     if constexpr (kMajor == Major::K) {
       return make_tensor(start, tile_to_shape(GMMA::Layout_K_SW128_Atom<Element>{}, shape));
     } else {
@@ -132,26 +135,26 @@ struct Wgmma {
   }
 };
 
-template <class T, bool kTransposed, class Epilogue>
-__device__ void multiply_tiles(Operands const& operands, Epilogue const& epilogue, Shared& shared,
-                               int warp) {
-  using View = Wgmma<T, kTransposed>;
+template <class T, bool kTransposed, int kColumns, class Epilogue>
+__device__ void multiply_tiles(Operands const& operands, Epilogue const& epilogue,
+                               Shared<kColumns>& shared, int warp) {
+  using View = Wgmma<T, kTransposed, kColumns>;
   using cute::_;
   typename View::Mma mma;
   auto const ours = mma.get_slice(warp / 4 * kWarpgroupThreads);
   auto const a =
       ours.partition_fragment_A(View::template staged<kTileRows, View::Major::K>(shared.a));
   auto const b =
-      ours.partition_fragment_B(View::template staged<kHopperTileColumns, View::kMajorB>(shared.b));
-  WarpFragment fragment;
-  using TileShape = cute::Shape<cute::Int<kTileRows>, cute::Int<kHopperTileColumns>>;
+      ours.partition_fragment_B(View::template staged<kColumns, View::kMajorB>(shared.b));
+  Fragment<kColumns> fragment;
+  using TileShape = cute::Shape<cute::Int<kTileRows>, cute::Int<kColumns>>;
   auto sums = cute::make_tensor(cute::make_rmem_ptr(fragment.values),
                                 cute::partition_shape_C(mma, TileShape{}));
   auto const release = [&](int stage) {
     shared.emptied[stage].arrive(lane(), lane() < Cluster::size());
   };
 
-  Cursor cursor;
+  Cursor<Shared<kColumns>::kStages> cursor;
   operands.for_tiles([&](TilePlace place) {
     place.row += warp * kFragmentRows;
     auto const prepared = epilogue.before(place);
@@ -179,16 +182,16 @@ __device__ void multiply_tiles(Operands const& operands, Epilogue const& epilogu
   });
 }
 
-template <class T, bool kTransposed, class Epilogue>
+template <class T, bool kTransposed, int kColumns, class Epilogue>
 __global__ void __launch_bounds__(kHopperThreads, 1)
     multiply(__grid_constant__ Operands const operands, __grid_constant__ Epilogue const epilogue) {
-  Shared& shared = Shared::get();
+  auto& shared = Shared<kColumns>::get();
   int const warp = __shfl_sync(~0u, threadIdx.y / kWarpSize, 0);  // now known to be uniform
   bool const loads = threadIdx.y == kMultiplyingWarps * kWarpSize;
   if (loads) {
     cute::prefetch_tma_descriptor(&operands.a);
     cute::prefetch_tma_descriptor(&operands.b);
-    for (int stage = 0; stage < kStages; ++stage) {
+    for (int stage = 0; stage < shared.kStages; ++stage) {
       shared.filled[stage].init(1);
       shared.emptied[stage].init(kMultiplyingWarps * Cluster::size());
     }
@@ -211,7 +214,7 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
   cute::cluster_wait();
 }
 
-template <class T, bool kTransposed, class Epilogue>
+template <class T, bool kTransposed, int kColumns, class Epilogue>
 void launch_product(Product const& product, ProductPlan const& plan, Epilogue const& epilogue,
                     cudaStream_t stream) {
   auto const [a, b, batches, rows, columns, depth, type, transposed] = product;
@@ -220,8 +223,8 @@ void launch_product(Product const& product, ProductPlan const& plan, Epilogue co
                                       : tensor_map(b, batches, depth, columns, kSliceDepth),
                           plan.order, ceil_div(depth, kSliceDepth)};
   LaunchShape shape = plan.shape;
-  shape.shared_bytes = sizeof(Shared) + kSwizzleBytes;
-  launch(multiply<T, kTransposed, Epilogue>, shape, stream, operands, epilogue);
+  shape.shared_bytes = sizeof(Shared<kColumns>) + kSwizzleBytes;
+  launch(multiply<T, kTransposed, kColumns, Epilogue>, shape, stream, operands, epilogue);
 }
 
 // Calls visit(T{}) for FP16 or BF16.

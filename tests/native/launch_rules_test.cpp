@@ -170,7 +170,8 @@ void check_product(Gpu const& gpu, ElementType type) {
                         .type = type,
                         .b_transposed = chance(2)};
   context = "at " + std::to_string(product.rows) + "x" + std::to_string(product.columns);
-  auto const [hopper, aligned, shape, order] = plan_launch(product, gpu, true);
+  auto const [hopper, aligned, shape, order] =
+      plan_launch(product, gpu, chance(2) ? TileWidths::kAny : TileWidths::kWidest, true);
   EXPECT(shape.block.threads() == (hopper ? kHopperThreads : kPortableThreads));
   EXPECT(shape.blocks >= 1 && shape.blocks % shape.cluster_blocks == 0);
   EXPECT(!hopper || (gpu.arch == 90 && aligned && shape.blocks <= gpu.multiprocessors));

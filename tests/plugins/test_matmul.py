@@ -48,7 +48,15 @@ def test_each_batch_keeps_to_its_own_matrices(dtype, transpose_b, sizes, batch):
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
 @layouts_of_b
 @pytest.mark.parametrize(
-    "sizes", [(2100, 200, 4360), (1900, 72, 4608), (4500, 8, 300), (130, 4104, 264)]
+    "sizes",
+    [
+        (2100, 200, 4360),
+        (1900, 72, 4608),
+        (4500, 8, 300),
+        (40000, 584, 56),
+        (1100, 72, 4099),
+        (130, 4104, 264),
+    ],
 )
 def test_blocks_that_take_many_tiles_and_laps_of_the_ring(dtype, transpose_b, sizes):
     """Small integers add up exactly, however deep the product."""
