@@ -178,15 +178,16 @@ std::optional<TransposePlan> plan_tiles(Arguments const& args) {
   if (std::min(grouped.rows(), side) * std::min(grouped.columns(), side) < kLeastTileElements) {
     return {};
   }
-  // Of 16-bit elements a sector is a quarter of the tile, and sparing that costs what it saves.
   bool const splits_sectors =
       grouped.rows() >= 4 * side && grouped.rows() * int64_t{bytes} % kSectorBytes;
+  // For 16-bit elements a spare sector costs more than it saves, and a taller tile helps instead.
+  int const height = splits_sectors ? tall_tile_height(bytes) : side;
   int const spare = splits_sectors && bytes >= 4 ? kSectorBytes / bytes : 0;
   return tiled({.walk = TransposeWalk::kElementTiles,
-                .shape = {.block = {side, element_tile_threads(bytes) / side}},
+                .shape = {.block = {side, element_tile_threads(bytes, height) / side}},
                 .element_bytes = bytes,
                 .tiles = grouped},
-               side - spare, side, spare);
+               height - spare, side, spare);
 }
 
 TransposePlan plan_gather(Arguments const& args) {

@@ -17,9 +17,13 @@ constexpr int kMaxVectorTileThreads = 256;
 
 constexpr int kSectorBytes = 32;
 constexpr int kElementTileSide = 64;
-__host__ __device__ constexpr int element_tile_threads(int element_bytes) {
+__host__ __device__ constexpr int element_tile_threads(int element_bytes, int height) {
   constexpr int kBytesInFlight = 64;
-  return kElementTileSide * kElementTileSide * element_bytes / kBytesInFlight;
+  return height * kElementTileSide * element_bytes / kBytesInFlight;
+}
+// For columns that split sectors: at least eight sectors.
+__host__ __device__ constexpr int tall_tile_height(int element_bytes) {
+  return element_bytes == 2 ? 2 * kElementTileSide : kElementTileSide;
 }
 
 // A thread moves kPlaneSlots pieces of planes. Some neighbouring lanes cover a stretch of one.

@@ -21,7 +21,12 @@ void launch_planned(T const* x, T* y, TransposePlan const& plan, cudaStream_t st
   if (plan.walk == kVectorTiles) return run(transpose_vector_tiles<T>, plan.tiles);
   if constexpr (sizeof(T) < kVectorBytes) {
     if (plan.walk == kGather) return run(gather_vectors<T>, plan.sources);
-    if (plan.walk == kElementTiles) return run(transpose_element_tiles<T>, plan.tiles);
+    if (plan.walk == kElementTiles) {
+      bool const tall = plan.tiles.tile_rows > kElementTileSide;
+      return run(tall ? transpose_element_tiles<T, tall_tile_height(sizeof(T))>
+                      : transpose_element_tiles<T, kElementTileSide>,
+                 plan.tiles);
+    }
     if (plan.walk == kInterleave) {
       return run(plan.vectorized ? interleave_planes<T, true> : interleave_planes<T, false>,
                  plan.tiles);

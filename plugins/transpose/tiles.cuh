@@ -59,46 +59,48 @@ __global__ void __launch_bounds__(kMaxVectorTileThreads)
 // L2 is slow to take part of a sector, so each column's stores start where a sector does. If the
 // plan leaves a sector's worth of the staged rows spare, they are the ones above the tile, and each
 // column moves up into them. If not, its lanes rotate, and only its two ends are partial.
-template <class T>
-__global__ void __launch_bounds__(element_tile_threads(sizeof(T)),
-                                  1024 / element_tile_threads(sizeof(T)))
+template <class T, int kHeight>
+__global__ void __launch_bounds__(element_tile_threads(sizeof(T), kHeight),
+                                  1024 / element_tile_threads(sizeof(T), kHeight))
     transpose_element_tiles(T const* x, T* y, __grid_constant__ TransposeTiles const tiles) {
   constexpr int kSide = kElementTileSide;
-  constexpr int kSlots = kSide * kSide / element_tile_threads(sizeof(T));
+  constexpr int kSlots = kHeight * kSide / element_tile_threads(sizeof(T), kHeight);
+  constexpr int kSector = kSectorBytes / sizeof(T);
   constexpr int kPadding = sizeof(T) == 2 ? 2 : 1;  // a column then passes through every bank
-  __shared__ T staged[kSide][kSide + kPadding];
-  __shared__ int64_t row_starts[kSide];
+  __shared__ T staged[kHeight][kSide + kPadding];
+  __shared__ int64_t row_starts[kHeight];
   __shared__ int column_starts[kSide];
 
   // Past the matrix's edge, its last row or column is read again, which needs no branch.
   auto const tile = tiles.tile(blockIdx.x);
-  int const lane = threadIdx.x, first = threadIdx.y * kSlots;
-  constexpr int kSector = kSectorBytes / sizeof(T);
-  int const spare = kSide - tiles.tile_rows;
-  int const row = max(min(tile.row - spare + lane, tiles.rows() - 1), 0);
-  int const column = min(tile.column + lane, tiles.columns() - 1);
-  if (threadIdx.y == 0) row_starts[lane] = tiles.x_rows.offset(row);
-  if (threadIdx.y == 1) column_starts[lane] = tiles.y_columns.offset(column);
+  unsigned const rank = threadIdx.x + kSide * threadIdx.y;
+  int const spare = kHeight - tiles.tile_rows;
+  int const row = max(min(tile.row - spare + int(rank), tiles.rows() - 1), 0);
+  int const column = min(tile.column + int(threadIdx.x), tiles.columns() - 1);
+  if (rank < kHeight) row_starts[rank] = tiles.x_rows.offset(row);
+  if (threadIdx.y == blockDim.y - 1) column_starts[threadIdx.x] = tiles.y_columns.offset(column);
   __syncthreads();
   await_previous_kernel();
 
   T const* const source = x + tile.x_matrix + column;
+  int const first_row = threadIdx.y * kSlots;
   T held[kSlots];
 #pragma unroll
-  for (int slot = 0; slot < kSlots; ++slot) held[slot] = source[row_starts[first + slot]];
+  for (int slot = 0; slot < kSlots; ++slot) held[slot] = source[row_starts[first_row + slot]];
 #pragma unroll
-  for (int slot = 0; slot < kSlots; ++slot) staged[first + slot][lane] = held[slot];
+  for (int slot = 0; slot < kSlots; ++slot) staged[first_row + slot][threadIdx.x] = held[slot];
   __syncthreads();
 
+  int const lane = rank % kHeight, first_column = rank / kHeight * kSlots;
   T* const destination = y + tile.y_matrix + tile.row;
-  int const columns = tiles.columns() - tile.column - first;
+  int const columns = tiles.columns() - tile.column - first_column;
   if (lane >= tiles.tile_rows) return;
 #pragma unroll
   for (int slot = 0; slot < kSlots; ++slot) {
-    T* const start = destination + column_starts[first + slot];
+    T* const start = destination + column_starts[first_column + slot];
     int const phase = reinterpret_cast<uintptr_t>(start) / sizeof(T) % kSector;
-    int const at = spare ? lane - phase : (lane - phase) & (kSide - 1);
-    T const element = staged[at + spare][first + slot];
+    int const at = spare ? lane - phase : (lane - phase) & (kHeight - 1);
+    T const element = staged[at + spare][first_column + slot];
     if (slot < columns && unsigned(tile.row + at) < tiles.rows()) start[at] = element;
   }
 }

@@ -46,7 +46,7 @@ def test_matrices_around_vectors_planes_and_tiles(dtype):
 
 
 @sizes
-@pytest.mark.parametrize("rows", [255, 257, 279, 281, 299, 301, 335, 337])
+@pytest.mark.parametrize("rows", [255, 257, 279, 281, 299, 301, 321, 335, 337])
 def test_columns_that_start_anywhere_in_a_sector(dtype, rows):
     for offsets in ([0, 0], [0, 3]):
         assert_moves_every_bit((2, rows, 67), (0, 2, 1), dtype, offsets)
