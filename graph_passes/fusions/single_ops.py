@@ -3,11 +3,10 @@
 from collections.abc import Callable, Collection, Iterator
 
 from trt_fuse.graph_passes.canonical.attention import attention_nodes
+from trt_fuse.graph_passes.folded import constant_tensors, shape_tensors
 from trt_fuse.graph_passes.fusion import Decline, Site, attempt
 from trt_fuse.graph_passes.ir import dims
-from trt_fuse.graph_passes.ir.graph import DOMAIN, Graph, Node, Value
-from trt_fuse.graph_passes.ir.order import given_names
-from trt_fuse.graph_passes.pointwise.candidates import shape_tensors
+from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 
 
 def match_each(
@@ -17,7 +16,7 @@ def match_each(
     nodes = [node for node in graph.nodes if not node.fault and is_wanted(node)]
     if not nodes:
         return
-    constants, shapes = _constants(graph), shape_tensors(graph)
+    constants, shapes = constant_tensors(graph), shape_tensors(graph)
     hearts = attention_nodes(graph, constants)
     for node in nodes:
         result = node.output
@@ -33,7 +32,7 @@ def match_each(
 
 
 def in_attention(graph: Graph) -> Collection[Node]:
-    return attention_nodes(graph, _constants(graph))
+    return attention_nodes(graph, constant_tensors(graph))
 
 
 def known_shape(node: Node, value: Value, ranks: range) -> dims.Shape:
@@ -41,27 +40,3 @@ def known_shape(node: Node, value: Value, ranks: range) -> dims.Shape:
         reason = f"the rank of {value.name!r} is {'unknown' if value.rank is None else value.rank}"
         raise Decline(node, "shape", f"{reason}, not {ranks[0]} to {ranks[-1]}")
     return value.shape
-
-
-def _constants(graph: Graph) -> Collection[Value]:
-    """Weights, and all that follows from them alone."""
-    found = {graph.values[tensor.name] for tensor in graph.proto.initializer}
-    if graph.parent is not None:
-        own = set(given_names(graph.proto))
-        outer = (v for name, v in graph.values.items() if not v.producer and name not in own)
-        found.update(value for value in outer if _is_outer_weight(graph.parent, value.name))
-    for node in graph.nodes:
-        given = [value for value in (*node.inputs, *node.captures) if value.name]
-        is_computed = node.domain == DOMAIN or node.op.startswith("Random")
-        if not is_computed and all(value in found or value.constant is not None for value in given):
-            found.update(node.outputs)
-    return found
-
-
-def _is_outer_weight(graph: Graph, name: str) -> bool:
-    if producer := graph.values[name].producer:
-        return producer.op == "Constant"
-    if any(value.name == name for value in graph.proto.input):
-        return False
-    is_own = graph.parent is None or name in given_names(graph.proto)
-    return is_own or (graph.parent is not None and _is_outer_weight(graph.parent, name))
