@@ -1,6 +1,6 @@
 """Times repair, fuse and expand on growing graphs. Exits 1 unless time is linear in nodes.
 
-python benchmarks/pass_scaling.py [--nodes 1000 16000] [--pointwise]
+python benchmarks/pass_scaling.py [--nodes 1000 16000] [--pointwise] [--opt-in]
 """
 
 import argparse
@@ -12,6 +12,7 @@ from pathlib import Path
 import onnx.parser
 
 from trt_fuse.graph_passes import FUSIONS, expand, fuse, repair
+from trt_fuse.graph_passes.fusions import OPT_IN
 from trt_fuse.graph_passes.model_io import Model
 from trt_fuse.graph_passes.proto_walk import nested_nodes
 
@@ -29,6 +30,12 @@ STEPS = {
     "a stack of sums": """n{i} = LayerNormalization(x{i}, w) x{j} = Add(x{i}, n{i})""",
     "a chain of activations": "a{i} = Tanh(x{i}) m{i} = Mul(a{i}, x{i}) x{j} = Add(m{i}, x{i})",
     "loss nodes": "l{i} = SoftmaxCrossEntropyLoss(x{i}, k) x{j} = Add(x{i}, l{i})",
+    "projected losses": """h{i} = Transpose<perm=[0,2,1]>(x{i}) p{i} = MatMul(h{i}, table)
+        q{i} = Transpose<perm=[0,2,1]>(p{i}) l{i} = SoftmaxCrossEntropyLoss(q{i}, k)
+        x{j} = Add(x{i}, l{i})""",
+    "attention, one mask": """h{i} = Transpose<perm=[0,2,1]>(x{i}) s{i} = MatMul(x{i}, h{i})
+        m{i} = Add(s{i}, table) p{i} = Softmax(m{i}) v{i} = MatMul(p{i}, x{i})
+        x{j} = Add(x{i}, v{i})""",
     "a chain of Casts": "x{j} = Cast<to=1>(x{i}) u{i} = Log(x{j})",
     "branches": """x{j} = If(c) <then_branch = yes () => (float[N,4,W] a{i}) {{ a{i} = Neg(x{i}) }},
         else_branch = no () => (float[N,4,W] b{i}) {{ b{i} = Abs(x{i}) }}>""",
@@ -41,7 +48,7 @@ def model_of(step: str, count: int) -> Model:
     function = f"""<domain: "local", opset_import: ["" : 17]>
         Block (x0, g) => (x1) {{ {_BLOCK.format(i=0, j=1)} }}"""
     text = f"""<ir_version: 8, opset_import: ["" : 17, "local" : 1]>
-        main (float[N,4,W] x0, int64[N,W] k, bool c, float[4] g, float[5] w)
+        main (float[N,4,W] x0, int64[N,W] k, bool c, float[4] g, float[5] w, float[4,4] table)
         => (float[N,4,W] x{count}) {{
             t = Transpose<perm=[0,2,1]>(x0) lp = LogSoftmax<axis=1>(x0) {steps}
         }} {function if "local." in step else ""}"""
@@ -73,8 +80,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, nargs="+", default=[1000, 16000])
     parser.add_argument("--pointwise", action="store_true", help="fuse every pointwise group too")
+    parser.add_argument("--opt-in", action="store_true", help="apply the opt-in fusions too")
     options = parser.parse_args()
     sizes, fusions = sorted(options.nodes), [*FUSIONS, *["pointwise"] * options.pointwise]
+    fusions += [fusion.name for fusion in OPT_IN if options.opt_in]
     print(f"{'graph':24}{'nodes':>8}{'repair':>8}{'fuse':>8}{'expand':>8}   (CPU µs a node)")
     superlinear = []
     for name, step in STEPS.items():

@@ -3,6 +3,7 @@
 It errs on the side of finding: a node that is wrongly spared only stays with TensorRT.
 """
 
+from collections import deque
 from collections.abc import Callable, Collection, Iterable
 
 from trt_fuse.graph_passes.canonical.patterns import CASTS, RESHAPES
@@ -16,33 +17,25 @@ _LAYOUT = frozenset((*CASTS, *RESHAPES, "Transpose"))
 _GLUE = _LAYOUT | {
     *("Add", "Sub", "Mul", "Div", "Neg", "Where", "Tanh", "Max", "Min", "Clip", "ReduceMax"),
     *("Concat", "Expand", "Gather", "Slice", "Split", "Tile", "Dropout", "RotaryEmbedding"),
-    *("QuantizeLinear", "DequantizeLinear"),
+    *("QuantizeLinear", "DequantizeLinear", "Sum", "Pad", "Trilu"),
 }
-_MAX_NODES = 64  # of one walk, which keeps the cost of a node constant
+
+Hearts = dict[Node, Node]
 
 
-def attention_nodes(graph: Graph, constants: Collection[Value]) -> dict[Node, Node]:
-    """For each node that is part of an attention, the Softmax or Attention node at its heart."""
+def attention_nodes(graph: Graph, constants: Collection[Value]) -> Hearts:
+    """For each node that is part of an attention, the softmax or Attention node at its heart."""
+    products = {n: n for n in graph.nodes if n.op in _PRODUCTS and not _is_projection(n, constants)}
+    between = _walk(products, _readers, _GLUE).keys() & _walk(products, _sources, _GLUE).keys()
+    softmaxes = {node: node for node in graph.nodes if node in between and _is_softmax(node)}
+    whole = {node: node for node in graph.nodes if node.op in _WHOLE}
 
-    def products(nodes: Iterable[Node]) -> list[Node]:
-        return [n for n in nodes if n.op in _PRODUCTS and not _is_projection(n, constants)]
-
-    hearts: dict[Node, Node] = {}
-    for heart in graph.nodes:
-        if heart.op in _WHOLE:
-            members = [heart, *_around([heart], [heart])]
-        elif heart.op == "Softmax":
-            before, after = _walk([heart], _sources, _GLUE), _walk([heart], _readers, _GLUE)
-            scores, mixes = products(before), products(after)
-            if not scores or not mixes:
-                continue
-            between = [node for node in before if node.op in _GLUE]
-            members = [heart, *scores, *mixes, *between, *_around([*scores, *mixes], mixes)]
-        else:
-            continue
-        for node in members:
-            hearts.setdefault(node, heart)
-    return hearts
+    before, after = _walk(softmaxes, _sources, _GLUE), _walk(softmaxes, _readers, _GLUE)
+    scores = {node: heart for node, heart in before.items() if node in products}
+    mixes = {node: heart for node, heart in after.items() if node in products}
+    splitting = _only(_GLUE, _walk(whole | scores | mixes, _sources, _GLUE))
+    joining = _only(_LAYOUT, _walk(whole | mixes, _readers, _LAYOUT))
+    return joining | splitting | _only(_GLUE, before) | mixes | scores | softmaxes | whole
 
 
 def _is_projection(product: Node, constants: Collection[Value]) -> bool:
@@ -50,26 +43,33 @@ def _is_projection(product: Node, constants: Collection[Value]) -> bool:
     return weight in constants and weight.rank == 2
 
 
-def _around(first: list[Node], last: list[Node]) -> list[Node]:
-    """What splits the heads before `first`, and joins them after `last`."""
-    feeding = (node for start in first for node in _walk([start], _sources, _GLUE))
-    following = (node for node in _walk(last, _readers, _LAYOUT) if node.op in _LAYOUT)
-    return [*(node for node in feeding if node.op in _GLUE), *following]
+def _is_softmax(node: Node) -> bool:
+    """One that is spelled out is known by its Exp."""
+    is_summed = node.op == "Exp" and any(reader.op == "ReduceSum" for reader in _readers(node))
+    return is_summed or node.op == "Softmax"
+
+
+def _only(ops: Collection[str], hearts: Hearts) -> Hearts:
+    return {node: heart for node, heart in hearts.items() if node.op in ops}
 
 
 def _walk(
-    starts: list[Node], neighbours: Callable[[Node], Iterable[Node]], through: Collection[str]
-) -> list[Node]:
-    """The nearest nodes that can be reached by way of `through` ops, and those that end the way."""
-    reached = list(starts)
-    for index, node in enumerate(reached):
-        if index < len(starts) or node.op in through:
-            for other in neighbours(node):
-                if len(reached) >= _MAX_NODES:
-                    return reached[len(starts) :]
-                if other not in reached:
-                    reached.append(other)
-    return reached[len(starts) :]
+    starts: Hearts, neighbours: Callable[[Node], Iterable[Node]], through: Collection[str]
+) -> Hearts:
+    """What is reached by way of `through` ops, or ends the way, with its nearest start's heart.
+
+    All starts share one walk, so a mask that every layer reads is visited once.
+    """
+    reached: Hearts = {}
+    pending = deque(starts.items())
+    while pending:
+        node, heart = pending.popleft()
+        for other in neighbours(node):
+            if other not in reached:
+                reached[other] = heart
+                if other.op in through:
+                    pending.append((other, heart))
+    return reached
 
 
 def _sources(node: Node) -> Iterable[Node]:

@@ -160,7 +160,18 @@ HEADS = """
     k = Transpose<perm = [0,2,3,1]>(x)
     v = Transpose<perm = [0,2,1,3]>(x)
 """
+# More nodes lie near the Softmax on the mask's side than any bounded walk would get past.
+WIDE_MASK = " ".join(
+    f"m{i} = Add(m{2 * i}, m{2 * i + 1})" if i < 64 else f"m{i} = Neg(mask)"
+    for i in range(127, 0, -1)
+)
 ATTENTIONS = {
+    "wide mask": f"{WIDE_MASK} s = MatMul(q, k) a = Mul(s, half) b = Tanh(a) c = Mul(b, two) "
+    "d = Neg(c) e = Neg(d) m = Add(m1, e) p = Softmax(m)",
+    "summed": "s = MatMul(q, k) m = Sum(s, mask) p = Softmax(m)",
+    "triangular": "s = MatMul(q, k) f = Softmax(s) p = Trilu<upper = 0>(f)",
+    "spelled out": "s = MatMul(q, k) top = ReduceMax<axes = [-1]>(s) d = Sub(s, top) e = Exp(d) "
+    "total = ReduceSum(e, last) p = Div(e, total)",
     "plain": "s = MatMul(q, k) p = Softmax(s)",
     "scaled first": "a = Mul(q, half) b = Mul(k, half) s = MatMul(a, b) p = Softmax(s)",
     "masked": "s = MatMul(q, k) d = Div(s, two) m = Add(mask, d) p = Softmax(m)",
