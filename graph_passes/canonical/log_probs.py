@@ -67,6 +67,11 @@ def extend(form: LogProbs, value: Value, node: Node) -> LogProbs | None:
     if node.op == "Transpose":
         perm = list(node.attrs.get("perm", range(len(form.shape))[::-1]))
         return replace(viewed, axis=perm.index(form.axis))
+    if node.op == "Slice":
+        axes = node.input(3)
+        if axes is None or axes.constant is None:
+            return None
+        return None if form.axis in axes.constant % len(form.shape) else viewed
     is_last = form.axis == len(form.shape) - 1
     if node.op in ("Reshape", "Flatten") and is_last and node.output.shape[-1] == form.shape[-1]:
         return replace(viewed, axis=len(node.output.shape) - 1)

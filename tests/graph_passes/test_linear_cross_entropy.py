@@ -98,6 +98,26 @@ def test_shifted_logits_become_shifted_hidden_states_and_are_measured_without_ex
     assert "Cast" not in outcome.ops
 
 
+SHIFTED_AFTERWARDS = f"""{LOGITS}
+    whole = LogSoftmax(logits)
+    logp = Slice(whole, first, last, axes)
+    next = Slice(labels, second, end, second)
+    column = Unsqueeze(next, last)
+    loss = GatherElements<axis = 2>(logp, column)
+"""
+
+
+def test_log_probabilities_may_be_shifted_after_the_softmax():
+    fused(head(SHIFTED_AFTERWARDS, "float[b,u,1] loss", axes=[-2]))
+    outputs = f"float[b,u,1] loss, float[b,t,{CLASSES}] logits"
+    outcome = fuse_checked(head(SHIFTED_AFTERWARDS, outputs, axes=[-2]), SIZES)
+    assert outcome.plugin.op_type == "SoftmaxCrossEntropy"
+
+
+def test_classes_that_are_cut_after_the_softmax_still_count_in_it():
+    assert not fuse_checked(head(SHIFTED_AFTERWARDS, "float[b,u,1] loss", axes=[-1]), SIZES).plugins
+
+
 def test_a_gemm_whose_rows_are_regrouped_by_computed_sizes():
     body = f"""
         r = Reshape(x, rows_of_hidden)
