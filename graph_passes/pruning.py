@@ -1,5 +1,6 @@
 """Cuts a model down to some of its outputs."""
 
+from collections import Counter
 from collections.abc import Collection
 
 import onnx
@@ -25,13 +26,19 @@ def keep_outputs(model: onnx.ModelProto, names: Collection[str] | None) -> None:
     if names is None or set(names) == set(real):
         return
     producers = {name: node for node in graph.node for name in node.output if name}
-    nodes = with_dependencies((producers[n] for n in names if n in producers), producers)
+    # A tensor with two writers keeps both, so that the model is refused and not given one meaning.
+    writers = Counter(name for node in graph.node for name in node.output if name)
+    wanted = {*names, *(name for name, count in writers.items() if count > 1)}
+    nodes = with_dependencies((n for n in graph.node if not wanted.isdisjoint(n.output)), producers)
     live = {id(node) for node in nodes}
     needed = {*names, *(name for node in nodes for name in (*names_read(node), *node.output))}
     used = {*real, *producers, *(name for node in graph.node for name in names_read(node))}
     gone = used - needed
 
     arrange(graph.node, [node for node in graph.node if id(node) in live])
+    # What an op that we don't know gives may be declared nowhere else.
+    declared = {*names, *(value.name for value in graph.value_info)}
+    graph.value_info.extend(v for v in graph.output if v.name in writers and v.name not in declared)
     arrange(graph.output, [output for output in graph.output if output.name in names])
     for field in (graph.input, graph.initializer, graph.value_info):
         arrange(field, [item for item in field if item.name not in gone])

@@ -26,6 +26,24 @@ def names(values):
     return [value.name for value in values]
 
 
+def test_a_dropped_output_that_is_still_computed_keeps_its_declaration(tmp_path):
+    model = model_of(
+        """(float[b,5] x, int64[b] labels) => (float loss, float[b,5] logits) {
+            logits = local.Unknown(x)
+            loss = SoftmaxCrossEntropyLoss(logits, labels)
+        }"""
+    )
+    result = trt_fuse.fuse(saved(model.proto, tmp_path), tmp_path / "fused.onnx", outputs="loss")
+    assert [site.fusion for site in result.report.fused] == [PLAIN]
+
+
+def test_a_tensor_with_two_writers_is_still_refused(tmp_path):
+    body = "a = Relu(x) a = Neg(x) y = Abs(a) z = Exp(x)"
+    model = model_of(f"(float[2] x) => (float[2] y, float[2] z) {{ {body} }}")
+    with pytest.raises(trt_fuse.InputError, match="'a'"):
+        trt_fuse.fuse(saved(model.proto, tmp_path), tmp_path / "fused.onnx", outputs="y")
+
+
 def test_what_only_the_dropped_outputs_need_goes_and_the_rest_keeps_its_order():
     model = model_of(
         """(float[3] x, float[3] extra, float[3] spare, float[3] seen, bool flag)
