@@ -9,7 +9,7 @@ from trt_fuse.builder.checks.compare import Tolerance
 from trt_fuse.builder.child import HeadedProgress, Progress
 from trt_fuse.builder.engine_maker import EngineMaker
 from trt_fuse.builder.open_model import open_model, scratch_folder
-from trt_fuse.builder.paths import StrPath, protect_inputs
+from trt_fuse.builder.paths import StrPath, as_paths, protect_inputs
 from trt_fuse.builder.precision.formats import select_format
 from trt_fuse.builder.prepare import Precision, ShapeSpecs, prepare
 from trt_fuse.builder.rewrite import select_fusions
@@ -35,11 +35,12 @@ def stock_against_fused(
     cache: bool = True,
 ) -> Outcome:
     """`outputs` are the files that the caller means to write."""
-    own = load_kernels(kernels)
+    files = as_paths(kernels)
+    own = load_kernels(files)
     names, target = select_fusions(fusions, own), select_format(precision)
     progress("Fusing", None)
     with open_model(model) as loaded, scratch_folder() as scratch:
-        protect_inputs(outputs, model, [inputs] if inputs else [])
+        protect_inputs(outputs, model, [*files, *as_paths(inputs or ())])
         chosen = select_backend(backend)
         if obstacle := chosen.why_no_run():
             raise InputError(f"Cannot time an engine: {obstacle}.")

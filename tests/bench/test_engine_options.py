@@ -1,7 +1,10 @@
 import pytest
 from typer.testing import CliRunner
 
+from support.builder_models import saved
+from support.heads import loss_and_logits
 from support.user_kernels import edited_example
+from trt_fuse.builder.child import no_progress
 from trt_fuse.builder.selection import benchmark
 from trt_fuse.cli.commands import app
 from trt_fuse.errors import InputError
@@ -17,6 +20,23 @@ def test_a_kernels_file_is_loaded_and_never_overwritten(tmp_path):
         bench("model.onnx", "--kernels", file, "--fusions", "unknown")
     with pytest.raises(InputError, match="it is an input"):
         bench("model.onnx", "--kernels", file, "--json", file)
+
+
+def test_the_builder_itself_protects_a_kernels_file(tmp_path):
+    file, model = edited_example(tmp_path), saved(loss_and_logits().proto, tmp_path)
+    with pytest.raises(InputError, match="it is an input"):
+        benchmark.stock_against_fused(
+            model,
+            (None, None, None),
+            backend="auto",
+            fusions="all",
+            precision=None,
+            inputs=None,
+            outputs=[file],
+            check=False,
+            progress=no_progress,
+            kernels=[file],
+        )
 
 
 @pytest.mark.parametrize(("flags", "cache"), [([], True), (["--no-cache"], False)])
