@@ -55,7 +55,7 @@ def compile_programs(
 
     if missing:
         progress(_PHASE, 0)
-    if workers > 1:  # in processes, since NVRTC's threads wait for each other
+    if workers > 1:
         pending = [jobs[source] for source in missing]
         run_all(pending, workers, finished=lambda index, result: keep(missing[index], result))
     for source in sources:
