@@ -34,6 +34,7 @@ class Built:
     plugin_layers: list[str]
     timing_cache: bytes
     bindings: list[Binding]
+    warnings: tuple[str, ...] = ()  # for the user: TensorRT's own, and types that it changed
 
 
 @dataclass(frozen=True)
