@@ -34,6 +34,11 @@ class Checker:
         self.baseline = self._run_baseline() if enabled else "turned off with --no-check"
         self._unfused = self.baseline if self._source is None else None
 
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What the checks that have run so far found to be risky, though not wrong."""
+        return ()
+
     def graph(self, rewrite: Prepared) -> Check:
         if isinstance(self.baseline, str):
             return Check("graph", "not run", self.baseline)
