@@ -25,6 +25,8 @@ from trt_fuse.graph_passes.custom_calls import write_out_calls
 from trt_fuse.graph_passes.fusing import CHOICES, carried_fusions
 from trt_fuse.graph_passes.fusions import pointwise
 from trt_fuse.graph_passes.model_io import Model
+from trt_fuse.graph_passes.repairs.driver import repair_for_tensorrt
+from trt_fuse.graph_passes.report import Repair, Unrepaired
 
 ShapeSpecs = tuple[ShapeSpec | None, ShapeSpec | None, ShapeSpec | None]  # min, opt, max
 
@@ -53,6 +55,12 @@ class Prepared:
     kernels: Sequence[Kernel] = ()
     cache: bool = True
     uncached: tuple[str, ...] = ()  # the cache's warnings, which a stored build must not repeat
+    _: dataclasses.KW_ONLY
+    # The user's model in standard ONNX and its own precision, repaired only to be valid.
+    # It is the same object as `original` if nothing else was repaired or converted.
+    reference: Model
+    repairs: tuple[Repair, ...] = ()
+    unrepaired: tuple[Unrepaired, ...] = ()
 
     def with_fusions(self, fusions: tuple[str, ...]) -> "Prepared":
         fused, expanded, report, _ = _fuse(self.converted.model, fusions, self.kernels, self.cache)
@@ -72,12 +80,18 @@ def prepare(
     progress: Progress = no_progress,
 ) -> Prepared:
     """Of `kernels`, those apply that `fusions` names. `cache` is for compiled code."""
-    repaired, warnings = graph_passes.repair(model)
-    profile, feeds = settle_inputs(repaired, shapes, inputs)
+    profile, feeds = settle_inputs(model, shapes, inputs)
+    mended = repair_for_tensorrt(model, (profile.min, profile.max))
+    repaired, warnings = mended.model, mended.warnings
     converted = Converted(repaired)
     if precision is not None:
         converted = convert_within(repaired, precision, profile, feeds, kernels)
     original = write_out_calls(graph_passes.expand(converted.model), [k.fusion for k in kernels])
+    reference = original
+    if converted.model is not mended.reference:
+        reference = write_out_calls(
+            graph_passes.expand(mended.reference), [k.fusion for k in kernels]
+        )
     if set(fusions).issuperset(FUSIONS):  # `all` keeps what the model came fused with
         fusions = (*fusions, *sorted(carried_fusions(repaired).difference(fusions)))
     fused, expanded, report, uncached = _fuse(converted.model, fusions, kernels, cache, progress)
@@ -95,6 +109,9 @@ def prepare(
         kernels,
         cache,
         uncached,
+        reference=reference,
+        repairs=mended.repairs,
+        unrepaired=mended.unrepaired,
     )
 
 

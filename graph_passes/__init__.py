@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from trt_fuse.graph_passes.expanding import expand
     from trt_fuse.graph_passes.fusing import FUSIONS, fuse
     from trt_fuse.graph_passes.ir.graph import DOMAIN
-    from trt_fuse.graph_passes.repairing import repair
+    from trt_fuse.graph_passes.repairs.driver import repair
 else:
     # Imported on first use: a build from the cache has a report, and no use for onnx.
     _MODULES = {
@@ -19,7 +19,7 @@ else:
         "FUSIONS": "fusing",
         "expand": "expanding",
         "fuse": "fusing",
-        "repair": "repairing",
+        "repair": "repairs.driver",
     }
 
     def __getattr__(name: str) -> object:

@@ -1,10 +1,29 @@
-"""The account of what `fuse` did and didn't do."""
+"""Reports of what the graph passes repaired, fused and left alone."""
 
 import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
 _FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Repair:
+    """One repair. `node` is the node's name, or its first output's if it has no name."""
+
+    kind: str
+    node: str
+    description: str
+
+
+@dataclass(frozen=True)
+class Unrepaired:
+    """A node that TensorRT may reject, and why the repair `kind` doesn't apply to it."""
+
+    kind: str
+    node: str
+    op: str
+    reason: str
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,207 @@
+"""Finds the repairs in this package and applies them until none is left to make."""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from trt_fuse.graph_passes import repairs
+from trt_fuse.graph_passes.fusing import _without_weights
+from trt_fuse.graph_passes.ir.commit import commit
+from trt_fuse.graph_passes.ir.graph import Graph, Node
+from trt_fuse.graph_passes.ir.inline import Call, inline
+from trt_fuse.graph_passes.model_io import Model
+from trt_fuse.graph_passes.proto_walk import nested_nodes
+from trt_fuse.graph_passes.repairs.opset import raise_opset
+from trt_fuse.graph_passes.repairs.profile_shapes import ProfileShapes, ShapeRange
+from trt_fuse.graph_passes.repairs.rule import Decline, Fix, GraphRule, Rule, Stage
+from trt_fuse.graph_passes.report import Repair, Unrepaired
+from trt_fuse.graph_passes.view import copy_of, open_view
+
+_MAX_ROUNDS = 500  # only a rule that undoes another's work gets near this
+
+Rules = Sequence[Rule | GraphRule]
+
+
+@dataclass(frozen=True)
+class Repaired:
+    """A model that needs no repair is both `model` and `reference`, and isn't copied."""
+
+    model: Model
+    reference: Model  # only made valid ONNX
+    repairs: tuple[Repair, ...]
+    unrepaired: tuple[Unrepaired, ...]
+    warnings: tuple[str, ...]  # one for each fault of the original, which the exporter should mend
+    needs_profile: tuple[Repair, ...]  # those of `repairs` that hold only within the profile
+
+
+def repair(model: Model) -> tuple[Model, list[str]]:
+    """Returns a valid model and a warning for each repair. `model` is left as it is."""
+    repairer = _Repairer(model, all_rules())
+    valid = repairer.make_valid()
+    return valid, [made.description for made in repairer.repairs]
+
+
+def repair_for_tensorrt(
+    model: Model, shapes: ShapeRange | None = None, rules: Rules | None = None
+) -> Repaired:
+    """Makes `model` valid, then rewrites what TensorRT can't import. `model` is left as it is.
+
+    `shapes` are the ends of the profile, if there is one.
+    """
+    repairer = _Repairer(model, all_rules() if rules is None else rules)
+    reference = repairer.make_valid()
+    warnings = tuple(made.description for made in repairer.repairs)
+    return Repaired(
+        repairer.run(Stage.TENSORRT, shapes),
+        reference,
+        tuple(repairer.repairs),
+        tuple(repairer.unrepaired),
+        warnings,
+        tuple(repairer.needs_profile),
+    )
+
+
+@functools.cache
+def all_rules() -> Rules:
+    """The rules of every module in this package, in the order of the modules' names."""
+    names = [info.name for info in pkgutil.walk_packages(repairs.__path__, f"{repairs.__name__}.")]
+    found = (item for name in names for item in vars(importlib.import_module(name)).values())
+    return list({id(item): item for item in found if isinstance(item, Rule | GraphRule)}.values())
+
+
+@dataclass(frozen=True)
+class _Found:
+    rule: Rule | GraphRule
+    label: str
+    fix: Fix
+    needs_profile: bool = False
+
+
+@dataclass
+class _Findings:
+    fixes: list[_Found] = field(default_factory=list)
+    unrepaired: list[Unrepaired] = field(default_factory=list)
+
+
+class _Repairer:
+    def __init__(self, model: Model, rules: Rules) -> None:
+        self.repairs: list[Repair] = []
+        self.needs_profile: list[Repair] = []
+        self.unrepaired: list[Unrepaired] = []
+        self._model, self._rules = model, rules
+        self._view = open_view(model)
+        self._unreachable_opsets: set[int] = set()
+
+    def make_valid(self) -> Model:
+        valid = self.run(Stage.VALID_ONNX, None)
+        # In a body, the fault may lie in a branch that these shapes never take.
+        for node in self._view.nodes:
+            if node.fault:
+                node.refuse(node.fault)
+        return valid
+
+    def run(self, stage: Stage, shapes: ShapeRange | None) -> Model:
+        """Applies the rules of `stage` to a fixed point. Copies the model before its first edit."""
+        given = self._model
+        # A rewrite can leave a declaration stale, so the first stage's graph rules go on running.
+        rules = [
+            rule
+            for rule in self._rules
+            if rule.stage == stage or (isinstance(rule, GraphRule) and stage == Stage.TENSORRT)
+        ]
+        for _ in range(_MAX_ROUNDS):
+            found = self._find(self._model, self._view, rules, shapes)
+            calls = set() if found.fixes else self._calls_to_inline(rules, shapes, found)
+            if not found.fixes and not calls:
+                self.unrepaired += found.unrepaired
+                return self._model
+            if self._model is given:
+                self._model = copy_of(given)  # these fixes edit the original, so find them again
+            elif found.fixes:
+                self._apply(found.fixes, stage)
+            if calls:
+                inline(self._model.proto, holding=lambda _: False, also=calls.__contains__)
+            self._view = open_view(self._model)
+        raise RuntimeError(f"The repairs never settle. The last was {self.repairs[-1:]}.")
+
+    def _apply(self, fixes: list[_Found], stage: Stage) -> None:
+        opset = self._view.context.opset
+        if newer := [found.fix.min_opset for found in fixes if found.fix.min_opset > opset]:
+            if raise_opset(self._model.proto, min(newer)):
+                text = f"Raised the model's opset from {opset} to {min(newer)}."
+                self.repairs.append(Repair("opset", self._model.proto.graph.name, text))
+            else:
+                self._unreachable_opsets.add(min(newer))
+            return
+        for found in fixes:
+            found.fix.apply()
+            if found.rule.stage == stage:
+                self.repairs.append(Repair(found.rule.kind, found.label, found.fix.description))
+                self.needs_profile += self.repairs[-1:] * found.needs_profile
+        commit(self._view)
+
+    def _find(
+        self, model: Model, root: Graph, rules: Rules, shapes: ShapeRange | None
+    ) -> _Findings:
+        """Of two fixes that touch one node, the second waits for the next round."""
+        found, profile = _Findings(), ProfileShapes(model, root, shapes)
+        claimed: set[Node] = set()
+        for graph, node, rule in _candidates(root, rules):
+            if node in claimed:
+                continue
+            profile.was_used = False
+            verdict = rule.check(graph, node, profile)
+            if isinstance(verdict, Fix) and verdict.min_opset in self._unreachable_opsets:
+                verdict = Decline(
+                    f"its repair needs opset {verdict.min_opset}, and ONNX can't convert the "
+                    "model to that; export it with that opset"
+                )
+            if isinstance(verdict, Decline):
+                op = node.proto.op_type
+                found.unrepaired.append(Unrepaired(rule.kind, node.label, op, verdict.reason))
+            elif verdict is not None and claimed.isdisjoint(verdict.also):
+                claimed.update((node, *verdict.also))
+                found.fixes.append(_Found(rule, node.label, verdict, profile.was_used))
+        found.fixes[:0] = [
+            _Found(whole, label, fix)
+            for whole in rules
+            if isinstance(whole, GraphRule)
+            for graph in root.walk()
+            for label, fix in whole.check(graph)
+        ]
+        return found
+
+    def _calls_to_inline(
+        self, rules: Rules, shapes: ShapeRange | None, found: _Findings
+    ) -> set[Call]:
+        """Returns the calls of local functions that hold a node to repair.
+
+        Only a call shows the types in a function, so they are all inlined in a trial model.
+        """
+        proto, node_rules = self._model.proto, [rule for rule in rules if isinstance(rule, Rule)]
+        held = {node.op_type for f in proto.functions for node in nested_nodes(f.node)}
+        if not held or not any(
+            rule.ops is None or any(op.rpartition(".")[2] in held for op in rule.ops)
+            for rule in node_rules
+        ):
+            return set()
+        trial = Model(_without_weights(proto), self._model.folder)
+        origins = inline(trial.proto, holding=lambda _: False, also=lambda _: True)
+        inside = self._find(trial, open_view(trial), node_rules, shapes)
+        found.unrepaired += [node for node in inside.unrepaired if node.node in origins]
+        names = [name for f in inside.fixes for name in (f.label, *(n.name for n in f.fix.also))]
+        return {call for name in names for call in origins.get(name, ())}
+
+
+def _candidates(root: Graph, rules: Rules) -> Iterator[tuple[Graph, Node, Rule]]:
+    @functools.cache
+    def rules_for(op: str) -> list[Rule]:
+        return [r for r in rules if isinstance(r, Rule) and (r.ops is None or op in r.ops)]
+
+    for graph in root.walk():
+        for node in graph.nodes:
+            for rule in rules_for(node.op):
+                if not node.fault or rule.takes_invalid_nodes:
+                    yield graph, node, rule

@@ -1,0 +1,48 @@
+"""Raises a model's ONNX opset, for a repair that needs a newer operator."""
+
+import onnx
+import onnx.version_converter
+
+from trt_fuse.graph_passes.fusing import _without_weights
+from trt_fuse.graph_passes.ir.inference import schema_of
+from trt_fuse.graph_passes.ir.inline import inline
+from trt_fuse.graph_passes.ir.load import standard_opset
+from trt_fuse.graph_passes.ir.order import arrange
+from trt_fuse.graph_passes.proto_walk import model_nodes
+
+
+def raise_opset(model: onnx.ModelProto, version: int) -> bool:
+    """Converts `model` in place. Returns False, and leaves it alone, if ONNX can't convert it."""
+    trial = _without_weights(model)
+    inline(trial, holding=lambda _: False, also=lambda _: True)  # the converter skips functions
+    old = standard_opset(trial.opset_import)
+    standard = {node.op_type for node in model_nodes(trial) if node.domain in ("", "ai.onnx")}
+    if old and any(_since(op, old) != _since(op, version) for op in standard):
+        try:
+            trial = onnx.version_converter.convert_version(trial, version)
+        except (
+            RuntimeError,
+            onnx.version_converter.ConvertError,
+            onnx.shape_inference.InferenceError,
+        ):
+            return False
+    graph, stored = model.graph, {tensor.name for tensor in model.graph.initializer}
+    graph.initializer.extend(t for t in trial.graph.initializer if t.name not in stored)
+    del graph.node[:], model.functions[:], model.opset_import[:]
+    graph.node.extend(trial.graph.node)
+    model.functions.extend(trial.functions)
+    model.opset_import.extend(o for o in trial.opset_import if o.domain not in ("", "ai.onnx"))
+    model.opset_import.add(domain="", version=version)
+    needed = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
+    if (
+        model.ir_version < 4 <= needed
+    ):  # from IR 4 on, an initializer listed as an input is no constant
+        inputs = [value for value in graph.input if value.name not in stored]
+        arrange(graph.input, inputs)
+    model.ir_version = max(model.ir_version, needed)
+    return True
+
+
+def _since(op: str, opset: int) -> int | None:
+    schema = schema_of(op, opset)
+    return None if schema is None else schema.since_version
