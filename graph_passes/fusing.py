@@ -1,6 +1,5 @@
 """Replaces what the chosen fusions match by plugin nodes."""
 
-import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,14 +10,20 @@ from trt_fuse.graph_passes import guards, loss_nodes
 from trt_fuse.graph_passes.fusion import OLDEST_OPSET, VERSION, Decline, Fusion, Site, functions_of
 from trt_fuse.graph_passes.fusions import ALL, OPT_IN, pointwise, single_ops
 from trt_fuse.graph_passes.ir.commit import commit
-from trt_fuse.graph_passes.ir.folding import MAX_ELEMENTS
 from trt_fuse.graph_passes.ir.graph import DOMAIN, Graph
 from trt_fuse.graph_passes.ir.inline import Call, inline
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.model_io import Model
 from trt_fuse.graph_passes.proto_walk import model_nodes, nested_nodes
 from trt_fuse.graph_passes.report import Fused, Report, Skipped
-from trt_fuse.graph_passes.view import copy_of, fusion_of, is_loss, is_plugin, open_view
+from trt_fuse.graph_passes.view import (
+    copy_of,
+    fusion_of,
+    is_loss,
+    is_plugin,
+    open_view,
+    without_weights,
+)
 
 # What `all` stands for. TensorRT does the other choices well itself, so they must be named.
 FUSIONS = (*(fusion.name for fusion in ALL), pointwise.NEEDED)
@@ -137,7 +142,7 @@ def _survey_functions(
     """Returns the calls that hold part of a site, and the near misses inside the other calls."""
     if not model.proto.functions or not fusions:
         return set(), []
-    trial = _without_weights(model.proto)
+    trial = without_weights(model.proto)
     origins = inline(trial, holding=_must_be_inlined, also=lambda _: True, keep=functions_of(extra))
     graph = open_view(Model(trial, model.folder), extra)
     findings = list(_find(graph, fusions))
@@ -153,23 +158,3 @@ def _survey_functions(
         for found in findings
         if isinstance(found, Skipped) and not calls.issuperset(origins.get(found.node, ()))
     ]
-
-
-def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
-    source = model.graph
-    graph = onnx.GraphProto(
-        node=source.node, input=source.input, output=source.output, value_info=source.value_info
-    )
-    graph.sparse_initializer.extend(source.sparse_initializer)
-    graph.initializer.extend(
-        tensor
-        if math.prod(tensor.dims) <= MAX_ELEMENTS
-        else onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
-        for tensor in source.initializer
-    )
-    return onnx.ModelProto(
-        ir_version=model.ir_version,
-        opset_import=model.opset_import,
-        functions=model.functions,
-        graph=graph,
-    )

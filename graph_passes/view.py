@@ -1,5 +1,6 @@
 """Opens a model for a pass, with the type rules of the ops that ONNX can't infer."""
 
+import math
 from collections.abc import Sequence
 
 import onnx
@@ -7,6 +8,7 @@ import onnx
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes import compiled_node, fusions, loss_nodes
 from trt_fuse.graph_passes.fusion import VERSION, Fusion, functions_of
+from trt_fuse.graph_passes.ir.folding import MAX_ELEMENTS
 from trt_fuse.graph_passes.ir.graph import DOMAIN, Graph
 from trt_fuse.graph_passes.ir.load import load_graph
 from trt_fuse.graph_passes.model_io import Model
@@ -41,6 +43,27 @@ def copy_of(model: Model) -> Model:
     proto = onnx.ModelProto()
     proto.CopyFrom(model.proto)
     return Model(proto, model.folder)
+
+
+def without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Returns a cheap copy, whose large initializers have a type and a shape but no data."""
+    source = model.graph
+    graph = onnx.GraphProto(
+        node=source.node, input=source.input, output=source.output, value_info=source.value_info
+    )
+    graph.sparse_initializer.extend(source.sparse_initializer)
+    graph.initializer.extend(
+        tensor
+        if math.prod(tensor.dims) <= MAX_ELEMENTS
+        else onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
+        for tensor in source.initializer
+    )
+    return onnx.ModelProto(
+        ir_version=model.ir_version,
+        opset_import=model.opset_import,
+        functions=model.functions,
+        graph=graph,
+    )
 
 
 def is_loss(node: onnx.NodeProto) -> bool:

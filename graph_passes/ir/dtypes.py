@@ -20,6 +20,7 @@ INDICES = (INT32, INT64)
 SIGNED = (TensorProto.INT8, TensorProto.INT16, *INDICES)
 UNSIGNED = (TensorProto.UINT8, TensorProto.UINT16, TensorProto.UINT32, TensorProto.UINT64)
 INTEGERS: tuple[int, ...] = (*SIGNED, *UNSIGNED)
+NUMERIC = (*FLOATS, *INTEGERS, BOOL)
 
 _WIDER = {FP16: (FP32, FP64), BF16: (FP32, FP64), FP32: (FP64,), INT32: (INT64,)}
 

@@ -5,20 +5,18 @@ from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 
 from trt_fuse.graph_passes.ir import dims, dtypes
+from trt_fuse.graph_passes.ir.evaluation import Array, has_at_most
 from trt_fuse.graph_passes.ir.graph import Node
 
 MAX_ELEMENTS = 64  # shapes, axes and scalars; weights are never read
-
-Array = NDArray[Any]
 
 
 def fold(node: Node) -> Array | None:
     """The contents of the node's output, as far as they are known. Its type must be inferred."""
     rule = _RULES.get(node.op)
-    if rule is None or not _is_small(node.output.shape):
+    if rule is None or not has_at_most(node.output, MAX_ELEMENTS):
         return None
     try:
         with np.errstate(all="ignore"):
@@ -31,12 +29,6 @@ def fold(node: Node) -> Array | None:
             return result.astype(onnx.helper.tensor_dtype_to_np_dtype(node.output.dtype))
     except (IndexError, OverflowError, ValueError):
         return None  # the node fails when it runs, if it ever does
-
-
-def _is_small(shape: dims.Shape | None) -> bool:
-    if shape is None or any(isinstance(dim, str) for dim in shape):
-        return False
-    return int(dims.product(shape)) <= MAX_ELEMENTS
 
 
 def _objects(items: Any) -> Array:
@@ -69,7 +61,7 @@ def _slice(node: Node) -> Array | None:
 
 
 def _concat(node: Node) -> Array | None:
-    if not all(_is_small(value.shape) for value in node.inputs):
+    if not all(has_at_most(value, MAX_ELEMENTS) for value in node.inputs):
         return None
     parts = [
         np.full(value.shape, None) if value.data is None else value.data  # type: ignore[arg-type]

@@ -30,6 +30,10 @@ class Fault(Exception):
     """A node contradicts its op's contract. The message is the cause."""
 
 
+class DoubtfulShapes(Fault):
+    """ONNX's inference rejects the shapes of a node's inputs, but a runtime may accept them."""
+
+
 def require(condition: object, need: str) -> None:
     if not condition:
         raise Fault(f"it needs {need}")
@@ -108,9 +112,13 @@ class Node(gs.Node):  # type: ignore[misc]
     # Of a reduction, Squeeze or Unsqueeze, whether given as attribute, input or by omission.
     # Sorted, and not negative where the rank is known. None if they are computed.
     axes: tuple[int, ...] | None = None
+    bodies: tuple[Graph, ...] = ()  # of an If, Loop or Scan, in the order of its attributes
     # The outer tensors that its bodies read.
     captures: tuple[Value, ...] = ()
+    # Why its outputs can't be inferred. Passes leave such a node alone.
     fault: str | None = None
+    # Whether the fault is certain. Runtimes accept some shapes that ONNX's inference rejects.
+    is_invalid = False
 
     def __init__(self, proto: onnx.NodeProto, inputs: list[Value], outputs: list[Value]) -> None:
         domain = "" if proto.domain == "ai.onnx" else proto.domain
@@ -186,10 +194,21 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)  # in topological order
     values: dict[str, Value] = field(default_factory=dict)
     bodies: list[Graph] = field(default_factory=list)
+    captured: set[Value] = field(default_factory=set)  # the outer tensors among `values`
     added: list[Node] = field(default_factory=list)
     replaced: set[Value] = field(default_factory=set)  # whose names the added nodes took over
+
+    @property
+    def results(self) -> list[Value]:
+        return [self.values[output.name] for output in self.proto.output]
 
     def walk(self) -> Iterator[Graph]:
         yield self
         for body in self.bodies:
             yield from body.walk()
+
+    def origin(self, value: Value) -> tuple[Graph, Value]:
+        """Returns the graph that defines `value`, perhaps an outer one, and its value there."""
+        if self.parent is None or value not in self.captured:
+            return self, value
+        return self.parent.origin(self.parent.values[value.name])

@@ -15,18 +15,22 @@ import numpy as np
 import onnx
 from onnx import AttributeProto
 
-from trt_fuse.graph_passes.ir import dims, dtypes
+from trt_fuse.graph_passes.ir import dims, dtypes, evaluation
 from trt_fuse.graph_passes.ir.folding import MAX_ELEMENTS, fold
-from trt_fuse.graph_passes.ir.graph import Context, Fault, Node, Value, require
+from trt_fuse.graph_passes.ir.graph import Context, DoubtfulShapes, Fault, Node, Value, require
 from trt_fuse.graph_passes.model_io import read_tensor
 
 _REQUIRED = onnx.defs.OpSchema.FormalParameterOption.Single
 _TO_THE_END = 2**31 - 1
-_READ_TYPES = (*dtypes.FLOATS, *dtypes.INTEGERS, dtypes.BOOL)
 _BROADCASTING = (
     "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal GeGLU Greater GreaterOrEqual Less "
     "LessOrEqual Max Mean Min Mod Mul Or PRelu Pow Sub Sum SwiGLU Where Xor"
 )
+# The ops that passes rewrite. Every runtime has ONNX's rules for their shapes.
+_STRICT_ABOUT_SHAPES = (
+    f"{_BROADCASTING} Concat Expand Flatten Gather Gemm LayerNormalization LogSoftmax MatMul "
+    "Reshape Slice Softmax Split Squeeze Transpose Unsqueeze"
+).split()
 _SHAPED_LIKE_INPUT = ("GroupNormalization", "LayerNormalization", "MeanVarianceNormalization")
 
 
@@ -58,12 +62,12 @@ def infer(node: Node, context: Context) -> None:
         if node.op in _SHAPED_LIKE_INPUT and node.inputs and node.outputs:
             node.output.take_type(node.inputs[0])
     except Fault as fault:
-        node.fault = str(fault)
+        node.fault, node.is_invalid = str(fault), not isinstance(fault, DoubtfulShapes)
 
 
 def read_constant(value: Value, tensor: onnx.TensorProto, folder: Path) -> None:
     value.dtype, value.shape = tensor.data_type, tuple(tensor.dims)
-    if math.prod(tensor.dims) <= MAX_ELEMENTS and value.dtype in _READ_TYPES:
+    if math.prod(tensor.dims) <= MAX_ELEMENTS and value.dtype in dtypes.NUMERIC:
         value.data = read_tensor(tensor, folder)
 
 
@@ -138,6 +142,19 @@ def _infer_standard(node: Node, schema: onnx.defs.OpSchema, context: Context) ->
         if node.op in _SHAPE_RULES:
             node.output.shape = _SHAPE_RULES[node.op](node) or node.output.shape
         node.output.data = _listed_constant(node) if node.op == "Constant" else fold(node)
+        if node.output.data is None and node.op != "Constant":
+            _evaluate(node, context)
+
+
+def _evaluate(node: Node, context: Context) -> None:
+    """Fills in the small results of any op whose operands are all constants."""
+    operands = {v.name: v.constant for v in node.inputs if v.constant is not None}
+    is_constant = all(value.name in operands for value in node.inputs if value.name)
+    if is_constant and evaluation.is_evaluable(node, MAX_ELEMENTS):
+        results = evaluation.run(node, operands, context.opset)
+        for value in node.outputs:
+            if value.name in results and results[value.name].size <= MAX_ELEMENTS:
+                value.data, value.shape = results[value.name], results[value.name].shape
 
 
 def _ask_onnx(
@@ -167,11 +184,33 @@ def _ask_onnx(
             raise Fault(f"its inputs must have one type, but {listed}") from error
         if isinstance(error, onnx.shape_inference.InferenceError):
             listed = ", ".join(dims.describe(value.shape) for value in inputs)
-            raise Fault(f"{cause} (input shapes: {listed})") from error
+            is_doubtful = node.op not in _STRICT_ABOUT_SHAPES and _infer_types(
+                node, schema, context
+            )
+            kind = Fault if is_strict else DoubtfulShapes
+            raise kind(f"{cause} (input shapes: {listed})") from error
         return False
     for value in node.outputs:
         if value.name in found:
             read_type(value, found[value.name], lambda symbol: symbol or dims.unknown())
+    return True
+
+
+def _infer_types(node: Node, schema: onnx.defs.OpSchema, context: Context) -> bool:
+    """Infers the outputs' types alone. Returns False if no input shapes would suit the node."""
+    types = {
+        value.name: value.other_type or onnx.helper.make_tensor_type_proto(value.dtype, None)
+        for value in node.inputs
+        if value.name
+    }
+    imports = [onnx.helper.make_opsetid("", context.opset)]
+    try:
+        found = onnx.shape_inference.infer_node_outputs(schema, node.proto, types, {}, {}, imports)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError):
+        return False
+    for value in node.outputs:
+        if value.name in found:
+            value.dtype = found[value.name].tensor_type.elem_type
     return True
 
 

@@ -135,24 +135,27 @@ class _Inliner:
             elif actual:
                 names[formal] = actual
         del body.input[:]
-        self._rename(body, ChainMap(names, {"": ""}), prefix)
+        rename(body, ChainMap(names, {"": ""}), prefix, self._names)
         return [*body.node, *copies]
 
-    def _rename(self, graph: onnx.GraphProto, names: ChainMap[str, str], prefix: str) -> None:
-        def renamed(name: str) -> str:
-            if name not in names:
-                names[name] = self._names.fresh(f"{prefix}/{name}")
-            return names[name]
 
-        for name in given_names(graph):
-            names[name] = self._names.fresh(f"{prefix}/{name}")
-        sparse = (tensor.values for tensor in graph.sparse_initializer)
-        for item in (*graph.input, *graph.initializer, *sparse, *graph.value_info, *graph.output):
-            item.name = renamed(item.name)
-        for node in graph.node:
-            node.name = self._names.fresh(f"{prefix}/{node.name or node.op_type}")
-            node.input[:] = map(renamed, list(node.input))
-            node.output[:] = map(renamed, list(node.output))
-        for node in graph.node:
-            for body in subgraphs(node.attribute):
-                self._rename(body, names.new_child(), prefix)
+def rename(graph: onnx.GraphProto, scope: ChainMap[str, str], prefix: str, names: Names) -> None:
+    """Gives a body's nodes and tensors fresh names, apart from the tensors that `scope` maps."""
+
+    def renamed(name: str) -> str:
+        if name not in scope:
+            scope[name] = names.fresh(f"{prefix}/{name}")
+        return scope[name]
+
+    for name in given_names(graph):
+        scope[name] = names.fresh(f"{prefix}/{name}")
+    sparse = (tensor.values for tensor in graph.sparse_initializer)
+    for item in (*graph.input, *graph.initializer, *sparse, *graph.value_info, *graph.output):
+        item.name = renamed(item.name)
+    for node in graph.node:
+        node.name = names.fresh(f"{prefix}/{node.name or node.op_type}")
+        node.input[:] = map(renamed, list(node.input))
+        node.output[:] = map(renamed, list(node.output))
+    for node in graph.node:
+        for body in subgraphs(node.attribute):
+            rename(body, scope.new_child(), prefix, names)

@@ -135,6 +135,7 @@ def _look_up(graph: Graph, name: str, reader: str) -> Value:
         outer = _look_up(graph.parent, name, reader)
         outer.escapes = True
         value = graph.values[name] = Value(name)
+        graph.captured.add(value)
         value.take_type(outer)
         value.data = outer.data
     return graph.values[name]
@@ -159,7 +160,7 @@ def _infer_composite(node: Node, graph: Graph) -> bool:
         call = Graph(
             function_body(function, node.proto), dataclasses.replace(graph.context, opset=opset)
         )
-        for value, result in zip(node.outputs, _results(_load(call, node.inputs)), strict=False):
+        for value, result in zip(node.outputs, _load(call, node.inputs).results, strict=False):
             value.take_type(result)
             value.data = result.data
         return True
@@ -170,19 +171,16 @@ def _infer_composite(node: Node, graph: Graph) -> bool:
     if not bodies:
         return False
     graph.bodies += bodies
+    node.bodies = tuple(bodies)
     node.captures = tuple(graph.values[name] for name in names_read(node.proto))
     if node.op == "If":
-        for value, *results in zip(node.outputs, *map(_results, bodies), strict=False):
+        for value, *results in zip(node.outputs, *(b.results for b in bodies), strict=False):
             _merge(value, results)
     elif node.op in ("Loop", "Scan"):
-        results = _results(bodies[0])[node.op == "Loop" :]  # a Loop's first is its condition
+        results = bodies[0].results[node.op == "Loop" :]  # a Loop's first is its condition
         for value, result in zip(node.outputs, results, strict=False):
             value.dtype, value.other_type = result.dtype, result.other_type
     return True
-
-
-def _results(graph: Graph) -> list[Value]:
-    return [graph.values[output.name] for output in graph.proto.output]
 
 
 def _body_arguments(node: Node) -> list[Value]:

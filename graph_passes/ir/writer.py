@@ -1,6 +1,7 @@
 """Adds standard ONNX nodes to a graph, spelled for its opset."""
 
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.ir.inference import infer, schema_of
+from trt_fuse.graph_passes.ir.inline import rename
 
 
 class Writer:
@@ -78,6 +80,31 @@ class Writer:
         """Does what `node` does, to `source` in place of its first input."""
         attrs = {attribute.name: node.attrs[attribute.name] for attribute in node.proto.attribute}
         return self.op(node.op, source, *node.inputs[1:], **attrs)
+
+    def initializers(self, body: Graph) -> dict[str, Value]:
+        """Writes a body's initializers as Constant nodes, for its copies to share."""
+        proto = body.proto
+        return {t.name: self.op("Constant", value=t) for t in proto.initializer} | {
+            t.values.name: self.op("Constant", sparse_value=t) for t in proto.sparse_initializer
+        }
+
+    def inline(self, body: Graph, given: Mapping[str, Value]) -> list[Value]:
+        """Copies the nodes of an If, Loop or SequenceMap body, and returns the body's results.
+
+        `given` stands for its inputs and initializers. The copies' types are not inferred.
+        """
+        outer = {value.name: self._graph.values[value.name] for value in body.captured} | {**given}
+        copy = onnx.GraphProto(node=[node.proto for node in body.nodes], output=body.proto.output)
+        scope = ChainMap({name: value.name for name, value in outer.items()}, {"": ""})
+        rename(copy, scope, self._anchor.label, self._graph.context.names)
+        values = {value.name: value for value in outer.values()} | {"": Value("")}
+        for proto in copy.node:
+            outputs = [Value(name) for name in proto.output]
+            self._graph.added.append(Node(proto, [values[name] for name in proto.input], outputs))
+            values.update((value.name, value) for value in outputs if value.name)
+        # A nested body reads tensors by name, so `replace` must not rename any of these.
+        self._unbound.difference_update(values.values())
+        return [values[output.name] for output in copy.output]
 
     def replace(self, old: Value, new: Value) -> None:
         """Gives `new` the name of `old`, so that every reader of that, anywhere, reads `new`."""

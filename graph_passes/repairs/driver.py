@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from trt_fuse.graph_passes import repairs
-from trt_fuse.graph_passes.fusing import _without_weights
 from trt_fuse.graph_passes.ir.commit import commit
 from trt_fuse.graph_passes.ir.graph import Graph, Node
 from trt_fuse.graph_passes.ir.inline import Call, inline
@@ -17,7 +16,7 @@ from trt_fuse.graph_passes.repairs.opset import raise_opset
 from trt_fuse.graph_passes.repairs.profile_shapes import ProfileShapes, ShapeRange
 from trt_fuse.graph_passes.repairs.rule import Decline, Fix, GraphRule, Rule, Stage
 from trt_fuse.graph_passes.report import Repair, Unrepaired
-from trt_fuse.graph_passes.view import copy_of, open_view
+from trt_fuse.graph_passes.view import copy_of, open_view, without_weights
 
 _MAX_ROUNDS = 500  # only a rule that undoes another's work gets near this
 
@@ -98,7 +97,7 @@ class _Repairer:
         valid = self.run(Stage.VALID_ONNX, None)
         # In a body, the fault may lie in a branch that these shapes never take.
         for node in self._view.nodes:
-            if node.fault:
+            if node.fault and node.is_invalid:
                 node.refuse(node.fault)
         return valid
 
@@ -187,7 +186,7 @@ class _Repairer:
             for rule in node_rules
         ):
             return set()
-        trial = Model(_without_weights(proto), self._model.folder)
+        trial = Model(without_weights(proto), self._model.folder)
         origins = inline(trial.proto, holding=lambda _: False, also=lambda _: True)
         inside = self._find(trial, open_view(trial), node_rules, shapes)
         found.unrepaired += [node for node in inside.unrepaired if node.node in origins]

@@ -3,17 +3,17 @@
 import onnx
 import onnx.version_converter
 
-from trt_fuse.graph_passes.fusing import _without_weights
 from trt_fuse.graph_passes.ir.inference import schema_of
 from trt_fuse.graph_passes.ir.inline import inline
 from trt_fuse.graph_passes.ir.load import standard_opset
 from trt_fuse.graph_passes.ir.order import arrange
 from trt_fuse.graph_passes.proto_walk import model_nodes
+from trt_fuse.graph_passes.view import without_weights
 
 
 def raise_opset(model: onnx.ModelProto, version: int) -> bool:
     """Converts `model` in place. Returns False, and leaves it alone, if ONNX can't convert it."""
-    trial = _without_weights(model)
+    trial = without_weights(model)
     inline(trial, holding=lambda _: False, also=lambda _: True)  # the converter skips functions
     old = standard_opset(trial.opset_import)
     standard = {node.op_type for node in model_nodes(trial) if node.domain in ("", "ai.onnx")}

@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
-from trt_fuse.graph_passes.fusing import _without_weights
 from trt_fuse.graph_passes.ir.graph import Graph, Value
 from trt_fuse.graph_passes.model_io import Model
-from trt_fuse.graph_passes.view import open_view
+from trt_fuse.graph_passes.view import open_view, without_weights
 
 Shapes = Mapping[str, Sequence[int]]
 ShapeRange = tuple[Shapes, Shapes]  # the smallest and the largest shape of each input
@@ -37,7 +36,7 @@ class ProfileShapes:
         if self._shapes is None:
             return value
         if (low, high) not in self._views:
-            trial = _without_weights(self._model.proto)
+            trial = without_weights(self._model.proto)
             fix_input_sizes(trial.graph, (self._shapes[low], self._shapes[high]))
             view = open_view(Model(trial, self._model.folder))
             self._views[low, high] = dict(zip(self._root.walk(), view.walk(), strict=True))
