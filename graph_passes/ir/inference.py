@@ -184,9 +184,7 @@ def _ask_onnx(
             raise Fault(f"its inputs must have one type, but {listed}") from error
         if isinstance(error, onnx.shape_inference.InferenceError):
             listed = ", ".join(dims.describe(value.shape) for value in inputs)
-            is_doubtful = node.op not in _STRICT_ABOUT_SHAPES and _infer_types(
-                node, schema, context
-            )
+            is_strict = node.op in _STRICT_ABOUT_SHAPES or not _infer_types(node, schema, context)
             kind = Fault if is_strict else DoubtfulShapes
             raise kind(f"{cause} (input shapes: {listed})") from error
         return False
