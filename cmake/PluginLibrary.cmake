@@ -4,8 +4,12 @@
 # A macro, since a language can't be enabled inside a function.
 macro(trt_fuse_enable_cuda)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
-    # sm_80 code also runs on sm_86 and sm_89. For newer GPUs the driver compiles sm_90's PTX.
-    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+    # Machine code for every generation, since a driver older than nvcc can't compile its PTX.
+    # sm_90's PTX serves GPUs that are newer than this list.
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 89-real 90 100-real 120-real)
+    if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+      list(APPEND CMAKE_CUDA_ARCHITECTURES 87-real)  # Jetson Orin runs no other GPU's machine code
+    endif()
   endif()
   _trt_fuse_find_nvcc()
   enable_language(CUDA)

@@ -201,6 +201,21 @@ def test_two_libraries_in_a_project_that_enables_cuda_itself(prefix, tmp_path):
     assert "compute_89" in two  # the adapter asks its own code which architecture runs
 
 
+@pytest.mark.parametrize(("processor", "extra"), [("x86_64", []), ("aarch64", ["87-real"])])
+def test_the_default_has_machine_code_for_each_generation(tmp_path, monkeypatch, processor, extra):
+    monkeypatch.delenv("CUDAARCHS", raising=False)
+    build = configure(
+        tmp_path,
+        "",
+        f'include("{ROOT}/cmake/PluginLibrary.cmake")',
+        f"set(CMAKE_SYSTEM_PROCESSOR {processor})",
+        "trt_fuse_enable_cuda()",
+        'file(WRITE ${CMAKE_BINARY_DIR}/chosen "${CMAKE_CUDA_ARCHITECTURES}")',
+    )
+    common = ["75-real", "80-real", "89-real", "90", "100-real", "120-real"]
+    assert (build / "chosen").read_text().split(";") == [*common, *extra]
+
+
 @pytest.mark.slow
 def test_a_subproject_still_offers_our_library(tmp_path):
     build = configure(

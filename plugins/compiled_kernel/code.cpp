@@ -39,12 +39,6 @@ cudaLibrary_t library_of(std::string const& image) {
   return library;
 }
 
-int attribute(cudaDeviceAttr name, int device) {
-  int value = 0;
-  check_cuda(cudaDeviceGetAttribute(&value, name, device), "querying the GPU");
-  return value;
-}
-
 }  // namespace
 
 Code::Code(int target, std::string_view cubin_base64, std::string ptx,
@@ -57,14 +51,16 @@ Code::Code(int target, std::string_view cubin_base64, std::string ptx,
 }
 
 std::string const& Code::image_for(int device) const {
-  int const major = attribute(cudaDevAttrComputeCapabilityMajor, device);
-  int const arch = 10 * major + attribute(cudaDevAttrComputeCapabilityMinor, device);
+  int const major = device_attribute(cudaDevAttrComputeCapabilityMajor, device);
+  int const arch = 10 * major + device_attribute(cudaDevAttrComputeCapabilityMinor, device);
   if (arch < target_) {
     throw std::runtime_error("the kernel was compiled for sm_" + std::to_string(target_) +
                              " and this GPU is sm_" + std::to_string(arch) +
                              "; run trt-fuse again on this kind of GPU");
   }
-  return major == target_ / 10 ? cubin_ : ptx_;
+  // Machine code runs on later GPUs of its generation, but Tegra's run only their own.
+  bool const compatible = major == target_ / 10 && !device_attribute(cudaDevAttrIntegrated, device);
+  return arch == target_ || compatible ? cubin_ : ptx_;
 }
 
 std::vector<cudaKernel_t> const& Code::load() const {
@@ -80,7 +76,7 @@ std::vector<cudaKernel_t> const& Code::load() const {
     check_cuda(cudaLibraryGetKernel(&kernel, library, function.c_str()), "finding the kernel");
     cudaFuncAttributes needs{};  // asking also finishes a lazy load, so that enqueue needn't
     check_cuda(cudaFuncGetAttributes(&needs, kernel), "loading the kernel");
-    int const most_shared = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+    int const most_shared = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
     check_cuda(cudaKernelSetAttributeForDevice(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                                most_shared - needs.sharedSizeBytes, device),
                "raising the shared memory limit");
@@ -95,7 +91,7 @@ void Code::launch(KernelLaunch const& shape, void** arguments, cudaStream_t stre
           "a block can't have that much shared memory");
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  overlap.val.programmaticStreamSerializationAllowed = dependent_launch_enabled();
   cudaLaunchConfig_t const config{.gridDim = dim3(shape.blocks),
                                   .blockDim = dim3(shape.threads),
                                   .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),

@@ -1,5 +1,8 @@
 #include "device/gpu.h"
 
+#include <strings.h>
+
+#include <cstdlib>
 #include <map>
 #include <mutex>
 #include <stdexcept>
@@ -16,15 +19,10 @@ constexpr int kStaticSharedBytes = 16 * 1024;
 // Never launched: its attributes tell which compiled version of the library the driver picked.
 __global__ void probe() {}
 
-int attribute(cudaDeviceAttr name, int device) {
-  int value = 0;
-  check_cuda(cudaDeviceGetAttribute(&value, name, device), "querying the GPU");
-  return value;
-}
-
 Gpu describe(int device) {
-  int const arch = 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
-                   attribute(cudaDevAttrComputeCapabilityMinor, device);
+  dependent_launch_enabled();  // refuses a bad setting before any engine is built
+  int const arch = 10 * device_attribute(cudaDevAttrComputeCapabilityMajor, device) +
+                   device_attribute(cudaDevAttrComputeCapabilityMinor, device);
   std::string const this_gpu = "this GPU is sm_" + std::to_string(arch);
   if (arch < kOldestArch) {
     throw std::runtime_error(this_gpu + "; the plugins need sm_" + std::to_string(kOldestArch) +
@@ -37,10 +35,11 @@ Gpu describe(int device) {
                              "); rebuild with CUDAARCHS=" + std::to_string(arch));
   }
   return {
-      .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device),
-      .threads_per_multiprocessor = attribute(cudaDevAttrMaxThreadsPerMultiProcessor, device),
+      .multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount, device),
+      .threads_per_multiprocessor =
+          device_attribute(cudaDevAttrMaxThreadsPerMultiProcessor, device),
       .dynamic_shared_bytes =
-          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) - kStaticSharedBytes,
+          device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) - kStaticSharedBytes,
       .runs_sm90_code = code.ptxVersion >= 90,
       .arch = arch,
   };
@@ -61,6 +60,27 @@ Gpu const& current_gpu() {
 bool gpu_present() {
   int count = 0;
   return cudaGetDeviceCount(&count) == cudaSuccess && count > 0;
+}
+
+bool dependent_launch_enabled() {
+  static bool const enabled = [] {
+    char const* const value = std::getenv("TRT_FUSE_PDL");
+    if (!value) return true;
+    for (char const* const on : {"", "1", "on", "true", "yes"}) {
+      if (strcasecmp(value, on) == 0) return true;
+    }
+    for (char const* const off : {"0", "off", "false", "no"}) {
+      if (strcasecmp(value, off) == 0) return false;
+    }
+    throw std::invalid_argument("TRT_FUSE_PDL is '" + std::string(value) + "'; set it to 0 or 1");
+  }();
+  return enabled;
+}
+
+int device_attribute(cudaDeviceAttr name, int device) {
+  int value = 0;
+  check_cuda(cudaDeviceGetAttribute(&value, name, device), "querying the GPU");
+  return value;
 }
 
 void check_cuda(cudaError_t status, char const* action) {

@@ -11,7 +11,7 @@ struct Gpu {
   int multiprocessors;
   int threads_per_multiprocessor;
   int dynamic_shared_bytes;  // the most that one block may ask for
-  // Clusters and overlapped launches. False on a new GPU that runs code compiled for an older one.
+  // Whether kernels can use clusters. False on a new GPU that runs code compiled for an older one.
   bool runs_sm90_code;
   int arch = 0;  // 90 for sm_90
 
@@ -23,6 +23,12 @@ Gpu const& current_gpu();
 
 // False on a machine with no driver, where a plugin can still be created and described.
 bool gpu_present();
+
+// Whether a kernel may start while the one before it still runs (programmatic dependent launch).
+// TensorRT promises nothing about that, so TRT_FUSE_PDL=0 in the environment turns it off.
+bool dependent_launch_enabled();
+
+int device_attribute(cudaDeviceAttr name, int device);
 
 void check_cuda(cudaError_t status, char const* action);
 

@@ -35,7 +35,7 @@ void launch(void (*kernel)(Parameters...), LaunchShape const& shape, cudaStream_
 
   cudaLaunchAttribute attributes[2]{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[0].val.programmaticStreamSerializationAllowed = dependent_launch_enabled();
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
 

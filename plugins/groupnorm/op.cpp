@@ -45,12 +45,13 @@ class GroupNorm final : public Op {
   void check_shapes(Tensors const& inputs) const override {
     Shape const x = inputs[kX].shape;
     require(x.size() >= 3, "X must have at least 3 axes");
-    check_parameters(x[1], kGamma, inputs);
-    require(x[1] == kDynamic || x[1] % groups_ == 0, "groups must divide the channels");
+    int64_t const channels = unpadded_channels(kGamma, inputs);
+    check_parameters(channels, kGamma, inputs);
+    require(channels == kDynamic || channels % groups_ == 0, "groups must divide the channels");
     require(!is_static(x) || volume(x.subspan(1)) / groups_ <= kMaxAxisExtent,
             "a group may have at most 2^30 values");
-    int64_t const shared[] = {1, x[1]};
-    require(!with_addend_ || may_match(inputs[kAddend].shape, x.first(2)) ||
+    int64_t const per_image[] = {x[0], channels}, shared[] = {1, channels};
+    require(!with_addend_ || may_match(inputs[kAddend].shape, per_image) ||
                 may_match(inputs[kAddend].shape, shared),
             "the addend must be (N,C) or (1,C)");
   }
@@ -60,7 +61,7 @@ class GroupNorm final : public Op {
   void launch(Tensors const& inputs, Tensors const& outputs, void* workspace,
               cudaStream_t stream) const override {
     Tensor const x = inputs[kX];
-    int const channels = x.shape[1];
+    int const channels = unpadded_channels(kGamma, inputs);
     GroupNormArguments const arguments{
         .x = x.data,
         .gamma = inputs[kGamma].data,

@@ -29,4 +29,14 @@ inline bool may_be_hwc8(Tensor const& x) {
   return x.type == ElementType::kFloat16 && x.rank() == 4;
 }
 
+// The extent of X's axis 1. NVIDIA doesn't say whether a kHWC8 tensor's dimensions include the
+// padding of its channels, so either is accepted, and gamma tells how many are real.
+inline int64_t unpadded_channels(int gamma, Tensors const& inputs) {
+  int64_t const extent = inputs[0].shape[1];
+  Shape const parameter = inputs[gamma].shape;
+  bool const padded = !inputs[0].is_linear() && parameter.size() == 1 && parameter[0] > 0 &&
+                      round_up(parameter[0], 8) == extent;
+  return padded ? parameter[0] : extent;
+}
+
 }  // namespace trt_fuse

@@ -41,7 +41,7 @@ class TransposeLayerNorm final : public Op {
 
   void check_shapes(Tensors const& inputs) const override {
     require(inputs[kX].rank() >= 3, "X must have at least 3 axes");
-    check_parameters(inputs[kX].shape[1], kGamma, inputs);
+    check_parameters(unpadded_channels(kGamma, inputs), kGamma, inputs);
   }
 
   void launch(Tensors const& inputs, Tensors const& outputs, void*,
@@ -55,7 +55,7 @@ class TransposeLayerNorm final : public Op {
         .transposed = outputs.data_or_null(1),
         .images = x.shape[0],
         .pixels = volume(x.shape.subspan(2)),
-        .channels = static_cast<int>(x.shape[1]),
+        .channels = static_cast<int>(unpadded_channels(kGamma, inputs)),
         .epsilon = epsilon_,
         .type = x.type,
         .parameter_type = inputs[kGamma].type,
