@@ -6,10 +6,11 @@ from pathlib import Path
 
 from trt_fuse.builder.checks.baseline import Baseline, NoBaseline
 from trt_fuse.builder.precision.formats import BF16, NARROW_TYPES, Format, peak_of
-from trt_fuse.builder.precision.policy import MOVES, narrow_nodes, operands
+from trt_fuse.builder.precision.ops import MOVES
+from trt_fuse.builder.precision.policy import narrow_nodes, operands
 from trt_fuse.builder.precision.retype import retype
 from trt_fuse.builder.precision.summaries import with_summaries
-from trt_fuse.builder.precision.weights import constant_peaks, fp32_constants, store
+from trt_fuse.builder.precision.weights import constant_stats, fp32_constants, store
 from trt_fuse.builder.protos import plugin_nodes
 from trt_fuse.builder.results import Conversion
 from trt_fuse.errors import InputError
@@ -69,13 +70,13 @@ def convert(
             "or later. Pass a newer export, or --precision fp16."
         )
 
-    warnings, peaks = [], constant_peaks(graph)
+    warnings, constants = [], constant_stats(graph)
     try:
-        out_of_range = _out_of_range(source, graph, target, peaks, activations)
+        out_of_range = _out_of_range(source, graph, target, constants, activations)
     except NoBaseline as error:
         out_of_range = ()
         warnings.append(f"The activations were not measured, and may overflow {target}: {error}.")
-    narrow = narrow_nodes(graph, target, peaks, set(out_of_range))
+    narrow = narrow_nodes(graph, target, constants, set(out_of_range))
     if graph.bodies:
         warnings.append("The bodies of If, Loop and Scan stay in FP32.")
     if not narrow:

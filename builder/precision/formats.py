@@ -16,6 +16,7 @@ class Format:
     onnx_type: int
     smallest_normal: float
     largest: float
+    largest_exact_integer: int  # the next one has no value of its own
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -31,8 +32,8 @@ class Format:
         return self.name.upper()
 
 
-FP16 = Format("fp16", onnx.TensorProto.FLOAT16, 2**-14, (2 - 2**-10) * 2**15)
-BF16 = Format("bf16", onnx.TensorProto.BFLOAT16, 2**-126, (2 - 2**-7) * 2**127)
+FP16 = Format("fp16", onnx.TensorProto.FLOAT16, 2**-14, (2 - 2**-10) * 2**15, 2048)
+BF16 = Format("bf16", onnx.TensorProto.BFLOAT16, 2**-126, (2 - 2**-7) * 2**127, 256)
 FORMATS = {each.name: each for each in (FP16, BF16)}
 NARROW_TYPES = {each.onnx_type: each for each in FORMATS.values()}
 

@@ -2,11 +2,15 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
+from numpy.typing import NDArray
 
-from trt_fuse.builder.precision.formats import Format, peak_of
+from trt_fuse.builder.precision.formats import Format
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.graph_passes import external_data
 from trt_fuse.graph_passes.external_data import extent_of, is_external
@@ -16,7 +20,30 @@ from trt_fuse.graph_passes.model_io import Model, read_tensor
 from trt_fuse.graph_passes.proto_walk import all_tensors
 
 _FILE_NAME = "converted_weights"
+_CHUNK = 1 << 16
 _PAGE_BYTES = 4096  # ONNX Runtime maps a tensor that starts on a page
+
+
+@dataclass(frozen=True)
+class ConstantStats:
+    lowest: float
+    highest: float
+    is_whole: bool  # no value has a fraction
+
+    @classmethod
+    def of(cls, values: NDArray[Any]) -> "ConstantStats":
+        if not values.size:
+            return cls(0, 0, is_whole=True)
+        flat = values.reshape(-1)
+        # In chunks, so that learned weights are ruled out by their first few values.
+        chunks = (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))
+        is_whole = all((np.floor(chunk) == chunk).all() for chunk in chunks)
+        return cls(float(flat.min()), float(flat.max()), is_whole)
+
+    @property
+    def peak(self) -> float:
+        """The largest magnitude, or NaN if there is one."""
+        return max(-self.lowest, self.highest)
 
 
 def fp32_constants(graph: Graph) -> dict[str, onnx.TensorProto]:
@@ -29,8 +56,8 @@ def fp32_constants(graph: Graph) -> dict[str, onnx.TensorProto]:
     return {name: tensor for name, tensor in found.items() if tensor.data_type == dtypes.FP32}
 
 
-def constant_peaks(graph: Graph) -> dict[str, float]:
-    """The largest magnitude in each FP32 tensor that is known before the model runs."""
+def constant_stats(graph: Graph) -> dict[str, ConstantStats]:
+    """Describes each FP32 tensor that is known before the model runs."""
     tensors = fp32_constants(graph)
     for node in graph.nodes:
         if (
@@ -39,9 +66,10 @@ def constant_peaks(graph: Graph) -> dict[str, float]:
             and "value" in node.attrs
         ):
             tensors[node.output.name] = node.attrs["value"]
-    peaks = {name: peak_of(read_tensor(t, graph.context.folder)) for name, t in tensors.items()}
-    return peaks | {
-        name: peak_of(value.constant)
+    folder = graph.context.folder
+    stored = {name: ConstantStats.of(read_tensor(t, folder)) for name, t in tensors.items()}
+    return stored | {
+        name: ConstantStats.of(value.constant)
         for name, value in graph.values.items()
         if value.dtype == dtypes.FP32 and value.constant is not None
     }
