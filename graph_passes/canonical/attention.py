@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 from trt_fuse.graph_passes.canonical.patterns import CASTS, RESHAPES
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
+from trt_fuse.graph_passes.quantize_ops import DEQUANTIZE, QUANTIZE
 
 _PRODUCTS = ("MatMul", "Einsum")
 _WHOLE = ("Attention", "com.microsoft.MultiHeadAttention", "com.microsoft.GroupQueryAttention")
@@ -17,7 +18,7 @@ _LAYOUT = frozenset((*CASTS, *RESHAPES, "Transpose"))
 _GLUE = _LAYOUT | {
     *("Add", "Sub", "Mul", "Div", "Neg", "Where", "Tanh", "Max", "Min", "Clip", "ReduceMax"),
     *("Concat", "Expand", "Gather", "Slice", "Split", "Tile", "Dropout", "RotaryEmbedding"),
-    *("QuantizeLinear", "DequantizeLinear", "Sum", "Pad", "Trilu"),
+    *(*QUANTIZE, *DEQUANTIZE, "Sum", "Pad", "Trilu"),
 }
 
 Hearts = dict[Node, Node]

@@ -7,6 +7,7 @@ from trt_fuse.graph_passes.folded import constant_tensors, shape_tensors
 from trt_fuse.graph_passes.fusion import Decline, Site, attempt
 from trt_fuse.graph_passes.ir import dims
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
+from trt_fuse.graph_passes.quantize_ops import DEQUANTIZE
 
 
 def match_each(
@@ -25,7 +26,7 @@ def match_each(
         if heart := hearts.get(node):
             reason = f"it is part of the attention at {heart.label!r}, which TensorRT fuses whole"
             yield Decline(node, "attention", reason)
-        elif any(value.made_by("DequantizeLinear") for value in node.inputs):
+        elif any(value.made_by(*DEQUANTIZE) for value in node.inputs):
             yield Decline(node, "dtype", "it reads a quantized tensor, which TensorRT keeps narrow")
         else:
             yield from attempt(site_of, node)
