@@ -1,15 +1,17 @@
 """Writes a set of files so that either all of them appear or none does."""
 
 import errno
+import hashlib
 import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from trt_fuse.errors import InputError, TrtFuseError
+from trt_fuse.locks import turn
 
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -27,6 +29,10 @@ def staged_files() -> Iterator[Callable[[Path], Path]]:
 
     When the block ends normally, every staged file replaces its final path. After any exception,
     Ctrl-C included, none does. A symbolic link is itself replaced; its target is left alone.
+
+    Old and new files are never in place together, even if the process is killed or another one
+    writes the same paths. A kill may leave some missing, so stage first the file that readers
+    open first: it is there only while all the others are.
     """
     staged: list[_StagedFile] = []
 
@@ -45,9 +51,10 @@ def staged_files() -> Iterator[Callable[[Path], Path]]:
             ) from error
         return draft
 
-    committed = False
+    committed, locks = False, ExitStack()
     try:
         yield stage
+        _lock(staged, locks)
         _commit(staged)
         committed = True
     except OSError as error:
@@ -58,11 +65,12 @@ def staged_files() -> Iterator[Callable[[Path], Path]]:
             f"Cannot write {names}: {error.strerror}. Free some space or write elsewhere."
         ) from error
     finally:
-        try:
-            _tidy(staged, committed)
-        except KeyboardInterrupt:  # removing gigabytes takes long enough to be interrupted
-            _tidy(staged, committed)
-            raise
+        with locks:
+            try:
+                _tidy(staged, committed)
+            except KeyboardInterrupt:  # removing gigabytes takes long enough to be interrupted
+                _tidy(staged, committed)
+                raise
 
 
 def _tidy(staged: list[_StagedFile], committed: bool) -> None:
@@ -87,39 +95,53 @@ def _obstacle(final: Path, staged: list[_StagedFile]) -> str | None:
     return None
 
 
+def _lock(staged: list[_StagedFile], locks: ExitStack) -> None:
+    """Waits until no other process is replacing any of the files."""
+    for final in sorted(file.final for file in staged):  # in one order, so that none deadlocks
+        name = hashlib.sha256(os.fsencode(final.name)).hexdigest()[:12]
+        with suppress(OSError):  # some network file systems have no locks
+            locks.enter_context(turn(final.with_name(f".trt-fuse-{name}.lock")))
+
+
 def _commit(staged: list[_StagedFile]) -> None:
-    begun = []
+    """Moves the old files aside, and only then moves the new ones in, in the opposite order."""
+    placed: list[_StagedFile] = []
     try:
         for file in staged:
-            begun.append(file)
             if file.final.is_file() and not file.final.is_symlink():
                 shutil.copymode(file.final, file.draft)
             if os.path.lexists(file.final):
-                _back_up(file)
+                _back_up(file, stays=file is staged[-1])
+        for file in reversed(staged):
+            placed.append(file)
             file.draft.replace(file.final)
     except BaseException as error:
-        for undone in begun:
-            _roll_back(undone)
+        _roll_back(staged, placed)
         if isinstance(error, OSError):
             raise TrtFuseError(
-                f"Cannot replace {begun[-1].final}: {error.strerror}. Choose another path."
+                f"Cannot replace {file.final}: {error.strerror}. Choose another path."
             ) from error
         raise
 
 
-def _back_up(file: _StagedFile) -> None:
-    try:  # a second link, so that a reader never finds the final path missing
-        os.link(file.final, file.backup, follow_symlinks=False)
-    except OSError:
-        file.final.rename(file.backup)
+def _back_up(file: _StagedFile, stays: bool) -> None:
+    """The last old file can stay until it is replaced, so that a lone file is never missing."""
+    if stays:
+        with suppress(OSError):  # some file systems have no hard links
+            os.link(file.final, file.backup, follow_symlinks=False)
+            return
+    file.final.rename(file.backup)
 
 
-def _roll_back(file: _StagedFile) -> None:
-    if os.path.lexists(file.backup):
-        file.backup.replace(file.final)
-        _discard(file.backup)  # renaming one link of a file over another keeps both
-    elif not file.draft.exists():
-        _discard(file.final)
+def _roll_back(staged: list[_StagedFile], placed: list[_StagedFile]) -> None:
+    """Undoes a commit in reverse, so that old and new files don't meet here either."""
+    for file in reversed(placed):
+        if not file.draft.exists():
+            _discard(file.final)
+    for file in reversed(staged):
+        if os.path.lexists(file.backup):
+            file.backup.replace(file.final)
+            _discard(file.backup)  # renaming one link of a file over another keeps both
 
 
 def _discard(path: Path) -> None:
