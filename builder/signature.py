@@ -9,6 +9,7 @@ import onnx
 from numpy.typing import NDArray
 
 from trt_fuse.errors import InputError
+from trt_fuse.graph_passes.axis_names import axis_name
 
 Shape = tuple[int, ...]
 Tensors = dict[str, NDArray[Any]]
@@ -57,11 +58,7 @@ def _model_input(value: onnx.ValueInfoProto) -> ModelInput:
             "Export the model with a shape for each input; its sizes may be dynamic."
         )
     dims = tuple(
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else _dim_name(dim)
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else axis_name(dim)
         for dim in tensor.shape.dim
     )
     return ModelInput(value.name, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type), dims)
-
-
-def _dim_name(dim: onnx.TensorShapeProto.Dimension) -> str | None:
-    return None if dim.dim_param in ("", "?") else str(dim.dim_param)

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from trt_fuse.errors import InputError
 from trt_fuse.files import staged_files
 from trt_fuse.graph_passes import external_data, model_limits
+from trt_fuse.graph_passes.axis_names import clear_placeholders
 from trt_fuse.graph_passes.external_data import Extent, byte_size, extent_of, is_external
 from trt_fuse.graph_passes.file_formats import HEAD_BYTES, other_format
 from trt_fuse.graph_passes.proto_walk import all_tensors, all_text, nested_nodes
@@ -36,12 +37,16 @@ class Model:
 
 
 def load_model(path: Path) -> Model:
-    """Reads a model and checks its files. Any fault in them is an InputError."""
+    """Reads a model and checks its files. Any fault in them is an InputError.
+
+    Axes with a placeholder for a name, such as "-1", come back anonymous.
+    """
     with _explained(f"Cannot load {path}"):
         try:
             proto = _parse(path)
             model_limits.check_limits(proto)
             _check_contents(proto)
+            clear_placeholders(proto)
             return Model(proto, _attach_external_data(proto, path))
         except FileNotFoundError as error:
             cause = "it is a broken link" if path.is_symlink() else "there is no such file"
@@ -64,10 +69,17 @@ def read_tensor(tensor: onnx.TensorProto, folder: Path) -> NDArray[Any]:
 
 
 def save_model(model: Model, path: Path) -> None:
-    """Writes `path`, with `path`.data if the model has external data or passes 2 GB, atomically.
+    """Writes `path`, with `path`.data if the model has external data or passes 2 GB.
 
-    `model` stays usable, also when it is saved over the files that it was loaded from.
+    The two are replaced together, as `staged_files` describes. `model` stays usable, also when it
+    is saved over the files that it was loaded from.
     """
+    with staged_files() as stage:
+        stage_model(model, path, stage)
+
+
+def stage_model(model: Model, path: Path, stage: Callable[[Path], Path]) -> None:
+    """Saves a model as part of a larger set of `staged_files`."""
     with _explained(f"Cannot save {path}"):
         sources = _check_files(
             extent_of(tensor, model.folder)
@@ -76,18 +88,17 @@ def save_model(model: Model, path: Path) -> None:
         )
         if _is_among(path, sources):
             raise InputError("that file holds the model's weights. Choose another path.")
-    with staged_files() as stage:
-        draft = stage(path)
-        content = None if sources else _serialize(model.proto)
-        if content is None:
-            data_path = path.with_name(f"{path.name}.data")
-            content = _serialize(_write_data(model, sources, data_path, stage(data_path)))
-        if content is None:
-            raise InputError(
-                f"Cannot save {path}: the graph passes protobuf's 2 GB limit even without its "
-                "weights. Split the model."
-            )
-        draft.write_bytes(content)
+    draft = stage(path)
+    content = None if sources else _serialize(model.proto)
+    if content is None:
+        data_path = path.with_name(f"{path.name}.data")
+        content = _serialize(_write_data(model, sources, data_path, stage(data_path)))
+    if content is None:
+        raise InputError(
+            f"Cannot save {path}: the graph passes protobuf's 2 GB limit even without its "
+            "weights. Split the model."
+        )
+    draft.write_bytes(content)
 
 
 @contextmanager
