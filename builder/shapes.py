@@ -19,11 +19,11 @@ MAX_DIM = 2**31 - 1
 # The name is as short as it can be, and may hold colons, as TensorFlow's "input:0" does.
 _ENTRY = re.compile(
     r"""
-    (?P<name> '[^']+' | "[^"]+" | [^,\s][^,]*? ) \s* : \s*
-    (?P<dims> \[ \s* (?: -?\d+ \s* (?: , \s* -?\d+ \s* )* ,? \s* )? \]
-            | -?\d+ (?: [xX] -?\d+ )*
+    (?P<name> '[^']+' | "[^"]+" | [^,\s][^,]*? ) \s* [:=] \s*
+    (?P<dims> [\[(] \s* (?: -?\d+ (?: (?: \s* [,xX] \s* | \s+ ) -?\d+ )* \s* (?: , \s* )? )? [\])]
+            | -?\d+ (?: (?: [xX*\u00d7] | \s+ [xX*\u00d7] \s+ ) -?\d+ )*
             | scalar )
-    (?: [,\s]+ | $ )
+    (?: [,;\s]+ | $ )
     """,
     re.VERBOSE | re.ASCII,
 )
@@ -51,7 +51,7 @@ def spell_shapes(shapes: Mapping[str, Sequence[int | str]]) -> str:
 
 def _parse_text(text: str, flag: str) -> dict[str, Shape]:
     shapes: dict[str, Shape] = {}
-    rest = text.strip()
+    rest = text.replace("\N{NO-BREAK SPACE}", " ").strip()  # as pasted from a web page
     while rest:
         entry = _ENTRY.match(rest)
         if entry is None:
