@@ -10,7 +10,7 @@ from trt_fuse.builder.tensorrt_jobs.load_backend import tensorrt_version
 from trt_fuse.builder.versions import package_versions
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.plugins.compiled import nvrtc
-from trt_fuse.plugins.gpu import Gpu
+from trt_fuse.plugins.gpu import Gpu, require_driver
 from trt_fuse.plugins.library import library_path
 
 
@@ -55,7 +55,8 @@ def doctor() -> dict[str, str]:
 
 def _spell_gpu(gpu: Gpu) -> str:
     major, minor = gpu.compute_capability
-    return f"{gpu.name}, sm_{major}{minor}"
+    cuda = ".".join(map(str, require_driver()))
+    return f"{gpu.name}, sm_{major}{minor}, with a driver for CUDA {cuda}"
 
 
 def _nvrtc_version() -> str:
