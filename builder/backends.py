@@ -4,6 +4,7 @@ import importlib.util
 from dataclasses import dataclass
 
 from trt_fuse.errors import InputError
+from trt_fuse.install import install_command
 from trt_fuse.plugins.gpu import Gpu, GpuUnavailable, current_gpu
 
 
@@ -20,7 +21,7 @@ class Backend:
 
     @property
     def install_command(self) -> str:
-        return f"pip install 'trt-fuse[{self.name}]'"
+        return install_command(self.name)
 
     @property
     def compares_engines(self) -> bool:

@@ -21,6 +21,7 @@ from trt_fuse.builder.pool import node
 from trt_fuse.builder.pool.placement import Node, Placement, require_same
 from trt_fuse.builder.pool.portable import PortableJob
 from trt_fuse.errors import InputError, TrtFuseError
+from trt_fuse.install import install_command
 
 T = TypeVar("T")
 
@@ -37,7 +38,7 @@ def survey(address: str, progress: Progress) -> list[Node]:
     if parts is None or int(parts["port"] or 0) >= 1 << 16:
         raise InputError(f"--ray is {address!r}. Pass HOST:PORT, ray://HOST:PORT or auto.")
     if not all(map(importlib.util.find_spec, ["ray", *["grpc"] * bool(parts["client"])])):
-        raise InputError("--ray needs Ray and its client: pip install 'trt-fuse[ray]'")
+        raise InputError(f"--ray needs Ray and its client: {install_command('ray')}")
     progress(f"Connecting to Ray at {address}", None)
     if parts["host"]:  # Ray would try for minutes
         try:

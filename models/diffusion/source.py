@@ -9,6 +9,7 @@ from typing import Any
 
 from trt_fuse.builder.child import Progress, run_in_child
 from trt_fuse.errors import InputError
+from trt_fuse.install import install_command
 
 TEXT_ENCODERS = ("text_encoder", "text_encoder_2")
 UNET, VAE_DECODER = "unet", "vae_decoder"
@@ -116,7 +117,7 @@ def _source_at(name: str | Path, variant: str | None, progress: Progress) -> Sou
 def require_diffusers(purpose: str) -> None:
     for module in ("torch", "diffusers", "transformers"):
         if importlib.util.find_spec(module) is None:
-            raise InputError(f"{purpose}, {module} is needed: pip install 'trt-fuse[diffusion]'")
+            raise InputError(f"{purpose}, {module} is needed: {install_command('diffusion')}")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from trt_fuse.errors import InputError, TrtFuseError
+from trt_fuse.install import pip_command
 
 CODE_FIELDS = ("target", "cubin", "ptx")
 OPTIONS = (
@@ -40,7 +41,8 @@ def version() -> str:
     try:
         return ".".join(map(str, _checked(nvrtc.nvrtcVersion())))
     except RuntimeError as error:  # the bindings look for the library at their first call
-        raise InputError("NVRTC is not installed: pip install nvidia-cuda-nvrtc.") from error
+        command = pip_command("nvidia-cuda-nvrtc>=13,<14")
+        raise InputError(f"NVRTC is not installed: {command}") from error
 
 
 def target_for(compute_capability: tuple[int, int]) -> int:

@@ -32,7 +32,7 @@ def test_auto_prefers_tensorrt_where_it_can_build(machine, gpu, installed, chose
 
 def test_with_no_backend_both_install_commands_are_given(machine):
     machine(HOPPER)
-    with pytest.raises(InputError, match=r"'trt-fuse\[tensorrt\]'.*'trt-fuse\[rtx\]'"):
+    with pytest.raises(InputError, match=r"install .*'tensorrt-cu13.*install .*'tensorrt-rtx"):
         select_backend("auto")
 
 

@@ -237,7 +237,7 @@ def test_only_sdxls_vae_is_kept_from_fp16_and_only_if_it_asks(folder):
 
 @pytest.mark.skipif(bool(importlib.util.find_spec("torch")), reason="PyTorch is installed")
 def test_a_hub_name_without_the_extra_says_what_to_install():
-    with pytest.raises(InputError, match=r"pip install 'trt-fuse\[diffusion\]'"):
+    with pytest.raises(InputError, match=r"pip install .*'diffusers"):
         find_source("someone/model", None, None)
 
 

@@ -235,7 +235,7 @@ def test_what_is_no_address_is_refused(address):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(InputError, match=r"pip install 'trt-fuse\[ray\]'"):
+    with pytest.raises(InputError, match=r"pip install .*'ray\[client\]"):
         build_all([], ray="auto")
 
 

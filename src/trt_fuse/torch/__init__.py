@@ -2,9 +2,11 @@
 
 import importlib.util
 
+from trt_fuse.install import install_command
+
 if importlib.util.find_spec("torch") is None:
     raise ModuleNotFoundError(
-        "trt_fuse.torch needs PyTorch. Install trt-fuse[torch].", name="torch"
+        f"trt_fuse.torch needs PyTorch: {install_command('torch')}", name="torch"
     )
 
 from trt_fuse.torch import losses, norms, tensor_ops  # noqa: F401 (they register the operators)
