@@ -83,14 +83,25 @@ def _write_body(graph: Graph, node: Node, function: onnx.FunctionProto) -> None:
     writer = Writer(graph, node)
     values = dict.fromkeys(("", *function.input), Value(""))
     values.update(zip(function.input, node.inputs, strict=False))
-    for inner in function_body(function, node.proto).node:
+
+    def write(inner: onnx.NodeProto) -> list[Value]:
+        attrs = {a.name: onnx.helper.get_attribute_value(a) for a in inner.attribute}
+        inputs = [values[name] for name in inner.input]
+        if inner.op_type == "If" and inputs[0].scalar is not None:
+            # TensorRT would parse both branches, and the other may not fit these shapes.
+            branch = attrs["then_branch" if inputs[0].scalar else "else_branch"]
+            write_all(branch)
+            return [values[output.name] for output in branch.output]
         for body in subgraphs(inner.attribute):
             outer = {name: value.name for name, value in values.items()}
             _rename(body, outer | _fresh_names(body, node, graph.context.names))
-        attrs = {a.name: onnx.helper.get_attribute_value(a) for a in inner.attribute}
-        inputs = [values[name] for name in inner.input]
-        added = writer.node(inner.op_type, inputs, len(inner.output), **attrs)
-        values.update(pair for pair in zip(inner.output, added.outputs, strict=True) if pair[0])
+        return writer.node(inner.op_type, inputs, len(inner.output), **attrs).outputs
+
+    def write_all(body: onnx.GraphProto) -> None:
+        for inner in body.node:
+            values.update(pair for pair in zip(inner.output, write(inner), strict=True) if pair[0])
+
+    write_all(function_body(function, node.proto))
     for name, output in zip(function.output, node.outputs, strict=False):
         if output.name:
             writer.replace(output, values[name])
