@@ -11,16 +11,22 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import onnx
+from onnx.numpy_helper import from_array, to_array
 
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes.external_data import byte_size, is_external, refer_to
+from trt_fuse.graph_passes.external_data import byte_size, extent_of, inline, is_external, refer_to
 from trt_fuse.graph_passes.model_io import Model, load_model
-from trt_fuse.graph_passes.proto_walk import all_tensors
+from trt_fuse.graph_passes.proto_walk import all_tensors, model_nodes, subgraphs
 from trt_fuse.graph_passes.pruning import keep_outputs
+from trt_fuse.graph_passes.view import copy_of
 
 _WORTH_A_FILE_BYTES = 32 << 20
 _PAGE_BYTES = 4096  # ONNX Runtime maps a tensor that starts on a page
 _FILE_NAME = "weights"
+
+
+class _Moved(Model):
+    """A model whose file held its weights, which now lie in a temporary one."""
 
 
 def load_with_outputs(path: Path, outputs: Collection[str] | None) -> Model:
@@ -39,6 +45,19 @@ def open_model(path: Path, outputs: Collection[str] | None = None) -> Iterator[M
                 folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="trt-fuse-"))
                 model = _moved_to(Path(folder), model.proto)
         yield model
+
+
+def stored_like(opened: Model, rewritten: Model) -> Model:
+    """Returns `rewritten` ready to save: with its weights inline, if the user's file had them so.
+
+    `opened` is what `open_model` gave.
+    """
+    if not isinstance(opened, _Moved):
+        return rewritten
+    model = copy_of(rewritten)
+    for tensor in filter(is_external, all_tensors(model.proto)):
+        inline(tensor, extent_of(tensor, model.folder))
+    return model
 
 
 @contextmanager
@@ -65,8 +84,13 @@ def _is_worth_moving(proto: onnx.ModelProto) -> bool:
 
 
 def _large_weights(proto: onnx.ModelProto) -> list[onnx.TensorProto]:
-    raw = (tensor for tensor in proto.graph.initializer if tensor.HasField("raw_data"))
-    return [tensor for tensor in raw if byte_size(tensor) > _PAGE_BYTES]
+    nodes = list(model_nodes(proto))
+    graphs = [proto.graph, *(body for node in nodes for body in subgraphs(node.attribute))]
+    tensors = [tensor for graph in graphs for tensor in graph.initializer]
+    constants = (node for node in nodes if node.op_type == "Constant")
+    tensors += [a.t for node in constants for a in node.attribute if a.HasField("t")]
+    numbers = (tensor for tensor in tensors if tensor.data_type != onnx.TensorProto.STRING)
+    return [tensor for tensor in numbers if byte_size(tensor) > _PAGE_BYTES]
 
 
 def _moved_to(folder: Path, proto: onnx.ModelProto) -> Model:
@@ -75,11 +99,12 @@ def _moved_to(folder: Path, proto: onnx.ModelProto) -> Model:
         with (folder / _FILE_NAME).open("wb") as file:
             for tensor in weights:
                 offsets.append(file.seek(file.tell() + -file.tell() % _PAGE_BYTES))
-                file.write(tensor.raw_data)
+                is_raw = tensor.HasField("raw_data")
+                file.write((tensor if is_raw else from_array(to_array(tensor))).raw_data)
     except OSError:
         (folder / _FILE_NAME).unlink(missing_ok=True)  # the engine may need the room
         raise
     for tensor, offset in zip(weights, offsets, strict=True):
         refer_to(tensor, _FILE_NAME, offset)
     # Protobuf frees a message's memory only all at once.
-    return Model(onnx.ModelProto.FromString(proto.SerializeToString()), folder)
+    return _Moved(onnx.ModelProto.FromString(proto.SerializeToString()), folder)

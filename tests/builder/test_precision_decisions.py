@@ -74,7 +74,8 @@ POSITIONS = {
 @pytest.mark.parametrize("positions", POSITIONS.values(), ids=POSITIONS)
 def test_a_comparison_of_positions_is_exact(tmp_path, precision, positions):
     model = model_of(f"""{positions} column = Unsqueeze(p, ones) gap = Sub(column, late)
-        seen = GreaterOrEqual(gap, zero) a = MatMul(x, w) b = Where(seen, a, zero) y = MatMul(b, v)""")
+        seen = GreaterOrEqual(gap, zero) a = MatMul(x, w) b = Where(seen, a, zero)
+        y = MatMul(b, v)""")
     before, after = before_and_after(model, tmp_path, precision)
     np.testing.assert_array_equal(after["seen"], before["seen"])
     assert is_narrow(after, "a", "v") == [True, True]
@@ -160,9 +161,10 @@ def test_a_final_argmax_keeps_only_the_last_layer(tmp_path, precision, scores, l
 
 
 def test_what_is_quantized_is_not_rounded_twice(tmp_path, precision):
-    body = """q = QuantizeLinear(x, step) r = DequantizeLinear(q, step) k = DequantizeLinear(u, step)
-        a = MatMul(r, k) s = Add(a, half) t = Relu(s) i = QuantizeLinear(t, step)
-        d = DequantizeLinear(i, step) b = MatMul(d, k) c = Tanh(b) y = MatMul(c, v)"""
+    body = """q = QuantizeLinear(x, step) r = DequantizeLinear(q, step)
+        k = DequantizeLinear(u, step) a = MatMul(r, k) s = Add(a, half) t = Relu(s)
+        i = QuantizeLinear(t, step) d = DequantizeLinear(i, step)
+        b = MatMul(d, k) c = Tanh(b) y = MatMul(c, v)"""
     model = model_of(body, step=np.float32(0.02), u=RNG.integers(-50, 50, (8, 8), np.int8))
     model.opset_import[0].version = 21
     before, after = before_and_after(model, tmp_path, precision)
