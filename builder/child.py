@@ -5,10 +5,10 @@ ignores Ctrl-C for minutes. A child process settles all three.
 """
 
 import contextlib
+import logging
 import os
 import pickle
 import queue
-import re
 import signal
 import subprocess
 import sys
@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple, TypeVar
 
+from trt_fuse.builder.tensorrt_log import LOGGER, plain_messages
 from trt_fuse.errors import TrtFuseError
 
 T = TypeVar("T")
@@ -27,13 +28,12 @@ T = TypeVar("T")
 # Takes the current phase, and the fraction that is done where that is known.
 Progress = Callable[[str, float | None], None]
 
-# TensorRT-RTX logs this error all through a build that needs no GPU.
-NO_DRIVER_NOISE = "cudaError 35"
-
 SECONDS_TO_UNWIND = 3.0  # for a child to end its own children and remove its drafts
 
 _LOG_LINES = 5
-_SERVE = f"import sys, {__name__} as child; child.serve(int(sys.argv[1]))"
+_SECONDS_BETWEEN_LOG_READS = 0.1
+_ERROR_PREFIX, _PLUGIN_PREFIX = "[E] ", "[trt-fuse] "
+_SERVE = f"import sys, {__name__} as child; child.serve(*map(int, sys.argv[1:]))"
 
 
 def no_progress(phase: str, fraction: float | None) -> None:
@@ -76,13 +76,16 @@ class Child:
     """A process that runs jobs, one after another."""
 
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self._is_verbose = LOGGER.isEnabledFor(logging.DEBUG)
+        self._forwarded = 0  # bytes of the log
         with contextlib.ExitStack() as opened:
             ours, theirs = Pipe()
             self._connection = opened.enter_context(ours)
             with theirs:
                 self._log = opened.enter_context(tempfile.TemporaryFile("a+b", buffering=0))
+                arguments = [str(theirs.fileno()), str(int(self._is_verbose))]
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-u", "-c", _SERVE, str(theirs.fileno())],
+                    [sys.executable, "-P", "-u", "-c", _SERVE, *arguments],
                     env={
                         **os.environ,
                         "PYTHONPATH": os.pathsep.join(sys.path),
@@ -105,15 +108,20 @@ class Child:
 
     def start(self, job: Callable[[Progress], object]) -> None:
         self._log.truncate(0)
+        self._forwarded = 0
         with contextlib.suppress(ConnectionError):  # the next read finds that it has died
             self._connection.send(job)
 
     def receive(self) -> Phase | Returned | TrtFuseError:
         """Waits for the job's next phase, or for its end."""
         try:
+            while self._is_verbose and not self.has_news(_SECONDS_BETWEEN_LOG_READS):
+                self._forward_log()
             news = _unpickled(self._connection.recv_bytes())
         except (EOFError, OSError):
             news = _cause_of_death(self._process.wait())
+        if self._is_verbose:
+            self._forward_log()
         if not isinstance(news, str):
             return news
         self._log.seek(0)
@@ -132,22 +140,44 @@ class Child:
             self._process.kill()
             self._process.wait()
 
+    def _forward_log(self) -> None:
+        """Passes the lines that the process has finished since the last call to the logger."""
+        descriptor = self._log.fileno()
+        unread = os.pread(
+            descriptor, os.fstat(descriptor).st_size - self._forwarded, self._forwarded
+        )
+        finished = unread[: unread.rfind(b"\n") + 1]
+        self._forwarded += len(finished)
+        for line in finished.decode(errors="replace").splitlines():
+            LOGGER.debug("%s", line)
+
+
+class JobFailed(Exception):
+    """Raised by a job whose log explains its failure. The parent gets a ChildFailed."""
+
 
 class ChildFailed(TrtFuseError):
-    """The job raised an error that isn't ours, or its process died."""
+    """The job raised an error that isn't a TrtFuseError, or its process died.
+
+    `reasons` come from its log: what the plugins said, and then TensorRT's errors.
+    """
 
     def __init__(self, cause: str, log: str) -> None:
         lines = [line.strip() for line in log.splitlines() if line.strip()]
-        errors = [e[4:] for e in lines if e.startswith("[E] ") and NO_DRIVER_NOISE not in e]
-        shown = list(dict.fromkeys(errors))[:_LOG_LINES] or lines[-_LOG_LINES:]
-        super().__init__("\n  ".join([cause, *map(without_source_location, shown)]))
+
+        def after(prefix: str) -> list[str]:
+            return [line.removeprefix(prefix) for line in lines if line.startswith(prefix)]
+
+        plugins = [f"Plugin {reason}" for reason in dict.fromkeys(after(_PLUGIN_PREFIX))]
+        errors = plain_messages(after(_ERROR_PREFIX))
+        self.cause = cause
+        self.reasons = [*plugins[:_LOG_LINES], *errors[:_LOG_LINES]] or plain_messages(
+            line for line in lines if not line.startswith(("[I] ", "[V] "))
+        )[-_LOG_LINES:]
+        super().__init__("\n  ".join([cause, *self.reasons]))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (str(self), ""), vars(self)  # a child may have children of its own
-
-
-def without_source_location(message: str) -> str:
-    return re.sub(r"\s*\bIn \S+ at /\S+:\d+", "", message)
 
 
 def _unpickled(message: bytes) -> Phase | Returned | TrtFuseError | str:
@@ -165,8 +195,11 @@ def _cause_of_death(status: int) -> str:
     return f"its process died ({signal.strsignal(-status)}){hint}"
 
 
-def serve(descriptor: int) -> None:
+def serve(descriptor: int, is_verbose: int) -> None:
     """The child's side of the connection."""
+    if is_verbose:  # its own children's logs go into its log
+        LOGGER.setLevel(logging.DEBUG)
+        LOGGER.addHandler(logging.StreamHandler())
     connection = Connection(descriptor)
     jobs: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     working_thread = threading.get_ident()
@@ -191,5 +224,7 @@ def serve(descriptor: int) -> None:
             send(Returned(pickle.loads(jobs.get())(lambda *phase: send(Phase(*phase)))))
         except TrtFuseError as error:
             send(error)
+        except JobFailed as error:
+            send(str(error))
         except Exception as error:
             send(f"{type(error).__name__}: {error}")

@@ -1,26 +1,26 @@
 """Makes one engine: checks the rewrite, builds it, and checks the plan."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from trt_fuse.builder.backends import Backend
 from trt_fuse.builder.checks.checker import Checker
 from trt_fuse.builder.checks.result import Check, require_no_failure
 from trt_fuse.builder.child import ChildFailed, HeadedProgress, Progress, run_in_child
+from trt_fuse.builder.obstacles.explain import explain_failure, explain_refusal
+from trt_fuse.builder.obstacles.survey import MAX_SHAPE_TENSOR_VALUES
 from trt_fuse.builder.prepare import Prepared
 from trt_fuse.builder.protos import plugin_nodes, serialize
 from trt_fuse.builder.signature import Tensors
-from trt_fuse.builder.tensorrt_jobs.build_plan import BuildJob, Built, Range
-from trt_fuse.errors import TrtFuseError
-from trt_fuse.graph_passes.fusions.pointwise import is_unparsable
-from trt_fuse.graph_passes.ir.graph import label_of
+from trt_fuse.builder.tensorrt_jobs.build_plan import Binding, BuildJob, Built, Range, Rehearsal
+from trt_fuse.builder.tensorrt_jobs.parse import Refused
 from trt_fuse.graph_passes.model_io import Model
-from trt_fuse.graph_passes.proto_walk import model_nodes
-
-_MAX_SHAPE_TENSOR_VALUES = 64  # TensorRT's limit
+from trt_fuse.graph_passes.proto_walk import model_nodes, subgraphs
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class EngineMaker:
     timing_cache: bytes = b""
 
     def make(self, prepared: Prepared, plan: Path) -> Made:
+        _rehearse(self.backend, prepared, self.timing_cache, plan, self.progress)
         before = [self.checker.graph(prepared), self.checker.sites(prepared)]
         require_no_failure([*before, Check("engine", "not run", "no engine was built")])
         built = _build_plan(self.backend, prepared, self.timing_cache, plan, self.progress)
@@ -50,8 +51,32 @@ class EngineMaker:
         return Made(plan, prepared, built, checks)
 
 
+def _rehearse(
+    backend: Backend, prepared: Prepared, timing_cache: bytes, plan: Path, progress: Progress
+) -> None:
+    """Raises most of a build's errors in seconds, so that they don't wait for the checks."""
+    nodes = model_nodes(prepared.expanded.proto)
+    # A branch that can't run at one end of the profile may never be taken there.
+    has_branches = any(any(subgraphs(node.attribute)) for node in nodes)
+    rehearsal: Rehearsal = "profile" if has_branches else "each end"
+    _run_job(backend, prepared, timing_cache, plan, progress, rehearsal)
+
+
 def _build_plan(
     backend: Backend, prepared: Prepared, timing_cache: bytes, plan: Path, progress: Progress
+) -> Built:
+    built = _run_job(backend, prepared, timing_cache, plan, progress, None)
+    changed = _changed_types(prepared.reference, built.bindings)
+    return dataclasses.replace(built, warnings=(*changed, *built.warnings))
+
+
+def _run_job(
+    backend: Backend,
+    prepared: Prepared,
+    timing_cache: bytes,
+    plan: Path,
+    progress: Progress,
+    rehearsal: Rehearsal | None,
 ) -> Built:
     model = prepared.fused if backend.takes_plugins else prepared.expanded
     profile = prepared.profile
@@ -67,30 +92,37 @@ def _build_plan(
         values=_value_ranges(prepared.feeds),
         timing_cache=timing_cache,
         plan=plan,
-        fusible=_unparsable_nodes(prepared.original),
+        rehearsal=rehearsal,
     )
     try:
         return run_in_child(job, progress)
-    except ChildFailed as error:
-        remedies = ["--fusions none"] * bool(prepared.report.fused)
-        remedies += ["a narrower range of shapes"] * (profile.min != profile.max)
-        raise TrtFuseError(
-            f"{backend.title} failed to build the engine for the profile ({profile}): {error}\n"
-            f"Try {' or '.join(remedies) or 'other shapes, or another export of the model'}."
-        ) from error
+    except Refused as refusal:
+        raise explain_refusal(backend, prepared, model, job.values, refusal) from None
+    except ChildFailed as failure:
+        raise explain_failure(backend, prepared, model, failure) from failure
 
 
-def _unparsable_nodes(model: Model) -> dict[str, str]:
-    """The first of each op."""
-    nodes = list(filter(is_unparsable, model_nodes(model.proto)))
-    return {node.op_type: label_of(node) for node in reversed(nodes)}
+def _changed_types(model: Model, bindings: Sequence[Binding]) -> Iterator[str]:
+    """Yields a warning for each input or output whose type in the engine is not the model's."""
+    graph = model.proto.graph
+    declared = {v.name: v.type.tensor_type.elem_type for v in (*graph.input, *graph.output)}
+    for binding in bindings:
+        if not declared.get(binding.name):
+            continue
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(declared[binding.name]).name
+        if dtype != binding.dtype:
+            role, verb = ("Input", "Pass") if binding.is_input else ("Output", "Read")
+            yield (
+                f"{role} {binding.name!r} is {dtype} in the model and {binding.dtype} in the "
+                f"engine. {verb} it as {binding.dtype}."
+            )
 
 
 def _value_ranges(feeds: Sequence[Tensors]) -> dict[str, Range]:
     """The range of values of each input that TensorRT may take for a shape tensor."""
     ranges: dict[str, Range] = {}
     for name, first in feeds[0].items() if feeds else ():
-        is_small_integer = first.dtype.kind in "ib" and first.size <= _MAX_SHAPE_TENSOR_VALUES
+        is_small_integer = first.dtype.kind in "ib" and first.size <= MAX_SHAPE_TENSOR_VALUES
         if is_small_integer and all(feed[name].shape == first.shape for feed in feeds):
             values = np.array([feed[name].reshape(-1) for feed in feeds], np.int64)
             ranges[name] = (values.min(0).tolist(), values[0].tolist(), values.max(0).tolist())

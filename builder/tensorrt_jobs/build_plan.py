@@ -1,20 +1,36 @@
 """Builds a plan from a serialized model."""
 
 import glob
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from trt_fuse.builder.backends import Backend
-from trt_fuse.builder.child import Progress
+from trt_fuse.builder.child import JobFailed, Progress, no_progress
+from trt_fuse.builder.tensorrt_jobs.attention import allow_unfused_attention
 from trt_fuse.builder.tensorrt_jobs.load_backend import import_tensorrt
-from trt_fuse.builder.tensorrt_jobs.parse import parser_refusal, require_plugin_layers
-from trt_fuse.builder.tensorrt_jobs.phases import progress_monitor
+from trt_fuse.builder.tensorrt_jobs.logger import logger_of
+from trt_fuse.builder.tensorrt_jobs.parse import Parsed, Refused, parse, require_plugin_layers
+from trt_fuse.builder.tensorrt_jobs.phases import FirstStepOnly, progress_monitor
+from trt_fuse.builder.tensorrt_log import plain_messages
 from trt_fuse.errors import InputError, TrtFuseError
 
 Range = tuple[Sequence[int], Sequence[int], Sequence[int]]  # min, opt, max
-_NUMPY_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
+Rehearsal = Literal["profile", "each end"]
+_NUMPY_NAMES = {
+    "FLOAT": "float32",
+    "HALF": "float16",
+    "BF16": "bfloat16",
+    "FP8": "float8_e4m3fn",
+    "FP4": "float4_e2m1fn",
+    "E8M0": "float8_e8m0fnu",
+}
+_ENDS = {"min": 0, "max": 2}  # their places in a Range
+# TensorRT only warns of these, and writes an engine that fails at those shapes.
+_CANNOT_RUN = re.compile(r"values are not self-consistent|volume exceeds", re.IGNORECASE)
+_PROFILE_END = re.compile(r"Profile k(MIN|OPT|MAX) values are not self-consistent\. ")
 
 
 @dataclass(frozen=True)
@@ -49,29 +65,22 @@ class BuildJob:
     values: Mapping[str, Range]  # for the inputs that TensorRT finds to be shape tensors
     timing_cache: bytes
     plan: Path
-    fusible: Mapping[str, str] = field(default_factory=dict)  # see `parser_refusal`
+    rehearsal: Rehearsal | None = None  # stops the build after its first seconds
 
     def __call__(self, progress: Progress) -> Built:
-        progress(f"Loading {self.backend.title}", None)
-        trt = import_tensorrt(self.backend)
-        from polygraphy.backend import trt as polygraphy
-
-        builder, network = polygraphy.create_network(strongly_typed=True)
-        progress("Parsing the model", None)
-        # The parser owns the weights, so it must outlive the build.
-        parser = trt.OnnxParser(network, polygraphy.get_trt_logger())
-        plugin_layers = self._parse(trt, parser, network)
-        bindings = _bindings(network)
-
-        monitor = progress_monitor(trt, progress)
-        # Polygraphy turns TF32 off, which would make the engine slower than stock TensorRT's.
-        config = polygraphy.CreateConfig(
-            profiles=[self._profile(polygraphy.Profile(), network)],
-            tf32=True,
-            progress_monitor=monitor,
-        )(builder, network)
+        trt, parsed, plugin_layers = self._parse(progress)
+        bindings = _bindings(parsed.network)
+        if self.rehearsal:
+            self._rehearse(trt, parsed)
+            return Built(str(trt.__version__), plugin_layers, self.timing_cache, bindings)
+        config = self._config(trt, parsed, progress_monitor(trt, progress))
         cache = self._attach_timing_cache(config)
-        plan = polygraphy.engine_bytes_from_network((builder, network), config)
+        plan = _serialized_plan(parsed, config)
+        if plan is None:
+            raise JobFailed()
+        warnings = plain_messages(logger_of(trt).warnings)
+        if faults := [warning for warning in warnings if _CANNOT_RUN.search(warning)]:
+            raise JobFailed("\n".join(_PROFILE_END.sub(_spell_end, fault) for fault in faults))
         progress("Writing the engine", None)
         try:
             self.plan.write_bytes(plan)
@@ -79,24 +88,63 @@ class BuildJob:
             raise TrtFuseError(
                 f"Cannot write the engine: {error.strerror}. Free some space or write elsewhere."
             ) from None
-        return Built(str(trt.__version__), plugin_layers, bytes(cache.serialize()), bindings)
+        quoted = tuple(f"{self.backend.title} warns: {warning}." for warning in warnings)
+        timings = bytes(cache.serialize())
+        return Built(str(trt.__version__), plugin_layers, timings, bindings, quoted)
 
-    def _parse(self, trt: Any, parser: Any, network: Any) -> list[str]:
-        """Fills `network`, and returns the names of our plugin layers in it."""
-        # The path only locates the external data, which therefore needn't be copied.
-        if not parser.parse(self.model, str(self.data_folder / "model.onnx")) or parser.num_errors:
-            raise parser_refusal(
-                parser,
-                self.backend.title,
-                self.plugin_nodes,
-                self.fusible,
-                self.backend.takes_plugins,
-            )
-        layers = map(network.get_layer, range(network.num_layers))
+    def _rehearse(self, trt: Any, parsed: Parsed) -> None:
+        """Raises what the build would raise in its first seconds, and writes nothing.
+
+        For "each end", it also starts a build at each end of the profile alone. TensorRT would
+        otherwise find that an end can't run only after it has timed every tactic.
+        """
+        is_ranged = any(
+            low != high for low, _, high in (*self.shapes.values(), *self.values.values())
+        )
+        for end in (None, *_ENDS) if self.rehearsal == "each end" and is_ranged else (None,):
+            monitor = progress_monitor(trt, no_progress, FirstStepOnly)
+            config = self._config(trt, parsed, monitor, end)
+            self._attach_timing_cache(config)
+            if _serialized_plan(parsed, config) is None and not monitor.has_cancelled:
+                raise JobFailed(f"It can't run at the profile's {end} shapes" if end else "")
+
+    def _parse(self, progress: Progress) -> tuple[Any, Parsed, list[str]]:
+        """Returns TensorRT's module, the network, and the names of our plugin layers in it."""
+        title = self.backend.title
+        progress(f"Loading {title}", None)
+        trt = import_tensorrt(self.backend)
+        progress("Parsing the model", None)
+        parsed = parse(trt, trt.Builder(logger_of(trt)), self.model, self.data_folder)
+        for error in parsed.errors:
+            if error.node in self.plugin_nodes:  # not the model's fault
+                raise JobFailed(f"{title} rejects the plugin node {error.node!r}")
+        if parsed.errors:
+            raise Refused(parsed.errors)
+        allow_unfused_attention(trt, parsed.network)
+        layers = map(parsed.network.get_layer, range(parsed.network.num_layers))
         plugins = [layer.name for layer in layers if layer.type == trt.LayerType.PLUGIN_V3]
-        return require_plugin_layers(self.plugin_nodes, plugins, self.backend.title)
+        return trt, parsed, require_plugin_layers(self.plugin_nodes, plugins, title)
 
-    def _profile(self, profile: Any, network: Any) -> Any:
+    def _config(self, trt: Any, parsed: Parsed, monitor: Any, end: str | None = None) -> Any:
+        """Returns the builder's settings, for the whole profile or for one `end` of it."""
+        from polygraphy.backend import trt as polygraphy
+
+        profile = polygraphy.Profile()
+        for name, sizes in self._ranges(parsed.network).items():
+            chosen = sizes if end is None else [sizes[_ENDS[end]]] * 3
+            profile.add(glob.escape(name), *chosen)  # keys are patterns
+        # Polygraphy's defaults would make the engine slower than stock TensorRT's: it turns TF32
+        # off, and asks for detailed NVTX ranges, which cost time in every enqueue.
+        return polygraphy.CreateConfig(
+            profiles=[profile],
+            tf32=True,
+            profiling_verbosity=trt.ProfilingVerbosity.LAYER_NAMES_ONLY,
+            progress_monitor=monitor,
+        )(parsed.builder, parsed.network)
+
+    def _ranges(self, network: Any) -> dict[str, Range]:
+        """Returns each input's range of shapes, or of values if those decide a shape."""
+        ranges = {}
         for tensor in map(network.get_input, range(network.num_inputs)):
             if tensor.name not in self.shapes:  # the parser has put "__" before it
                 raise InputError(
@@ -104,14 +152,11 @@ class BuildJob:
                     "engine can't give two tensors one name. Export the model with an Identity "
                     "between them, or without that output."
                 )
-            ranges = self.values if tensor.is_shape_tensor else self.shapes
-            if tensor.name not in ranges:
-                raise InputError(
-                    f"The values of input {tensor.name!r} decide a shape, so TensorRT needs their "
-                    "range. Pass --inputs with examples that hold its smallest and largest values."
-                )
-            profile.add(glob.escape(tensor.name), *ranges[tensor.name])  # keys are patterns
-        return profile
+            known = self.values if tensor.is_shape_tensor else self.shapes
+            ranges[tensor.name] = known.get(tensor.name)
+        if unknown := [name for name, sizes in ranges.items() if sizes is None]:
+            raise Refused((), unknown)
+        return {name: sizes for name, sizes in ranges.items() if sizes is not None}
 
     def _attach_timing_cache(self, config: Any) -> Any:
         # TensorRT takes any bytes for an empty cache, and the user's file would then be replaced.
@@ -128,6 +173,15 @@ class BuildJob:
                 f"{self.backend.title}. Delete it, or pass another path."
             )
         return cache
+
+
+def _serialized_plan(parsed: Parsed, config: Any) -> Any:
+    """Returns None if the build fails. TensorRT has then logged why."""
+    return parsed.builder.build_serialized_network(parsed.network, config)
+
+
+def _spell_end(match: re.Match[str]) -> str:
+    return f"It can't run at the profile's {match[1].lower()} shapes: "
 
 
 def _bindings(network: Any) -> list[Binding]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from trt_fuse.builder.backends import RTX, Backend
 from trt_fuse.builder.child import Progress
+from trt_fuse.builder.tensorrt_jobs.logger import logger_of
 from trt_fuse.errors import InputError
 
 _OLDEST_TENSORRT = 10
@@ -21,11 +22,12 @@ def import_tensorrt(backend: Backend) -> Any:
             f"{backend.title} is installed but can't be imported: {error}. "
             f"Install it again: {backend.install_command}"
         ) from None
-    from polygraphy.backend.trt import get_trt_logger
+    from polygraphy.backend.trt import util
     from polygraphy.logger import G_LOGGER
 
     G_LOGGER.colors = False
     G_LOGGER.module_severity = G_LOGGER.ERROR
+    util.TRT_LOGGER = logger = logger_of(trt)  # TensorRT keeps one logger for the process
     if backend.takes_plugins:
         if int(trt.__version__.split(".")[0]) < _OLDEST_TENSORRT:
             raise InputError(
@@ -35,7 +37,7 @@ def import_tensorrt(backend: Backend) -> Any:
         from trt_fuse.plugins.library import register
 
         register(trt)
-    trt.init_libnvinfer_plugins(get_trt_logger(), "")  # the parser uses some, as for RoiAlign
+    trt.init_libnvinfer_plugins(logger, "")  # the parser uses some, as for RoiAlign
     return trt
 
 

@@ -1,57 +1,77 @@
-"""Explains the ONNX parser's refusals, and counts the plugin layers that it made."""
+"""Runs TensorRT's ONNX parser, and counts the plugin layers that it made."""
 
 import re
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from trt_fuse.builder.child import NO_DRIVER_NOISE, without_source_location
+from trt_fuse.builder.backends import Backend
+from trt_fuse.builder.child import Progress
+from trt_fuse.builder.tensorrt_jobs.load_backend import import_tensorrt
+from trt_fuse.builder.tensorrt_jobs.logger import logger_of
+from trt_fuse.builder.tensorrt_log import plain
 from trt_fuse.errors import InputError, TrtFuseError
 
 _WITHOUT_PLUGINS = "Run `trt-fuse doctor`, or build with --fusions none."
-_AS_A_GROUP = " Or pass --fusions all; `trt-fuse fuse` says why a node is not fused."
-_WITH_TENSORRT = " Or pass --backend tensorrt, which runs it as a plugin."
+_NO_PLUGIN = re.compile(r"plugin.* not found", re.IGNORECASE)
 
 
-def parser_refusal(
-    parser: Any,
-    title: str,
-    plugin_nodes: Sequence[str],
-    fusible: Mapping[str, str] = MappingProxyType({}),
-    takes_plugins: bool = True,
-) -> TrtFuseError:
-    """A fault in the model is bad input. A plugin that is refused is a failure of ours.
+@dataclass(frozen=True)
+class ParserError:
+    description: str  # as TensorRT gives it
+    op: str = ""  # empty, like `node`, if the parser doesn't say
+    node: str = ""
+    lacks_op: bool = False
+    is_about_attribute: bool = False
 
-    `fusible` maps the ops that a pointwise group can stand for to a node of the user's model.
-    """
-    errors = [parser.get_error(index) for index in range(parser.num_errors)]
-    if not errors:
-        return InputError(f"{title} cannot parse the model. Export it again.")
-    for error in errors:
-        if error.node_name() in plugin_nodes:
-            return TrtFuseError(
-                f"{title} rejects the plugin node {error.node_name()!r}: {_cause(error)}. "
-                f"{_WITHOUT_PLUGINS}"
-            )
-    lacking = {
-        error.node_operator(): error.node_name()
-        for error in reversed(errors)
-        if error.node_operator() and not parser.supports_operator(error.node_operator())
-    }
-    if lacking:
-        ops = ", ".join(_spell_node(op, fusible.get(op, lacking[op])) for op in sorted(lacking))
-        as_a_plugin = _AS_A_GROUP if takes_plugins else _WITH_TENSORRT
-        otherwise = as_a_plugin if lacking.keys() <= fusible.keys() else ""
-        return InputError(
-            f"{title} has no operator {ops}. Export the model without it, or write that "
-            f"step in operators that TensorRT supports.{otherwise}"
-        )
-    first = errors[0]
-    where = _spell_node(first.node_operator(), first.node_name()) or "the model"
-    return InputError(
-        f"{title} cannot import {where}: {_cause(first)}. "
-        "Change that part of the model and export it again."
-    )
+
+@dataclass(frozen=True)
+class Parsed:
+    builder: Any
+    network: Any
+    parser: Any  # owns the weights, so it must outlive the build
+    errors: list[ParserError]
+
+
+class Refused(InputError):
+    """The parser refused the model, or the builder needs the range of some inputs' values."""
+
+    def __init__(self, errors: Sequence[ParserError], unranged: Sequence[str] = ()) -> None:
+        super().__init__(errors, unranged)
+        self.errors, self.unranged = errors, unranged
+
+
+def parse(trt: Any, builder: Any, model: bytes, data_folder: Path) -> Parsed:
+    """Parses `model` into a strongly typed network."""
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger_of(trt))
+    logged = logger_of(trt).errors
+    logged.clear()
+    # The path only locates the external data, which therefore needn't be copied.
+    succeeded = parser.parse(model, str(data_folder / "model.onnx"))
+    errors = [_error(trt, parser, parser.get_error(index)) for index in range(parser.num_errors)]
+    return Parsed(builder, network, parser, errors or [ParserError("")] * (not succeeded))
+
+
+def first_errors(
+    backend: Backend, models: Sequence[bytes], data_folder: Path, progress: Progress
+) -> list[ParserError | None]:
+    """A job that returns the parser's first error for each model, if it has one."""
+    trt = import_tensorrt(backend)
+    builder = trt.Builder(logger_of(trt))
+    return [next(iter(parse(trt, builder, model, data_folder).errors), None) for model in models]
+
+
+def _error(trt: Any, parser: Any, error: Any) -> ParserError:
+    op, description = error.node_operator(), error.desc()
+    if not plain(description):  # a layer that refuses its arguments only logs why
+        causes = (line for line in logger_of(trt).errors if "Error Code" in line and plain(line))
+        description = "\n".join([description, *causes])
+    # Some operators are imported as NVIDIA's plugins, which the backend may lack.
+    lacks_op = bool(op and (not parser.supports_operator(op) or _NO_PLUGIN.search(description)))
+    is_about_attribute = error.code() == trt.ErrorCode.UNSUPPORTED_NODE_ATTR
+    return ParserError(description, op, error.node_name(), lacks_op, is_about_attribute)
 
 
 def require_plugin_layers(
@@ -67,12 +87,3 @@ def require_plugin_layers(
             f"plugin layers of them. {_WITHOUT_PLUGINS}"
         )
     return ours
-
-
-def _spell_node(op: str, name: str) -> str:
-    return f"{op} (node {name!r})" if name else op
-
-
-def _cause(parser_error: Any) -> str:
-    lines = [line for line in parser_error.desc().splitlines() if NO_DRIVER_NOISE not in line]
-    return without_source_location(" ".join(lines)).rstrip(". ")

@@ -43,10 +43,23 @@ class PhaseTracker:
         self._progress(name, fraction)
 
 
-def progress_monitor(trt: Any, progress: Progress) -> Any:
-    class Monitor(PhaseTracker, trt.IProgressMonitor):  # type: ignore[misc]
+class FirstStepOnly(PhaseTracker):
+    """Cancels a build after the first step of its outermost phase, which analyzes the shapes."""
+
+    has_cancelled = False
+
+    def step_complete(self, phase_name: str, step: int) -> bool:
+        phase = self._open.get(phase_name)
+        self.has_cancelled |= phase is not None and phase.parent not in self._open
+        return not self.has_cancelled
+
+
+def progress_monitor(
+    trt: Any, progress: Progress, tracker: type[PhaseTracker] = PhaseTracker
+) -> Any:
+    class Monitor(tracker, trt.IProgressMonitor):  # type: ignore[misc,valid-type]
         def __init__(self) -> None:
             trt.IProgressMonitor.__init__(self)
-            PhaseTracker.__init__(self, progress)
+            tracker.__init__(self, progress)
 
     return Monitor()

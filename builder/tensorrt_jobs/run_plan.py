@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from trt_fuse.builder.backends import Backend
-from trt_fuse.builder.child import Progress
+from trt_fuse.builder.child import JobFailed, Progress
 from trt_fuse.builder.signature import Tensors
 from trt_fuse.builder.tensorrt_jobs.load_backend import import_tensorrt
 from trt_fuse.errors import TrtFuseError
@@ -45,6 +45,7 @@ class RunJob:
 def open_runner(trt: Any, backend: Backend, path: Path) -> Iterator[Any]:
     """Yields an active TrtRunner of Polygraphy's."""
     from polygraphy.backend import trt as polygraphy
+    from polygraphy.exception import PolygraphyException
 
     runtime = trt.Runtime(polygraphy.get_trt_logger())
     plan = path.read_bytes()
@@ -57,9 +58,12 @@ def open_runner(trt: Any, backend: Backend, path: Path) -> Iterator[Any]:
     # Polygraphy's own loader would let a plan run the host code that is embedded in it.
     engine = runtime.deserialize_cuda_engine(plan)
     if engine is None:
-        raise RuntimeError("the plan doesn't load")
-    with polygraphy.TrtRunner(engine) as runner:
-        yield runner
+        raise JobFailed("the plan doesn't load")
+    try:
+        with polygraphy.TrtRunner(engine) as runner:
+            yield runner
+    except PolygraphyException as error:
+        raise JobFailed(str(error)) from None
 
 
 def infer(trt: Any, runner: Any, feed: Tensors) -> Tensors:
@@ -77,7 +81,7 @@ def raw_feed(trt: Any, runner: Any, feed: Tensors) -> dict[str, Any]:
 
     names = set(runner.get_input_metadata(use_numpy_dtypes=False))
     if not names <= set(feed):
-        raise RuntimeError(f"the engine has inputs that the model lacks: {names - set(feed)}")
+        raise JobFailed(f"the engine has inputs that the model lacks: {names - set(feed)}")
     return {
         # TensorRT narrows the types it lacks, such as DOUBLE.
         name: FormattedArray(

@@ -1,0 +1,1 @@
+"""Explains why TensorRT can't build a model: every obstacle, each with a remedy."""
