@@ -17,8 +17,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import dataclass
 from pathlib import Path
 
-from trt_fuse.builder.cache.locks import locked, turn
 from trt_fuse.builder.cache.manifest import Key
+from trt_fuse.locks import locked, turn
 
 _PIN = "pin"
 _ENTRY = re.compile(r"[a-z][a-z0-9_-]*-[0-9a-f]{32}")
