@@ -12,7 +12,7 @@ from trt_fuse.graph_passes.ir.graph import Graph, Node
 from trt_fuse.graph_passes.ir.inline import Call, inline
 from trt_fuse.graph_passes.model_io import Model
 from trt_fuse.graph_passes.proto_walk import nested_nodes
-from trt_fuse.graph_passes.repairs.opset import raise_opset
+from trt_fuse.graph_passes.repairs.opset import drop_unused_domains, raise_opset
 from trt_fuse.graph_passes.repairs.profile_shapes import ProfileShapes, ShapeRange
 from trt_fuse.graph_passes.repairs.rule import Decline, Fix, GraphRule, Rule, Stage
 from trt_fuse.graph_passes.report import Repair, Unrepaired
@@ -52,8 +52,11 @@ def repair_for_tensorrt(
     repairer = _Repairer(model, all_rules() if rules is None else rules)
     reference = repairer.make_valid()
     warnings = tuple(made.description for made in repairer.repairs)
+    repaired = repairer.run(Stage.TENSORRT, shapes)
+    if repaired is not reference:
+        drop_unused_domains(repaired.proto)
     return Repaired(
-        repairer.run(Stage.TENSORRT, shapes),
+        repaired,
         reference,
         tuple(repairer.repairs),
         tuple(repairer.unrepaired),
