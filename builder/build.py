@@ -47,6 +47,7 @@ def build(
     """Writes `engine` (by default MODEL.engine) and its record, ENGINE.json.
 
     With `fusions="auto"`, the tensorrt backend keeps only the fusions that make the engine faster.
+    Names beside "auto", as in "auto,softmax", are added to the fusions that it starts from.
     `outputs` names those of the model's outputs that the engine keeps, by default all.
     `kernels` are files of your own kernels. With `cache=False`, the cache is not read or written.
     Raises CheckError if a check fails. After any error, every file is as it was.

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from trt_fuse.builder.bindings import require_bindings_of
+from trt_fuse.builder.caveats import require_sound_conversion
 from trt_fuse.builder.checks.checker import Checker
 from trt_fuse.builder.checks.compare import Tolerance
 from trt_fuse.builder.checks.result import Check, require_no_failure
@@ -14,7 +16,7 @@ from trt_fuse.builder.prepare import Precision, Prepared, ShapeSpecs, prepare
 from trt_fuse.builder.profile import Profile
 from trt_fuse.builder.record import Origin, read_origin
 from trt_fuse.builder.request import select_outputs
-from trt_fuse.builder.results import CheckResult
+from trt_fuse.builder.results import CheckResult, each_once
 from trt_fuse.builder.rewrite import select_fusions
 from trt_fuse.builder.shapes import ShapeSpec
 from trt_fuse.builder.signature import model_inputs
@@ -55,13 +57,20 @@ def check(
         names, shapes = select_fusions(fusions, own), (min_shapes, opt_shapes, max_shapes)
         conversion = _precision_for(origin, precision, scratch)
 
-        def prepare_at(shapes: ShapeSpecs) -> Prepared:
-            return prepare(loaded, names, shapes, inputs, conversion, own, cache, progress)
+        built_for = None if origin is None else origin.profile
 
-        if origin is None or origin.profile is None:
+        def prepare_at(shapes: ShapeSpecs) -> Prepared:
+            return prepare(
+                loaded, names, shapes, inputs, conversion, own, cache, progress, built_for
+            )
+
+        if built_for is None:
             prepared = prepare_at(shapes)
         else:
-            prepared = _prepare_within(origin.profile, loaded, shapes, prepare_at)
+            prepared = _prepare_within(built_for, loaded, shapes, prepare_at)
+        if origin is not None and origin.bindings:
+            require_bindings_of(prepared.original, origin.bindings)
+        require_sound_conversion(loaded.proto)
 
         checker = Checker(prepared, tolerance, progress)
         checks = [checker.graph(prepared), checker.sites(prepared)]
@@ -72,9 +81,12 @@ def check(
     require_no_failure(checks)
     if all(c.status == "not run" for c in checks):
         raise InputError(f"Nothing can be checked: {checks[0].detail}.")
-    warnings = (*prepared.warnings, *prepared.uncached)
     return CheckResult(
-        prepared.report, warnings, tuple(checks), conversion=prepared.converted.conversion
+        prepared.report,
+        each_once(prepared.warnings, checker.warnings, prepared.uncached),
+        tuple(checks),
+        conversion=prepared.converted.conversion,
+        repairs=prepared.repairs,
     )
 
 

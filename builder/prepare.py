@@ -1,4 +1,4 @@
-"""The steps that `build` and `check` share: repair, settle the shapes, convert, fuse."""
+"""The steps that `build` and `check` share: settle the shapes, repair, convert, fuse."""
 
 import dataclasses
 import functools
@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trt_fuse import graph_passes
+from trt_fuse.builder.caveats import conversion_warnings, graph_failure, require_repaired_for
 from trt_fuse.builder.checks.baseline import Baseline, run_baseline
-from trt_fuse.builder.checks.result import Check, CheckError
+from trt_fuse.builder.checks.result import CheckError
 from trt_fuse.builder.checks.user_inputs import read_inputs
 from trt_fuse.builder.child import Progress, no_progress
 from trt_fuse.builder.embed_code import embed_code
@@ -61,6 +62,7 @@ class Prepared:
     reference: Model
     repairs: tuple[Repair, ...] = ()
     unrepaired: tuple[Unrepaired, ...] = ()
+    needs_profile: tuple[Repair, ...] = ()  # those of `repairs` that may be wrong at other shapes
 
     def with_fusions(self, fusions: tuple[str, ...]) -> "Prepared":
         fused, expanded, report, _ = _fuse(self.converted.model, fusions, self.kernels, self.cache)
@@ -78,11 +80,17 @@ def prepare(
     kernels: Sequence[Kernel] = (),
     cache: bool = True,
     progress: Progress = no_progress,
+    repair_for: Profile | None = None,
 ) -> Prepared:
-    """Of `kernels`, those apply that `fusions` names. `cache` is for compiled code."""
+    """Repairs, converts and fuses `model`.
+
+    Of `kernels`, those apply that `fusions` names. `cache` is for compiled code. The repairs may
+    rely on `repair_for`, which is by default the profile of `shapes` and `inputs`.
+    """
     profile, feeds = settle_inputs(model, shapes, inputs)
-    mended = repair_for_tensorrt(model, (profile.min, profile.max))
-    repaired, warnings = mended.model, mended.warnings
+    repair_for = repair_for or profile
+    mended = repair_for_tensorrt(model, (repair_for.min, repair_for.max))
+    repaired, warnings = mended.model, (*conversion_warnings(model.proto), *mended.warnings)
     converted = Converted(repaired)
     if precision is not None:
         converted = convert_within(repaired, precision, profile, feeds, kernels)
@@ -112,18 +120,22 @@ def prepare(
         reference=reference,
         repairs=mended.repairs,
         unrepaired=mended.unrepaired,
+        needs_profile=mended.needs_profile,
     )
 
 
 def settle_inputs(
     model: Model, shapes: ShapeSpecs, inputs: StrPath | None
 ) -> tuple[Profile, list[Tensors]]:
+    """Returns the profile, and the user's own inputs if there are any."""
     signature = model_inputs(model.proto.graph)
     feeds = [] if inputs is None else read_inputs(Path(inputs), signature)
     if feeds and not any(shapes):
-        return profile_around(signature, feeds), feeds
-    profile = resolve_profile(signature, *shapes)
-    require_within(profile, feeds)
+        profile = profile_around(signature, feeds)
+    else:
+        profile = resolve_profile(signature, *shapes)
+        require_within(profile, feeds)
+    require_repaired_for(model.proto, profile)
     return profile, feeds
 
 
@@ -172,8 +184,6 @@ def _fuse(
     try:
         expanded = graph_passes.expand(fused)
     except InputError as error:  # the original has expanded, so the fault is not the user's
-        fault = Check("graph", "failed", f"the rewritten model is invalid: {error}".rstrip("."))
-        skipped = "the graph check failed"
-        others = [Check("sites", "not run", skipped), Check("engine", "not run", skipped)]
-        raise CheckError([fault, *others]) from error
+        detail = f"the rewritten model is invalid: {error}".rstrip(".")
+        raise CheckError(graph_failure(detail)) from error
     return fused, expanded, report, embed_code(fused, kernels, cache, progress)

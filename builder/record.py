@@ -36,7 +36,9 @@ class Origin:
     outputs: tuple[str, ...] | None = None  # of the model, if the engine was not to have all
 
 
-def record_text(backend: Backend, outcome: Outcome, outputs: Sequence[str] | None = None) -> str:
+def record_text(
+    backend: Backend, outcome: Outcome, outputs: Sequence[str] | None, warnings: Sequence[str]
+) -> str:
     made = outcome.made
     prepared, built, conversion = made.prepared, made.built, made.prepared.converted.conversion
     gpu = find_gpu()
@@ -50,6 +52,7 @@ def record_text(backend: Backend, outcome: Outcome, outputs: Sequence[str] | Non
         "profile": dataclasses.asdict(prepared.profile),
         "bindings": [dataclasses.asdict(binding) for binding in built.bindings],
         "outputs": outputs,
+        "repairs": [dataclasses.asdict(repair) for repair in prepared.repairs],
         "fusions": {
             "enabled": list(prepared.fusions),
             "fused": sites["fused"],
@@ -59,7 +62,7 @@ def record_text(backend: Backend, outcome: Outcome, outputs: Sequence[str] | Non
         "candidates": candidate_records(outcome.candidates),
         "plugin_layers": built.plugin_layers,
         "checks": {c.name: {"status": c.status, "detail": c.detail} for c in made.checks},
-        "warnings": prepared.warnings,
+        "warnings": warnings,
     }
     return json.dumps(record, indent=2) + "\n"
 

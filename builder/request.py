@@ -46,6 +46,17 @@ def select_outputs(outputs: str | Iterable[str] | None) -> tuple[str, ...] | Non
     return tuple(sorted(names))
 
 
+def fusion_names(fusions: str | Iterable[str]) -> list[str]:
+    """Reads "a,b" or a list of names, and drops repeats."""
+    names = fusions.split(",") if isinstance(fusions, str) else fusions
+    return list(dict.fromkeys(name.strip() for name in names))
+
+
+def is_auto(fusions: str | Iterable[str]) -> bool:
+    """Whether timings choose the fusions. Names beside "auto" join those that are tried first."""
+    return "auto" in fusion_names(fusions)
+
+
 def read_options(
     fusions: str | Iterable[str],
     max_builds: int,
@@ -64,5 +75,6 @@ def read_options(
             f"--max-builds is {max_builds}, and a comparison takes 2 or more. "
             "For one build, pass --fusions all or none."
         )
-    names = select_fusions("all" if fusions == "auto" else fusions, kernels)
+    start = ["all" if name == "auto" else name for name in fusion_names(fusions)]
+    names = select_fusions(start, kernels)
     return names, select_format(precision), Tolerance(rtol, atol)

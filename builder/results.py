@@ -1,12 +1,14 @@
 """What `fuse`, `check` and `build` return. A build from the cache needs these, and no onnx."""
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from trt_fuse.builder.checks.result import Check
 from trt_fuse.builder.selection.search import Candidate
-from trt_fuse.graph_passes.report import Report
+from trt_fuse.graph_passes.report import Repair, Report
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class FuseResult:
     report: Report
     warnings: tuple[str, ...]
     conversion: Conversion | None = field(default=None, kw_only=True)
+    repairs: tuple[Repair, ...] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -47,3 +50,8 @@ class BuildResult(CheckResult):
     plugin_layers: tuple[str, ...]
     candidates: tuple[Candidate, ...] = ()
     cache: Literal["hit", "miss"] = "miss"
+
+
+def each_once(*warnings: Iterable[str]) -> tuple[str, ...]:
+    """Joins lists of warnings, in order and without repeats."""
+    return tuple(dict.fromkeys(itertools.chain(*warnings)))

@@ -5,21 +5,27 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from trt_fuse import graph_passes
+from trt_fuse.builder.caveats import conversion_warnings, note_conversion, tie_to_profile
 from trt_fuse.builder.checks.baseline import Baseline, NoBaseline
+from trt_fuse.builder.checks.checker import Checker
+from trt_fuse.builder.checks.compare import Tolerance
+from trt_fuse.builder.checks.result import Check
+from trt_fuse.builder.child import Progress, no_progress
 from trt_fuse.builder.embed_code import embed_code
 from trt_fuse.builder.open_model import load_with_outputs, scratch_folder
 from trt_fuse.builder.paths import StrPath, as_paths, beside, protect_inputs
-from trt_fuse.builder.precision.convert import Converted, convert
+from trt_fuse.builder.precision.convert import convert
 from trt_fuse.builder.precision.formats import select_format
 from trt_fuse.builder.prepare import (
     Precision,
-    ShapeSpecs,
+    Prepared,
     apply_fusions,
-    convert_within,
+    prepare,
     settle_inputs,
 )
-from trt_fuse.builder.request import select_outputs
-from trt_fuse.builder.results import FuseResult
+from trt_fuse.builder.profile import Profile
+from trt_fuse.builder.request import fusion_names, select_outputs
+from trt_fuse.builder.results import FuseResult, each_once
 from trt_fuse.builder.shapes import ShapeSpec
 from trt_fuse.builder.signature import model_inputs
 from trt_fuse.builder.user_kernels.kernel import Kernel
@@ -28,7 +34,10 @@ from trt_fuse.errors import InputError
 from trt_fuse.files import staged_files
 from trt_fuse.graph_passes import FUSIONS
 from trt_fuse.graph_passes.fusing import CHOICES
-from trt_fuse.graph_passes.model_io import Model, load_model, save_model
+from trt_fuse.graph_passes.model_io import Model, load_model, save_model, stage_model
+from trt_fuse.graph_passes.repairs.driver import Repaired, repair_for_tensorrt
+
+_NO_SHAPES = "the model's shapes are dynamic; pass --opt-shapes or --inputs"
 
 
 def fuse(
@@ -45,21 +54,22 @@ def fuse(
     inputs: StrPath | None = None,
     kernels: Iterable[StrPath] = (),
     cache: bool = True,
+    check: bool = True,
+    rtol: float | None = None,
+    atol: float | None = None,
+    progress: Progress = no_progress,
 ) -> FuseResult:
-    """Writes `model` to `output` with plugin nodes, and the report as JSON to `report`.
+    """Writes `model` to `output` repaired and with plugin nodes, and the sites to `report`.
 
     `outputs` names those of the model's outputs to keep, by default all.
-    The shapes and `inputs` are those on which `precision` measures the activations.
+    Repairs may rely on the shapes, or those of `inputs`. On them, too, a conversion to `precision`
+    is measured and, unless `check` is off, compared with FP32. If it fails, there is a warning.
     `kernels` are files of your own, and `cache` is for the code that is compiled.
     """
     files = as_paths(kernels)
     own = load_kernels(files)
     names, target_format = select_fusions(fusions, own), select_format(precision)
-    shapes = (min_shapes, opt_shapes, max_shapes)
-    if target_format is None and (any(shapes) or inputs is not None):
-        raise InputError(
-            "Only --precision has a use for shapes or --inputs. Pass it, or drop them."
-        )
+    shapes, tolerance = (min_shapes, opt_shapes, max_shapes), Tolerance(rtol, atol)
     source, target = Path(model), Path(output)
     loaded = load_with_outputs(source, select_outputs(outputs))
     written = [target, beside(target, ".data")]
@@ -69,37 +79,88 @@ def fuse(
         written.append(Path(report))
     protect_inputs(written, source, files if inputs is None else [*files, Path(inputs)])
 
-    repaired, warnings = graph_passes.repair(loaded)
+    has_shapes = any(shapes) or inputs is not None
     with scratch_folder() as scratch, staged_files() as stage:
-        converted = _convert(repaired, Precision(target_format, scratch), shapes, inputs, own)
-        fused, sites = apply_fusions(converted.model, names, own)
-        uncached = embed_code(fused, own, cache)
+        conversion = Precision(target_format, scratch)
+        if target_format is not None and (has_shapes or _is_static(loaded)):
+            prepared = prepare(loaded, names, shapes, inputs, conversion, own, cache, progress)
+            fused, result = _checked(prepared, Checker(prepared, tolerance, progress, check))
+        else:
+            profile = settle_inputs(loaded, shapes, inputs)[0] if has_shapes else None
+            fused, result = _unchecked(loaded, names, profile, conversion, own, cache)
+        stage_model(fused, target, stage)
         if report is not None:
-            stage(Path(report)).write_text(json.dumps(sites.to_dict(), indent=2) + "\n")
-        save_model(fused, target)
-    all_warnings = (*warnings, *converted.warnings, *uncached)
-    return FuseResult(sites, all_warnings, conversion=converted.conversion)
+            stage(Path(report)).write_text(json.dumps(result.report.to_dict(), indent=2) + "\n")
+    return result
 
 
-def _convert(
+def _is_static(model: Model) -> bool:
+    return not any(i.is_dynamic for i in model_inputs(model.proto.graph))
+
+
+def _checked(prepared: Prepared, checker: Checker) -> tuple[Model, FuseResult]:
+    """Compares a conversion with FP32 now, since the written model has no FP32 form."""
+    fused, conversion = prepared.fused, prepared.converted.conversion
+    verdict = note_conversion(fused.proto, checker.graph(prepared)) if conversion else ()
+    warnings = each_once(
+        prepared.warnings,
+        _repair_warnings(fused, prepared, prepared.profile),
+        checker.warnings,
+        verdict,
+        prepared.uncached,
+    )
+    result = FuseResult(prepared.report, warnings, conversion=conversion, repairs=prepared.repairs)
+    return fused, result
+
+
+def _unchecked(
     model: Model,
+    fusions: Sequence[str],
+    profile: Profile | None,
     precision: Precision,
-    shapes: ShapeSpecs,
-    inputs: StrPath | None,
     kernels: Sequence[Kernel],
-) -> Converted:
-    """Unlike a build, a rewrite can do without shapes."""
-    if precision.target is None:
-        return Converted(model)
-    if any(shapes) or inputs or not any(i.is_dynamic for i in model_inputs(model.proto.graph)):
-        return convert_within(model, precision, *settle_inputs(model, shapes, inputs), kernels)
+    cache: bool,
+) -> tuple[Model, FuseResult]:
+    """Rewrites a model without running it, which needs no shapes."""
 
     def cannot_run(observed: Model, probes: Collection[str]) -> Baseline:
-        raise NoBaseline("the model's shapes are dynamic; pass --opt-shapes or --inputs")
+        raise NoBaseline(_NO_SHAPES)
 
-    return convert(
-        model, precision.target, cannot_run, precision.scratch, [k.fusion for k in kernels]
+    repaired = repair_for_tensorrt(model, profile and (profile.min, profile.max))
+    extra = [kernel.fusion for kernel in kernels]
+    converted = convert(repaired.model, precision.target, cannot_run, precision.scratch, extra)
+    fused, sites = apply_fusions(converted.model, fusions, kernels)
+    not_run = Check("graph", "not run", _NO_SHAPES)
+    warnings = each_once(
+        conversion_warnings(model.proto),
+        repaired.warnings,
+        converted.warnings,
+        _repair_warnings(fused, repaired, profile),
+        note_conversion(fused.proto, not_run) if converted.conversion else (),
+        embed_code(fused, kernels, cache),
     )
+    conversion = converted.conversion
+    return fused, FuseResult(sites, warnings, conversion=conversion, repairs=repaired.repairs)
+
+
+def _repair_warnings(
+    fused: Model, repaired: Prepared | Repaired, profile: Profile | None
+) -> list[str]:
+    """Names the nodes that weren't repaired, and ties `fused` to a profile that repairs used."""
+    firsts = {node.kind: node for node in reversed(repaired.unrepaired)}
+    warnings = [
+        f"Node {node.node!r} ({node.op}) was not repaired, and TensorRT may refuse it: "
+        f"{node.reason.rstrip('.')}."
+        for node in reversed(firsts.values())
+    ]
+    if repaired.needs_profile and profile is not None:
+        tie_to_profile(fused.proto, profile)
+        warnings.append(
+            f"The repair of node {repaired.needs_profile[0].node!r} holds only for the given "
+            f"shapes ({profile}). The written model declares the sizes that they fix, and "
+            "`build` refuses it for others."
+        )
+    return warnings
 
 
 def expand(model: StrPath, output: StrPath) -> None:
@@ -112,9 +173,11 @@ def expand(model: StrPath, output: StrPath) -> None:
 
 def select_fusions(fusions: str | Iterable[str], kernels: Sequence[Kernel] = ()) -> tuple[str, ...]:
     """Reads "none", "a,b" or a list of names. One of them may be "all"."""
-    names = [name.strip() for name in (fusions.split(",") if isinstance(fusions, str) else fusions)]
+    names = fusion_names(fusions)
     if names == ["none"]:
         return ()
+    if "none" in names:
+        raise InputError("--fusions has none beside other names. Pass one or the other.")
     own = [kernel.name for kernel in kernels]
     known = (*CHOICES, *own)
     if unknown := [name for name in names if name not in (*known, "all")]:

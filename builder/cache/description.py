@@ -18,7 +18,7 @@ from trt_fuse.builder.cache.outline import Outline, outline_of
 from trt_fuse.builder.cache.snapshot import Snapshot, first_changed
 from trt_fuse.builder.cache.store import Cache
 from trt_fuse.builder.paths import input_files
-from trt_fuse.builder.request import Request
+from trt_fuse.builder.request import Request, fusion_names
 from trt_fuse.builder.shapes import parse_shapes
 from trt_fuse.errors import InputError
 
@@ -92,10 +92,8 @@ def describe(request: Request, cache: Cache) -> Described | None:
 
 
 def _options(request: Request) -> dict[str, JSON]:
-    fusions = request.fusions
-    names = fusions.split(",") if isinstance(fusions, str) else fusions
     return {
-        "fusions": "auto" if fusions == "auto" else sorted(name.strip() for name in names),
+        "fusions": sorted(fusion_names(request.fusions)),
         "max_builds": operator.index(request.max_builds),
         "precision": request.precision,
         "check": bool(request.check),

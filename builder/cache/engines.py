@@ -17,7 +17,7 @@ from trt_fuse.builder.child import Progress
 from trt_fuse.builder.outputs import Outputs, Product
 from trt_fuse.builder.results import BuildResult, Conversion
 from trt_fuse.builder.selection.search import Candidate
-from trt_fuse.graph_passes.report import Fused, Report, Skipped
+from trt_fuse.graph_passes.report import Fused, Repair, Report, Skipped
 
 KIND = "engine"
 
@@ -82,6 +82,7 @@ def _result(stored: Mapping[str, Any], plan: Path) -> BuildResult:
             tuple(Skipped(**site) for site in report["skipped"]),
         ),
         "conversion": conversion and Conversion(**conversion),
+        "repairs": tuple(Repair(**repair) for repair in fields["repairs"]),
         "checks": tuple(Check(**check) for check in fields["checks"]),
         "candidates": tuple(Candidate(**candidate) for candidate in fields["candidates"]),
     }

@@ -42,7 +42,7 @@ def test_json():
 @pytest.mark.parametrize(
     ("installed", "arguments", "message"),
     [
-        ([], [], r"needs PyTorch: pip install 'trt-fuse\[torch\]'"),
+        ([], [], r"needs PyTorch: .*pip install .*'torch>="),
         (["torch"], [], "needs diffusers"),
         (["torch"], ["--only", "transformer", "--json", "kept.json"], "the models: no GPU"),
         (["torch", "diffusers"], ["--json", "missing/run.json"], "there is no folder"),

@@ -189,7 +189,6 @@ def test_what_cannot_be_converted_is_refused(tmp_path):
         (fused, {"precision": "fp16"}, "fused already"),
         (old, {"precision": "bf16"}, "opset is 11"),
         (old, {"precision": "int8"}, "Pass fp16 or bf16"),
-        (old, {"opt_shapes": "x:8x8"}, "Only --precision"),
     ]:
         with pytest.raises(InputError, match=cause):
             trt_fuse.fuse(model, tmp_path / "out.onnx", **options)

@@ -54,7 +54,7 @@ def test_a_bad_file(refused, command, content, cause, remedy):
 
 OPTIONS = {
     "": (r"dynamic input x \[n,12,3,5\]", "--opt-shapes 'x:<n>x12x3x5'"),
-    "--opt-shapes x=2": ("cannot read 'x=2'", "Write shapes as"),
+    "--opt-shapes x:two": ("cannot read 'x:two'", "Write shapes as"),
     "--opt-shapes y:2": ("'y', which is not an input", "Its inputs are: x"),
     "--opt-shapes x:2x12x3x6": (r"declares \[n,12,3,5\]", "Match its rank"),
     "--opt-shapes x:2x12x3x5 --max-shapes x:1x12x3x5": ("contradict", "min <= opt <= max"),
@@ -107,7 +107,7 @@ def test_a_use_of_an_operator_that_tensorrt_lacks(refused, tmp_path, backend):
 
 def test_no_backend_installed(refused, tmp_path, monkeypatch):
     monkeypatch.setattr(Backend, "is_installed", lambda backend: False)
-    refused(["build", saved(layer_norm(), tmp_path)], "is not installed", r"trt-fuse\[rtx\]")
+    refused(["build", saved(layer_norm(), tmp_path)], "is not installed", "tensorrt-rtx")
 
 
 def test_a_file_that_is_no_engine(refused, tmp_path):

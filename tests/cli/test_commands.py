@@ -14,6 +14,7 @@ from support.builder_models import (
     with_attribute,
 )
 from trt_fuse.builder.backends import Backend
+from trt_fuse.install import install_command
 from trt_fuse.models import language_model
 
 TWO_INPUTS = "(float[?,3] a, float[?] b) => (float[?,3] y) { y = Add(a, b) }"
@@ -125,5 +126,5 @@ def test_doctor_says_what_to_install(cli, monkeypatch):
     monkeypatch.setattr(Backend, "is_installed", lambda backend: False)
     done = cli("doctor")
     assert done.status == 0
-    assert "not installed: pip install 'trt-fuse[rtx]'" in done.out
+    assert f"not installed: {install_command('rtx')}" in done.out
     assert re.search("^build +won't run.*\ngraph check +will run", done.out, re.MULTILINE)

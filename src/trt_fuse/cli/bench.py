@@ -7,15 +7,17 @@ from typing import Annotated
 import typer
 
 from trt_fuse.cli import bench_models
+from trt_fuse.cli.repeats import Command
 from trt_fuse.errors import InputError
 from trt_fuse.files import staged_files
+from trt_fuse.install import install_command
 
 app = typer.Typer(help="Measure speed on this GPU.", no_args_is_help=True)
 
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 
 
-@app.command()
+@app.command(cls=Command)
 def kernels(
     json: Annotated[Path | None, typer.Option(help="Write the results here.")] = None,
     chart: Annotated[
@@ -62,7 +64,7 @@ def kernels(
         print("No peer was timed: install PyTorch with CUDA, and liger-kernel.")
 
 
-app.command()(bench_models.models)
+app.command(cls=Command)(bench_models.models)
 
 
 def _chart_path(chart: Path | None, json: Path | None) -> Path | None:
@@ -70,7 +72,7 @@ def _chart_path(chart: Path | None, json: Path | None) -> Path | None:
     if chart is None:
         return json.with_name(f"{json.stem}.chart.png") if json and json.name and can_draw else None
     if not can_draw:
-        raise InputError("A chart needs matplotlib: pip install 'trt-fuse[bench]'.")
+        raise InputError(f"A chart needs matplotlib: {install_command('bench')}")
     if chart.suffix not in _CHART_SUFFIXES:
         raise InputError(
             f"A chart's name must end in {', '.join(_CHART_SUFFIXES)}, unlike {chart}."

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from trt_fuse.builder.results import each_once
 from trt_fuse.cli import options, summary
 from trt_fuse.cli.progress import shown_progress
 from trt_fuse.errors import TrtFuseError
@@ -19,7 +20,7 @@ def engine(
     opt_shapes: options.OptShapes = None,
     max_shapes: options.MaxShapes = None,
     backend: options.Backend = "auto",
-    fusions: options.Fusions = "all",
+    fusions: options.Fusions = None,
     precision: options.Precision = None,
     inputs: options.Inputs = None,
     no_check: options.NoCheck = False,
@@ -28,6 +29,7 @@ def engine(
     ] = None,
     kernels: options.Kernels = None,
     no_cache: options.NoCache = False,
+    verbose: options.Verbose = False,
 ) -> None:
     """Build a model's stock engine and its fused one, and time them in turns."""
     from trt_fuse.builder.paths import protect_inputs
@@ -39,7 +41,7 @@ def engine(
     protect_inputs(outputs, model, kernels or (), data=())
     with staged_files() as stage:
         draft = json_path and stage(json_path)
-        with summary.checks_shown_on_failure(), shown_progress() as progress:
+        with summary.checks_shown_on_failure(), shown_progress(verbose) as progress:
             outcome = stock_against_fused(
                 model,
                 (
@@ -48,7 +50,7 @@ def engine(
                     options.joined(max_shapes),
                 ),
                 backend=backend,
-                fusions=fusions,
+                fusions=options.joined(fusions, "all"),
                 precision=precision,
                 inputs=inputs,
                 outputs=outputs,
@@ -57,7 +59,9 @@ def engine(
                 kernels=kernels or (),
                 cache=not no_cache,
             )
-        summary.show_warnings(outcome.made.prepared.warnings)
+        made = outcome.made
+        summary.show_warnings(each_once(made.prepared.warnings, made.built.warnings))
+        summary.show_repairs(made.prepared.repairs)
         summary.show_candidates(outcome.candidates, mark_chosen=False)
         if any(candidate.failure for candidate in outcome.candidates):
             raise TrtFuseError("One of the two engines failed, so there is nothing to compare.")
@@ -67,7 +71,7 @@ def engine(
             results = {
                 "format_version": FORMAT_VERSION,  # the record's, whose fields these are
                 "device": device,
-                "profile": dataclasses.asdict(outcome.made.prepared.profile),
+                "profile": dataclasses.asdict(made.prepared.profile),
                 "candidates": candidate_records(outcome.candidates),
             }
             draft.write_text(json.dumps(results, indent=2) + "\n")

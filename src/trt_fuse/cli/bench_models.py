@@ -10,6 +10,7 @@ import typer
 
 from trt_fuse.errors import InputError, TrtFuseError
 from trt_fuse.files import staged_files
+from trt_fuse.install import install_command
 
 
 class ModelName(StrEnum):
@@ -66,11 +67,11 @@ def _note(text: str) -> None:
 
 def _require_packages(names: list[ModelName]) -> None:
     if not importlib.util.find_spec("torch"):
-        raise InputError("Timing the models needs PyTorch: pip install 'trt-fuse[torch]'.")
+        raise InputError(f"Timing the models needs PyTorch: {install_command('torch')}")
     if ModelName.UNET in names and not importlib.util.find_spec("diffusers"):
         raise InputError(
-            "The UNet needs diffusers: pip install 'trt-fuse[diffusion]', or pass --only "
-            "transformer."
+            "The UNet needs diffusers. Pass --only transformer, or install it: "
+            + install_command("diffusion")
         )
 
 

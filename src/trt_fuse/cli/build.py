@@ -31,7 +31,7 @@ def build(
     opt_shapes: options.OptShapes = None,
     max_shapes: options.MaxShapes = None,
     backend: options.Backend = "auto",
-    fusions: options.BuildFusions = "auto",
+    fusions: options.BuildFusions = None,
     max_builds: options.MaxBuilds = DEFAULT_BUILDS,
     precision: options.Precision = None,
     outputs: options.Outputs = None,
@@ -45,6 +45,7 @@ def build(
     ray: options.Ray = None,
     no_cache: options.NoCache = False,
     kernels: options.Kernels = None,
+    verbose: options.Verbose = False,
 ) -> None:
     """Fuse each model, build its engine and check it."""
     keywords: dict[str, Any] = {
@@ -52,10 +53,10 @@ def build(
         "opt_shapes": options.joined(opt_shapes),
         "max_shapes": options.joined(max_shapes),
         "backend": backend,
-        "fusions": fusions,
+        "fusions": options.joined(fusions, "auto"),
         "max_builds": max_builds,
         "precision": precision,
-        "outputs": outputs,
+        "outputs": options.joined(outputs),
         "timing_cache": timing_cache,
         "triton_repo": triton_repo,
         "check": not no_check,
@@ -66,7 +67,7 @@ def build(
         "kernels": kernels or (),
     }
     if len(models) == 1 and jobs is None and ray is None:
-        with summary.checks_shown_on_failure(), shown_progress() as progress:
+        with summary.checks_shown_on_failure(), shown_progress(verbose) as progress:
             result = trt_fuse.build(models[0], output, progress=progress, **keywords)
         summary.show_build(result)
         if triton_repo is not None:
@@ -76,7 +77,7 @@ def build(
     from trt_fuse.builder.batch import build_all
 
     engines = _folder_or_engines(output, len(models))
-    with shown_progress() as progress:
+    with shown_progress(verbose) as progress:
         outcomes = build_all(models, engines, jobs=jobs, ray=ray, progress=progress, **keywords)
     _show_outcomes(models, outcomes, triton_repo)
 

@@ -22,10 +22,12 @@ from trt_fuse.cli.options import (
     Outputs,
     Precision,
     Rtol,
+    Verbose,
     joined,
 )
 from trt_fuse.cli.pipeline import pipeline
 from trt_fuse.cli.progress import shown_progress
+from trt_fuse.cli.repeats import Command
 
 app = typer.Typer(
     help="Fuse an ONNX model, build a TensorRT engine from it, and check the result.",
@@ -36,54 +38,64 @@ app = typer.Typer(
 )
 app.add_typer(cache.app, name="cache")
 app.add_typer(bench.app, name="bench")
-bench.app.command()(bench_engine.engine)
+bench.app.command(cls=Command)(bench_engine.engine)
 
 
-app.command()(build)
+app.command(cls=Command)(build)
 
 
-@app.command()
+@app.command(cls=Command)
 def fuse(
     model: Model,
     output: Output,
     report: Annotated[Path | None, typer.Option(help="Write every site here, as JSON.")] = None,
-    fusions: Fusions = "all",
+    fusions: Fusions = None,
     precision: Precision = None,
     outputs: Outputs = None,
     min_shapes: MinShapes = None,
     opt_shapes: OptShapes = None,
     max_shapes: MaxShapes = None,
     inputs: Inputs = None,
+    no_check: Annotated[
+        bool, typer.Option("--no-check", help="Don't compare the conversion with FP32.")
+    ] = False,
+    rtol: Rtol = None,
+    atol: Atol = None,
     no_cache: NoCache = False,
     kernels: Kernels = None,
 ) -> None:
-    """Rewrite a model to use the plugins. Needs no GPU and no TensorRT."""
-    result = trt_fuse.fuse(
-        model,
-        output,
-        fusions=fusions,
-        report=report,
-        precision=precision,
-        outputs=outputs,
-        min_shapes=joined(min_shapes),
-        opt_shapes=joined(opt_shapes),
-        max_shapes=joined(max_shapes),
-        inputs=inputs,
-        cache=not no_cache,
-        kernels=kernels or (),
-    )
+    """Repair a model and rewrite it to use the plugins. Needs no GPU and no TensorRT."""
+    with summary.checks_shown_on_failure(), shown_progress() as progress:
+        result = trt_fuse.fuse(
+            model,
+            output,
+            fusions=joined(fusions, "all"),
+            report=report,
+            precision=precision,
+            outputs=joined(outputs),
+            min_shapes=joined(min_shapes),
+            opt_shapes=joined(opt_shapes),
+            max_shapes=joined(max_shapes),
+            inputs=inputs,
+            check=not no_check,
+            rtol=rtol,
+            atol=atol,
+            cache=not no_cache,
+            kernels=kernels or (),
+            progress=progress,
+        )
     summary.show_sites(result)
     print(f"Wrote {output}")
 
 
-@app.command()
+@app.command(cls=Command)
 def expand(model: Model, output: Output) -> None:
     """Rewrite a fused model as standard ONNX."""
     trt_fuse.expand(model, output)
     print(f"Wrote {output}")
 
 
-@app.command()
+@app.command(cls=Command)
 def check(
     model: Model,
     engine: Annotated[Path | None, typer.Argument(help="An engine built from it.")] = None,
@@ -91,7 +103,7 @@ def check(
     opt_shapes: OptShapes = None,
     max_shapes: MaxShapes = None,
     fusions: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(metavar="all|none|a,b", help="The fusions, if not the engine's, or all."),
     ] = None,
     precision: Precision = None,
@@ -101,18 +113,19 @@ def check(
     atol: Atol = None,
     no_cache: NoCache = False,
     kernels: Kernels = None,
+    verbose: Verbose = False,
 ) -> None:
     """Compare the rewrite, the plugins and an engine with the original model."""
-    with summary.checks_shown_on_failure(), shown_progress() as progress:
+    with summary.checks_shown_on_failure(), shown_progress(verbose) as progress:
         result = trt_fuse.check(
             model,
             engine,
             min_shapes=joined(min_shapes),
             opt_shapes=joined(opt_shapes),
             max_shapes=joined(max_shapes),
-            fusions=fusions,
+            fusions=joined(fusions),
             precision=precision,
-            outputs=outputs,
+            outputs=joined(outputs),
             inputs=inputs,
             rtol=rtol,
             atol=atol,
@@ -124,7 +137,7 @@ def check(
     summary.show_checks(result.checks)
 
 
-app.command()(pipeline)
+app.command(cls=Command)(pipeline)
 
 
 @app.command()

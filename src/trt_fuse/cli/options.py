@@ -1,13 +1,15 @@
 """The arguments and options that several commands take."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, overload
 
 import typer
 
 Model = Annotated[Path, typer.Argument(help="An ONNX model.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The model to write.")]
-Fusions = Annotated[str, typer.Option(metavar="all|none|a,b", help="The fusions to apply.")]
+Fusions = Annotated[
+    list[str] | None, typer.Option(metavar="all|none|a,b", help="The fusions to apply, if not all.")
+]
 MinShapes = Annotated[
     list[str] | None, typer.Option(metavar="SHAPES", help="The smallest shapes, if not the opt.")
 ]
@@ -30,12 +32,13 @@ Precision = Annotated[
     str | None, typer.Option(metavar="fp16|bf16", help="Convert an FP32 model before fusing it.")
 ]
 Outputs = Annotated[
-    str | None, typer.Option(metavar="a,b", help="Keep only these of the model's outputs.")
+    list[str] | None, typer.Option(metavar="a,b", help="Keep only these of the model's outputs.")
 ]
 BuildFusions = Annotated[
-    str,
+    list[str] | None,
     typer.Option(
-        metavar="auto|all|none|a,b", help="The fusions. auto keeps those that prove faster."
+        metavar="auto|all|none|a,b",
+        help="The fusions. auto, the default, keeps those that prove faster.",
     ),
 ]
 MaxBuilds = Annotated[
@@ -50,6 +53,7 @@ TritonRepo = Annotated[
 ]
 NoCheck = Annotated[bool, typer.Option("--no-check", help="Skip all three checks.")]
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither read nor fill the cache.")]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show TensorRT's whole log.")]
 Kernels = Annotated[
     list[Path] | None,
     typer.Option(metavar="FILE", help="A Python file of your own kernels. Repeat it for more."),
@@ -63,5 +67,10 @@ Ray = Annotated[
 ]
 
 
-def joined(shapes: list[str] | None) -> str | None:
-    return ",".join(shapes) if shapes else None
+@overload
+def joined(values: list[str] | None) -> str | None: ...
+@overload
+def joined(values: list[str] | None, default: str) -> str: ...
+def joined(values: list[str] | None, default: str | None = None) -> str | None:
+    """Joins the values of a repeated option, as if they had been given with commas."""
+    return ",".join(values) if values else default

@@ -31,7 +31,7 @@ def pipeline(
     ] = None,
     precision: options.Precision = None,
     backend: options.Backend = "auto",
-    fusions: options.BuildFusions = "auto",
+    fusions: options.BuildFusions = None,
     max_builds: options.MaxBuilds = DEFAULT_BUILDS,
     timing_cache: options.TimingCache = None,
     triton_repo: options.TritonRepo = None,
@@ -42,9 +42,14 @@ def pipeline(
     ray: options.Ray = None,
     no_cache: options.NoCache = False,
     kernels: options.Kernels = None,
+    verbose: options.Verbose = False,
 ) -> None:
     """Build the engines of a Stable Diffusion pipeline."""
-    with _failed_part_named(), summary.checks_shown_on_failure(), shown_progress() as progress:
+    with (
+        _failed_part_named(),
+        summary.checks_shown_on_failure(),
+        shown_progress(verbose) as progress,
+    ):
         results = trt_fuse.build_pipeline(
             source,
             output,
@@ -54,7 +59,7 @@ def pipeline(
             variant=variant,
             precision=precision,
             backend=backend,
-            fusions=fusions,
+            fusions=options.joined(fusions, "auto"),
             max_builds=max_builds,
             timing_cache=timing_cache,
             triton_repo=triton_repo,

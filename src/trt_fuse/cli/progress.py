@@ -1,10 +1,11 @@
 """Shows the phase and the elapsed time of a long command, or of each job, on standard error."""
 
+import logging
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -13,9 +14,28 @@ from trt_fuse.builder.pool.board import Board
 _SECONDS_BETWEEN_LINES = 15.0
 
 
-def shown_progress() -> AbstractContextManager[Board]:
-    """Both displays have a clock of their own: TensorRT can be silent for minutes."""
-    return _bars() if sys.stderr.isatty() else _lines()
+@contextmanager
+def shown_progress(verbose: bool = False) -> Iterator[Board]:
+    """Shows progress, and with `verbose` TensorRT's log, until the block ends.
+
+    Both displays have a clock of their own: TensorRT can be silent for minutes.
+    """
+    display = _bars() if sys.stderr.isatty() else _lines()
+    with display as board, _tensorrt_log() if verbose else nullcontext():
+        yield board
+
+
+@contextmanager
+def _tensorrt_log() -> Iterator[None]:
+    logger = logging.getLogger("trt_fuse.tensorrt")
+    handler, level = logging.StreamHandler(), logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        logger.removeHandler(handler)
 
 
 class _Bars:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import trt_fuse
 from trt_fuse.builder.selection.search import Candidate, choose, latency_of, reference
+from trt_fuse.graph_passes.report import Repair
 
 
 def show_warnings(warnings: Iterable[str]) -> None:
@@ -17,8 +18,17 @@ def show_warnings(warnings: Iterable[str]) -> None:
         print(f"warning: {warning}", file=sys.stderr)
 
 
+def show_repairs(repairs: Iterable[Repair]) -> None:
+    nodes = defaultdict(list)
+    for repair in repairs:
+        nodes[repair.kind].append(repair.node)
+    for kind, (first, *others) in nodes.items():
+        print(f"Repaired: {1 + len(others)} {kind}, {'first ' * bool(others)}at {first}")
+
+
 def show_sites(result: trt_fuse.FuseResult) -> None:
     show_warnings(result.warnings)
+    show_repairs(result.repairs)
     if conversion := result.conversion:
         line = f"{conversion.converted} nodes, with {conversion.kept} kept in FP32"
         if measured := conversion.out_of_range:
