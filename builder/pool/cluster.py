@@ -30,6 +30,9 @@ PATIENCE_SECONDS = 60.0
 
 _ADDRESS = re.compile(r"auto|(?P<client>ray://)?(?P<host>[\w.-]+|\[[\w:]+\]):(?P<port>\d{1,5})")
 _SECONDS_BETWEEN_LOOKS = 5.0
+_NODES_LOST = "The Ray cluster has lost the nodes that can build this. Restart them."
+# Ray otherwise hides the GPUs from a task that reserves none.
+_SHOW_ALL_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 
 
 def survey(address: str, progress: Progress) -> list[Node]:
@@ -59,23 +62,29 @@ class _Survey:
 
     def __call__(self, progress: Progress) -> list[Node]:
         # Nested, so that it is sent whole and runs on a node that has no trt-fuse.
-        def describe() -> tuple[str | None, Mapping[str, str | None]]:
+        def describe(has_gpus: bool) -> tuple[str | None, Mapping[str, str | None], list[str]]:
             try:
-                from trt_fuse.builder.pool.node import backend_obstacles, installation
+                from trt_fuse.builder.pool.node import backend_obstacles, gpu_models, installation
             except ImportError:
-                return None, {}
-            return installation(), backend_obstacles()
+                return None, {}, []
+            return installation(), backend_obstacles(), gpu_models() if has_gpus else []
+
+        def ask(ray_node: Mapping[str, Any]) -> Any:
+            has_gpus = ray_node["Resources"].get("GPU", 0) >= 1
+            return task.options(
+                scheduling_strategy=OnNode(ray_node["NodeID"], soft=False),
+                runtime_env={"env_vars": _SHOW_ALL_GPUS} if has_gpus else None,
+            ).remote(has_gpus)
 
         ray = _connected(self.address, self.patience)
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
 
         nodes = [n for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1]
         task = ray.remote(num_cpus=0)(describe)
-        places = (OnNode(n["NodeID"], soft=False) for n in nodes)
-        answers = [task.options(scheduling_strategy=place).remote() for place in places]
+        answers = ray.get(list(map(ask, nodes)), timeout=self.patience)
         return [
-            Node(n["NodeManagerAddress"], n["Resources"], *answer)
-            for n, answer in zip(nodes, ray.get(answers, timeout=self.patience), strict=True)
+            Node(n["NodeID"], n["NodeManagerAddress"], n["Resources"], *answer)
+            for n, answer in zip(nodes, answers, strict=True)
         ]
 
 
@@ -105,21 +114,25 @@ class OnCluster(Generic[T]):
 
     @contextlib.contextmanager
     def _workspace(self, ray: Any) -> Iterator[Any]:
-        gpus, model = self.placement.gpus, self.placement.gpu_model
+        placement = self.placement
+        chosen = {"ray.io/node-id": f"in({','.join(placement.node_ids)})"}
         actor = ray.remote(node.Workspace).options(
-            num_cpus=1, num_gpus=gpus, accelerator_type=model
+            num_cpus=1, num_gpus=placement.gpus, label_selector=chosen if placement.node_ids else {}
         )
         workspace = actor.remote()
         try:
             answer = workspace.installation.remote()
             while not ray.wait([answer], timeout=_SECONDS_BETWEEN_LOOKS)[0]:
-                if not self.placement.fits(ray.cluster_resources()):  # else it is only busy
-                    raise TrtFuseError(
-                        "The Ray cluster has lost the nodes that can build this. Restart them."
-                    )
+                alive = ((n["NodeID"], n["Resources"]) for n in ray.nodes() if n["Alive"])
+                if not any(placement.fits(*n) for n in alive):  # else it is only busy
+                    raise TrtFuseError(_NODES_LOST)
             # A node may have joined since the survey.
             require_same(ray.get(answer), node.installation(), "A Ray node")
+            if placement.gpus:
+                placement.require_gpu(ray.get(workspace.gpu_models.remote()))
             yield workspace
+        except ray.exceptions.ActorUnschedulableError:
+            raise TrtFuseError(_NODES_LOST) from None
         except ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None) or error
             raise TrtFuseError(

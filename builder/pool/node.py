@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from trt_fuse.builder.child import SECONDS_TO_UNWIND, Child, Phase, Returned
-from trt_fuse.builder.pool.gpus import VISIBLE_DEVICES
+from trt_fuse.builder.pool.gpus import VISIBLE_DEVICES, visible_gpu_models
 from trt_fuse.builder.pool.portable import PortableJob, under
 from trt_fuse.errors import TrtFuseError
+from trt_fuse.plugins.gpu import require_driver
 
 _SECONDS_BETWEEN_NEWS = 0.5
 
@@ -39,6 +40,15 @@ def backend_obstacles() -> Mapping[str, str | None]:
     }
 
 
+def gpu_models() -> list[str]:
+    """The names of the GPUs that this process can use. It creates no context on them."""
+    try:
+        require_driver()
+        return visible_gpu_models()
+    except Exception:  # no driver, an old one, or no device
+        return []
+
+
 class Workspace:
     """Holds copies of one job's files, each under the path that it has on the client."""
 
@@ -49,6 +59,9 @@ class Workspace:
 
     def installation(self) -> str:
         return installation()
+
+    def gpu_models(self) -> list[str]:
+        return gpu_models()
 
     def append(self, path: Path, chunk: bytes) -> None:
         copy = under(self._root, path)

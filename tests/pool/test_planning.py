@@ -142,9 +142,13 @@ def test_duplicates_are_found_by_content_and_options(tmp_path):
 
 
 def node(address, gpus=0, model=None, installation="ours", lacks=()):
-    resources = {"CPU": 4} | ({"GPU": gpus, f"accelerator_type:{model}": 1} if gpus else {})
+    """Ray gives every GPU one accelerator type here, as it does all GeForce cards."""
+    resources = {"CPU": 4} | ({"GPU": gpus, "accelerator_type:G": 1} if gpus else {})
     obstacles = {name: f"{name} is missing" if name in lacks else None for name in BOTH_NAMES}
-    return Node(address, resources, installation, obstacles if installation else {})
+    models = [model] * gpus if isinstance(model, str) else model or []
+    return Node(
+        address, address, resources, installation, obstacles if installation else {}, models
+    )
 
 
 BOTH, BOTH_NAMES = [TENSORRT, RTX], ["tensorrt", "rtx"]
@@ -155,10 +159,16 @@ BOTH, BOTH_NAMES = [TENSORRT, RTX], ["tensorrt", "rtx"]
     [
         ([node("a"), node("b")], Placement(RTX, 8)),
         ([node("a", 1, "L4", lacks=["tensorrt"])], Placement(RTX, 4)),
-        ([node("head", installation=None), node("b", 2, "L4")], Placement(TENSORRT, 2, 1, "L4")),
+        (
+            [node("head", installation=None), node("b", 2, "L4")],
+            Placement(TENSORRT, 2, 1, "L4", ("b",)),
+        ),
+        ([node("a", 2, ["L4", "T4"]), node("b", 1, "T4")], Placement(TENSORRT, 1, 1, "T4", ("b",))),
+        ([node("a", 1, ["L4", "T4"])], Placement(TENSORRT, 1, 1, "L4", ("a",))),
+        ([node("old driver", 1)], Placement(RTX, 4)),
         (
             [node("a", 2, "H100"), node("b", 3, "L4"), node("c", 2, "H100")],
-            Placement(TENSORRT, 4, 1, "H100"),
+            Placement(TENSORRT, 4, 1, "H100", ("a", "c")),
         ),
     ],
 )
@@ -170,6 +180,9 @@ def test_a_cluster_builds_with_the_best_backend_on_one_model_of_gpu(nodes, expec
     ("nodes", "backends", "message"),
     [
         ([], BOTH, "no node with a CPU"),
+        ([node("a", 2, ["L4", "T4"])], BOTH, r"several models of GPU \(L4, T4\)"),
+        ([node("a", 1)], [TENSORRT], "on a, no GPU with a CUDA 13 driver"),
+        ([node("a", 1, installation=None)], BOTH, "node a has no trt-fuse"),
         ([node("a")], [TENSORRT], "builds only on a GPU, and no node has one"),
         ([node("a"), node("b", lacks=["rtx"])], BOTH, "no node has one; on b, rtx is missing"),
         ([node("a"), node("b", installation="old")], BOTH, "node b has old, and this .* has ours"),
@@ -182,7 +195,7 @@ def test_a_cluster_that_cannot_build_is_refused(nodes, backends, message):
 
 
 def test_a_placement_knows_when_its_nodes_are_gone():
-    placement = Placement(TENSORRT, 1, 1, "H100")
-    assert placement.fits(node("a", 1, "H100").resources)
-    assert not placement.fits(node("a", 1, "L4").resources)
-    assert not Placement(RTX, 1).fits({"memory": 1})
+    placement = Placement(TENSORRT, 1, 1, "H100", ("a",))
+    assert placement.fits("a", node("a", 1, "H100").resources)
+    assert not placement.fits("b", node("b", 1, "L4").resources)
+    assert not Placement(RTX, 1).fits("a", {"memory": 1})

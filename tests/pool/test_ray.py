@@ -218,11 +218,21 @@ def test_another_version_of_ray_is_refused(cluster):
 
 
 @pytest.mark.slow
-def test_jobs_that_need_a_gpu_get_one_each_and_others_none(disk, folder):
-    with local_cluster(hidden=disk, gpus=2) as cluster:
+def test_jobs_that_need_a_gpu_get_one_each_of_the_right_model_and_others_none(disk, folder):
+    with local_cluster(hidden=disk, gpus=["RTX 4090"] * 2) as cluster:
         (meeting := cluster.scratch / "meeting").mkdir()
         job = pool_jobs.Anywhere(partial(pool_jobs.meet_and_show_gpus, meeting, 2), folder)
-        with_gpus = OnRay(cluster.address, 2, Placement(RTX, 2, 1, "Imagined"))
+        (node,) = client.survey(cluster.address, lambda *phase: None)
+        assert node.gpu_model == "RTX 4090"
+
+        def on(model, *node_ids):
+            return OnRay(cluster.address, 2, Placement(RTX, 2, 1, model, node_ids))
+
+        (error,) = on("RTX 3060", node.id).run([job], 1)
+        assert "are for RTX 3060, but Ray gave this build RTX 4090" in str(error)
+        (error,) = on("RTX 4090", "0" * len(node.id)).run([job], 1)
+        assert "has lost the nodes" in str(error)
+        with_gpus = on("RTX 4090", "0" * len(node.id), node.id)
         assert sorted(with_gpus.run([job] * 2, 2)) == ["0", "1"]
         assert run(cluster, job) == [""]
 

@@ -37,6 +37,15 @@ def hide(event, arguments):
             raise PermissionError(13, "That is on the client's disk", path)
 
 sys.addaudithook(hide)
+
+if MODELS := {gpus!r}:
+    from trt_fuse.builder.pool import node
+
+    def visible_models():
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return MODELS if visible is None else [MODELS[int(n)] for n in visible.split(",") if n]
+
+    node.require_driver, node.visible_gpu_models = lambda: None, visible_models
 """
 
 
@@ -68,12 +77,13 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def local_cluster(hidden, gpus=0):
-    """Its processes can open nothing under the folder `hidden`. Its GPUs are only numbers."""
+def local_cluster(hidden, gpus=()):
+    """Its processes can open nothing under the folder `hidden`. Its GPUs are only names."""
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as name:  # a socket's path is short
         home = Path(name)
         (home / "tmp").mkdir()
-        (home / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(hidden=f"{hidden.resolve()}/"))
+        customization = _SITECUSTOMIZE.format(hidden=f"{hidden.resolve()}/", gpus=list(gpus))
+        (home / "sitecustomize.py").write_text(customization)
         # Without this file, Ray asks three clouds' metadata servers, even with statistics off.
         (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         environment = os.environ | SETTINGS
@@ -84,7 +94,7 @@ def local_cluster(hidden, gpus=0):
             "PYTHONPATH": os.pathsep.join([name, str(Path(__file__).parents[1])]),
         }
         with subprocess.Popen(
-            [sys.executable, "-m", __name__, str(gpus)],
+            [sys.executable, "-m", __name__, str(len(gpus))],
             cwd=home,
             env=environment,
             stdin=subprocess.PIPE,
