@@ -28,8 +28,9 @@ from trt_fuse.files import staged_files
 from trt_fuse.graph_passes.model_io import load_model
 from trt_fuse.models.diffusion import manifest
 from trt_fuse.models.diffusion.fingerprint import Fingerprint
+from trt_fuse.models.diffusion.other_parts import unbuilt_parts, unbuilt_warning
 from trt_fuse.models.diffusion.sizes import RangeSpec, Sizes, profile_of, resolve_sizes
-from trt_fuse.models.diffusion.source import VAE_DECODER, Source, find_source
+from trt_fuse.models.diffusion.source import UNET, VAE_DECODER, Source, find_source
 
 _VAE_NOT_IN_FP16 = (
     "SDXL's VAE overflows in FP16, so it was not converted. --precision bf16 converts it, and so "
@@ -64,7 +65,8 @@ def build_pipeline(
 
     `pipeline` is a folder of diffusers weights or of ONNX models, or a name on the hub. A range is
     a size or (min, opt, max). Options that `build_all` has too mean the same, but without `ray`
-    the parts are built one at a time unless `jobs` says otherwise.
+    the parts are built one at a time unless `jobs` says otherwise. Any other model of the
+    pipeline, such as a ControlNet, is named in the warnings of the UNet's result.
     """
     # Before the download and the export, which take minutes.
     options = BuildOptions(fusions, max_builds, precision, check, rtol, atol, cache)
@@ -76,6 +78,7 @@ def build_pipeline(
     shared = find_shared_files(None, timing_cache, kernel_files, loaded_kernels, travel=bool(ray))
     source = find_source(os.fspath(pipeline), variant, progress)
     sizes = resolve_sizes(source, batch, height, width)
+    unbuilt = unbuilt_parts(source)
     folder, board = Path(output), board_for(progress)
     destinations = {
         part: Destination(
@@ -116,7 +119,10 @@ def build_pipeline(
 
         outcomes = run_builds(orders, shared, venue, scratch, board, deliver)
         results = _require_all_built(outcomes, cached=cache)
-        manifest_draft.write_text(manifest.manifest_text(os.fspath(pipeline), sizes, fingerprints))
+        text = manifest.manifest_text(os.fspath(pipeline), sizes, fingerprints, unbuilt)
+        manifest_draft.write_text(text)
+    if unbuilt:
+        results[UNET] = with_warnings(results[UNET], [unbuilt_warning(unbuilt)])
     return results
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from trt_fuse.errors import InputError
@@ -18,12 +18,15 @@ def engine_path(folder: Path, part: str) -> Path:
     return folder / f"{part}.engine"
 
 
-def manifest_text(source: str, sizes: Sizes, parts: Mapping[str, Fingerprint]) -> str:
+def manifest_text(
+    source: str, sizes: Sizes, parts: Mapping[str, Fingerprint], not_built: Iterable[str] = ()
+) -> str:
     manifest = {
         "format_version": FORMAT_VERSION,
         "source": source,
         **dataclasses.asdict(sizes),
         "parts": {part: {"weights": fingerprint} for part, fingerprint in parts.items()},
+        "not_built": list(not_built),
     }
     return json.dumps(manifest, indent=2) + "\n"
 

@@ -15,6 +15,7 @@ from trt_fuse.builder.record import read_origin
 from trt_fuse.builder.signature import model_inputs
 from trt_fuse.cli import main, summary
 from trt_fuse.models.diffusion.manifest import read_parts
+from trt_fuse.models.diffusion.other_parts import unbuilt_parts
 from trt_fuse.models.diffusion.sizes import profile_of, resolve_sizes
 from trt_fuse.models.diffusion.source import find_source
 
@@ -233,6 +234,38 @@ def test_only_sdxls_vae_is_kept_from_fp16_and_only_if_it_asks(folder):
     assert overflows()
     write(folder, {"vae_decoder/config.json": {"force_upcast": False}})
     assert not overflows()
+
+
+def test_every_model_that_gets_no_engine_is_found(folder):
+    assert unbuilt_parts(find_source(folder, None, None)) == {}
+    index = {
+        "_class_name": "StableDiffusionControlNetPipeline",
+        "unet": ["diffusers", "UNet2DConditionModel"],
+        "vae": ["diffusers", "AutoencoderKL"],
+        "controlnet": ["diffusers", "MultiControlNetModel"],
+        "adapter": ["diffusers", "T2IAdapter"],
+        "image_encoder": ["transformers", "CLIPVisionModelWithProjection"],
+        "safety_checker": [None, None],
+        "requires_safety_checker": False,
+        "scheduler": ["diffusers", "PNDMScheduler"],
+        "tokenizer": ["transformers", "CLIPTokenizerFast"],
+        "feature_extractor": ["transformers", "CLIPImageProcessor"],
+    }
+    unlisted = {"vae_encoder/model.onnx": VAE, "pytorch_lora_weights.safetensors": ""}
+    write(folder, {"model_index.json": index, "tokenizer/merges.txt": "", **unlisted})
+    assert unbuilt_parts(find_source(folder, None, None)) == {
+        **{name: index[name][1] for name in ("controlnet", "adapter", "image_encoder")},
+        "vae_encoder": None,
+        "pytorch_lora_weights.safetensors": None,
+    }
+
+
+@pytest.mark.rtx
+def test_a_controlnet_is_named_in_the_result_and_the_manifest(folder, tmp_path):
+    write(folder, {"model_index.json": {"controlnet": ["diffusers", "ControlNetModel"]}})
+    results = trt_fuse.build_pipeline(folder, tmp_path / "out", backend="rtx", check=False)
+    assert "of the pipeline: controlnet (ControlNetModel)." in results["unet"].warnings[-1]
+    assert json.loads((tmp_path / "out/pipeline.json").read_text())["not_built"] == ["controlnet"]
 
 
 @pytest.mark.skipif(bool(importlib.util.find_spec("torch")), reason="PyTorch is installed")

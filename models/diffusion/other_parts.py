@@ -1,0 +1,35 @@
+"""Finds the models in a pipeline's folder that get no engine."""
+
+import re
+from collections.abc import Mapping
+
+from trt_fuse.models.diffusion.source import Source, read_json
+
+_WEIGHT_SUFFIXES = (".onnx", ".safetensors", ".bin", ".ckpt", ".pt", ".pth")
+_NOT_A_MODEL = re.compile(r"Tokenizer|Scheduler|Processor|FeatureExtractor")
+
+
+def unbuilt_parts(source: Source) -> dict[str, str | None]:
+    """Maps the name of each to its class, or to None where model_index.json doesn't list it."""
+    found: dict[str, str | None] = {
+        file.parent.name: None
+        for file in sorted(source.folder.glob("[!.]*/*"))
+        if file.suffix in _WEIGHT_SUFFIXES
+    }
+    found |= {file.name: None for file in sorted(source.folder.glob("*lora*.safetensors"))}
+    index = source.folder / "model_index.json"
+    for name, entry in (read_json(index) if index.is_file() else {}).items():
+        match entry:
+            case [str(), str(class_name)] if not _NOT_A_MODEL.search(class_name):
+                found[name] = class_name
+    built = {*source.parts, "vae"}
+    return {name: class_name for name, class_name in found.items() if name not in built}
+
+
+def unbuilt_warning(parts: Mapping[str, str | None]) -> str:
+    names = ", ".join(f"{name} ({kind})" if kind else name for name, kind in parts.items())
+    return (
+        f"No engine is built for these parts of the pipeline: {names}. A safety checker or a VAE "
+        "encoder can run beside the engines, but the UNet's engine takes nothing from a "
+        "ControlNet, an adapter or a LoRA."
+    )
