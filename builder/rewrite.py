@@ -12,7 +12,7 @@ from trt_fuse.builder.checks.compare import Tolerance
 from trt_fuse.builder.checks.result import Check
 from trt_fuse.builder.child import Progress, no_progress
 from trt_fuse.builder.embed_code import embed_code
-from trt_fuse.builder.open_model import load_with_outputs, scratch_folder
+from trt_fuse.builder.open_model import open_model, scratch_folder, stored_like
 from trt_fuse.builder.paths import StrPath, as_paths, beside, protect_inputs
 from trt_fuse.builder.precision.convert import convert
 from trt_fuse.builder.precision.formats import select_format
@@ -71,16 +71,15 @@ def fuse(
     names, target_format = select_fusions(fusions, own), select_format(precision)
     shapes, tolerance = (min_shapes, opt_shapes, max_shapes), Tolerance(rtol, atol)
     source, target = Path(model), Path(output)
-    loaded = load_with_outputs(source, select_outputs(outputs))
+    kept, has_shapes = select_outputs(outputs), any(shapes) or inputs is not None
     written = [target, beside(target, ".data")]
     if report is not None:
         if Path(report).resolve() in (path.resolve() for path in written):
             raise InputError(f"Cannot write the report to {report}: the fused model goes there.")
         written.append(Path(report))
-    protect_inputs(written, source, files if inputs is None else [*files, Path(inputs)])
 
-    has_shapes = any(shapes) or inputs is not None
-    with scratch_folder() as scratch, staged_files() as stage:
+    with open_model(source, kept) as loaded, scratch_folder() as scratch, staged_files() as stage:
+        protect_inputs(written, source, files if inputs is None else [*files, Path(inputs)])
         conversion = Precision(target_format, scratch)
         if target_format is not None and (has_shapes or _is_static(loaded)):
             prepared = prepare(loaded, names, shapes, inputs, conversion, own, cache, progress)
@@ -88,7 +87,7 @@ def fuse(
         else:
             profile = settle_inputs(loaded, shapes, inputs)[0] if has_shapes else None
             fused, result = _unchecked(loaded, names, profile, conversion, own, cache)
-        stage_model(fused, target, stage)
+        stage_model(stored_like(loaded, fused), target, stage)
         if report is not None:
             stage(Path(report)).write_text(json.dumps(result.report.to_dict(), indent=2) + "\n")
     return result

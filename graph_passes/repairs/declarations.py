@@ -7,6 +7,7 @@ from functools import partial
 import onnx
 
 from trt_fuse.errors import InputError
+from trt_fuse.graph_passes import quantize_ops
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.commit import value_info
 from trt_fuse.graph_passes.ir.graph import Graph, Value
@@ -46,6 +47,8 @@ def _misdeclared(
     for declared in declarations:
         actual, claim = graph.values.get(declared.name), Value(declared.name)
         if actual is None or actual.producer is None or not actual.dtype:
+            continue
+        if actual.made_by(quantize_ops.QUANTIZE[1]):  # ModelOpt declares its FP8 tensors as UINT8
             continue
         read_type(claim, declared.type, dims.named)
         is_mistyped = claim.dtype not in (actual.dtype, dtypes.UNKNOWN)

@@ -13,6 +13,7 @@ import typer.main
 
 import trt_fuse
 from trt_fuse.cli.commands import app
+from trt_fuse.graph_passes.repairs.driver import all_rules
 
 ROOT = Path(__file__).parents[2]
 MANUAL = (ROOT / "docs/cli.md").read_text()
@@ -59,3 +60,8 @@ def test_every_public_name_and_every_extra_is_described():
     ]
     listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/install.md").read_text(), re.MULTILINE)
     assert sorted(listed) == sorted(extras)
+
+
+def test_every_kind_of_repair_is_described():
+    page = (ROOT / "docs/repairs.md").read_text()
+    assert {rule.kind for rule in all_rules() if f"| `{rule.kind}` |" not in page} == set()

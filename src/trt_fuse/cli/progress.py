@@ -10,6 +10,7 @@ from datetime import timedelta
 from typing import Any
 
 from trt_fuse.builder.pool.board import Board
+from trt_fuse.builder.tensorrt_log import LOGGER
 
 _SECONDS_BETWEEN_LINES = 15.0
 
@@ -27,15 +28,14 @@ def shown_progress(verbose: bool = False) -> Iterator[Board]:
 
 @contextmanager
 def _tensorrt_log() -> Iterator[None]:
-    logger = logging.getLogger("trt_fuse.tensorrt")
-    handler, level = logging.StreamHandler(), logger.level
-    logger.addHandler(handler)
-    logger.setLevel(logging.DEBUG)
+    handler, level = logging.StreamHandler(), LOGGER.level
+    LOGGER.addHandler(handler)
+    LOGGER.setLevel(logging.DEBUG)
     try:
         yield
     finally:
-        logger.setLevel(level)
-        logger.removeHandler(handler)
+        LOGGER.setLevel(level)
+        LOGGER.removeHandler(handler)
 
 
 class _Bars:
