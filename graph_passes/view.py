@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import onnx
 
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes import compiled_node, fusions, loss_nodes
+from trt_fuse.graph_passes import compiled_node, fusions, loss_nodes, quantize_ops
 from trt_fuse.graph_passes.fusion import VERSION, Fusion, functions_of
 from trt_fuse.graph_passes.ir.folding import MAX_ELEMENTS
 from trt_fuse.graph_passes.ir.graph import DOMAIN, Graph
@@ -15,8 +15,10 @@ from trt_fuse.graph_passes.model_io import Model
 
 _COMPILED = compiled_node.compiled_fusion("compiled", match=lambda _: ())
 PLUGINS = {f"{DOMAIN}.{fusion.op}": fusion for fusion in (*fusions.ALL, *fusions.OPT_IN, _COMPILED)}
-_TYPE_RULES = {op: fusion.check for op, fusion in PLUGINS.items()} | dict.fromkeys(
-    loss_nodes.LOSS_OPS, loss_nodes.output_types
+_TYPE_RULES = (
+    {op: fusion.check for op, fusion in PLUGINS.items()}
+    | dict.fromkeys(loss_nodes.LOSS_OPS, loss_nodes.output_types)
+    | quantize_ops.TYPE_RULES
 )
 
 

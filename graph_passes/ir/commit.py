@@ -60,7 +60,7 @@ def _redefine(graph: Graph) -> dict[str, onnx.NodeProto]:
     for node in graph.added:
         node.proto.input[:] = [value.name for value in node.inputs]
         node.proto.output[:] = [value.name for value in node.outputs]
-        producers.update(dict.fromkeys(node.proto.output, node.proto))
+        producers.update(dict.fromkeys(filter(None, node.proto.output), node.proto))
     for node in graph.nodes:
         for index, name in enumerate(node.proto.output):
             if name in producers:

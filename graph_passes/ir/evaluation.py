@@ -13,7 +13,7 @@ from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.ir.order import with_dependencies
-from trt_fuse.graph_passes.model_io import read_tensor
+from trt_fuse.graph_passes.ir.stored import stored_values
 
 Array = NDArray[Any]
 
@@ -36,10 +36,13 @@ def is_evaluable(node: Node, limit: int) -> bool:
     )
 
 
+def has_fixed_shape(value: Value) -> bool:
+    return value.shape is not None and all(isinstance(size, int) for size in value.shape)
+
+
 def has_at_most(value: Value, limit: int) -> bool:
     """Whether a tensor has a fixed shape of at most `limit` elements."""
-    sizes = [size for size in value.shape or () if isinstance(size, int)]
-    return len(sizes) == value.rank and math.prod(sizes) <= limit
+    return has_fixed_shape(value) and math.prod(map(int, value.shape or ())) <= limit
 
 
 def run(node: Node, operands: Mapping[str, Array], opset: int) -> dict[str, Array]:
@@ -73,7 +76,7 @@ def evaluate(graph: Graph, value: Value) -> Array | None:
     graph, value = graph.origin(value)
     if value.constant is not None:
         return value.constant
-    if value.producer is None:
+    if value.producer is None or _is_tensor_constant(value.producer):
         return _stored(graph, value)
     # Walks back first, so that nothing is computed unless every source is a constant.
     known: dict[str, Array] = {}
@@ -84,7 +87,7 @@ def evaluate(graph: Graph, value: Value) -> Array | None:
         if item.name in known or item.name in needed:
             continue
         node = item.producer
-        if node is None or item.constant is not None:
+        if node is None or item.constant is not None or _is_tensor_constant(node):
             if (array := evaluate(graph, item)) is None:
                 return None
             known[item.name] = array
@@ -102,12 +105,12 @@ def evaluate(graph: Graph, value: Value) -> Array | None:
     return known[value.name]
 
 
+def _is_tensor_constant(node: Node) -> bool:
+    return node.op == "Constant" and "value" in node.attrs
+
+
 def _stored(graph: Graph, value: Value) -> Array | None:
-    is_input = any(declared.name == value.name for declared in graph.proto.input)
-    tensor = next((t for t in graph.proto.initializer if t.name == value.name), None)
-    if tensor is None or is_input or not has_at_most(value, _LARGEST_TENSOR):
-        return None
     try:
-        return read_tensor(tensor, graph.context.folder)
+        return stored_values(graph, value) if has_at_most(value, _LARGEST_TENSOR) else None
     except InputError:  # a copy of the model without its weights
         return None

@@ -138,6 +138,10 @@ class Node(gs.Node):  # type: ignore[misc]
         """An optional input, or None if it was left out."""
         return self.inputs[index] if index < len(self.inputs) and self.inputs[index].name else None
 
+    def nested_nodes(self) -> list[Node]:
+        """The nodes of its bodies, at any depth."""
+        return [node for body in self.bodies for part in body.walk() for node in part.nodes]
+
     def refuse(self, cause: str, remedy: str = "Correct the node, or export again.") -> NoReturn:
         raise InputError(
             f"Node {self.label!r} ({self.proto.op_type}) is invalid: {cause}. {remedy}"

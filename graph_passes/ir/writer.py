@@ -28,22 +28,39 @@ class Writer:
     def node(
         self, op: str, inputs: Sequence[Value], outputs: int = 1, domain: str = "", **attrs: Any
     ) -> Node:
-        names = self._graph.context.names
-        name = names.fresh(f"{self._anchor.label}/{op}")
-        results = [Value(names.fresh(f"{name}_output_{index}")) for index in range(outputs)]
-        proto = onnx.helper.make_node(
-            op, [v.name for v in inputs], [v.name for v in results], name, domain=domain, **attrs
-        )
-        node = Node(proto, list(inputs), results)
-        infer(node, self._graph.context)
+        proto = onnx.helper.make_node(op, [], [op] * outputs, domain=domain, **attrs)
+        node = self._add(proto, inputs)
         if node.fault:
             raise InputError(
                 f"Node {self._anchor.label!r} ({self._anchor.proto.op_type}) can't be rewritten, "
                 f"as {op} rejects its operands: {node.fault}. Check their types and shapes."
             )
+        return node
+
+    def copy(self, node: Node, inputs: Sequence[Value], **changes: Any) -> Node:
+        """Adds a node like `node`, with other inputs and with the attributes in `changes`."""
+        kept = [attribute for attribute in node.proto.attribute if attribute.name not in changes]
+        proto = onnx.helper.make_node(
+            node.proto.op_type, [], node.proto.output, domain=node.domain, **changes
+        )
+        proto.attribute.extend(kept)
+        return self._add(proto, inputs)
+
+    def _add(self, proto: onnx.NodeProto, inputs: Sequence[Value]) -> Node:
+        """Names `proto` and those of its outputs that aren't omitted, and infers their types."""
+        names = self._graph.context.names
+        proto.name = names.fresh(f"{self._anchor.label}/{proto.op_type}")
+        results = [
+            Value(output and names.fresh(f"{proto.name}_output_{index}"))
+            for index, output in enumerate(proto.output)
+        ]
+        proto.input[:] = [value.name for value in inputs]
+        proto.output[:] = [value.name for value in results]
+        node = Node(proto, list(inputs), results)
+        infer(node, self._graph.context)
         self._graph.added.append(node)
         self._unbound.update(results)
-        if domain or not self._after_plugin.isdisjoint(inputs):
+        if proto.domain or not self._after_plugin.isdisjoint(inputs):
             self._after_plugin.update(results)
         return node
 
@@ -113,6 +130,12 @@ class Writer:
         self._unbound.remove(new)
         self._graph.replaced.add(old)
         new.name = old.name
+
+    def replace_outputs(self, node: Node, results: Sequence[Value]) -> None:
+        """Replaces each output of `node` that isn't omitted."""
+        for old, new in zip(node.outputs, results, strict=True):
+            if old.name:
+                self.replace(old, new)
 
     def move_shape_readers(self, old: Value, twin: Value) -> None:
         """Points Shape and Size at a tensor of the same shape, so that `old` needn't exist."""
