@@ -12,6 +12,7 @@ from trt_fuse.builder.precision.ops import COORDINATES, ROUNDINGS, floats_read, 
 from trt_fuse.builder.precision.origins import Origins
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.proto_walk import subgraphs
+from trt_fuse.graph_passes.quantize_ops import QUANTIZE
 
 _COMPARISONS = op_set("Equal Greater GreaterOrEqual Less LessOrEqual")
 # Decisions whose results are floats. The others are known by their integer or boolean results.
@@ -19,7 +20,7 @@ _STEPS = ROUNDINGS | op_set("BitCast Hardmax OneHot Range Shrink Sign Thresholde
 _UNMOVED_BY_ROUNDING = op_set("Dropout IsInf IsNaN")
 # BF16 can't even hold timestep 999, let alone its sine.
 _STEEP = op_set("Cos Log Sin Tan")
-_QUANTIZERS = op_set("DynamicQuantizeLinear QuantizeLinear TRT_FP8QuantizeLinear")
+_QUANTIZERS = (*QUANTIZE, "DynamicQuantizeLinear")
 
 
 def exact_values(graph: Graph, origins: Origins) -> set[Value]:
@@ -56,11 +57,11 @@ def _with_bodies(graph: Graph) -> Iterator[tuple[Node, list[Graph]]]:
 
 
 def _is_sensitive(node: Node) -> bool:
-    return node.op in _STEEP or node.proto.op_type in _QUANTIZERS or _decides(node)
+    return node.op in _STEEP or node.op in _QUANTIZERS or _decides(node)
 
 
 def _decides(node: Node) -> bool:
-    if node.op in _UNMOVED_BY_ROUNDING or node.proto.op_type in _QUANTIZERS or _is_guard(node):
+    if node.op in _UNMOVED_BY_ROUNDING or node.op in _QUANTIZERS or _is_guard(node):
         return False
     used = (value for value in node.outputs if value.readers or value.escapes)
     return bool(floats_read(node)) and (node.op in _STEPS or any(map(is_discrete, used)))

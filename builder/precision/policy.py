@@ -9,6 +9,7 @@ from trt_fuse.builder.precision.origins import Origins
 from trt_fuse.builder.precision.weights import ConstantStats
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
+from trt_fuse.graph_passes.quantize_ops import DEQUANTIZE
 
 # Sums, powers, logarithms, exponentials and losses are left out: their range is too wide.
 _CONVERTIBLE = (
@@ -109,7 +110,7 @@ def _is_square(value: Value) -> bool:
 
 def _is_dequantized(value: Value) -> bool:
     """A Cast would part quantized weights from their layer."""
-    return value.producer is not None and value.producer.op.endswith("DequantizeLinear")
+    return value.made_by(*DEQUANTIZE) is not None
 
 
 def _between_wide_nodes(graph: Graph, able: set[Node], constants: Collection[str]) -> set[Node]:
