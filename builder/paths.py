@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from trt_fuse.errors import InputError
@@ -53,8 +54,9 @@ def protect_inputs(
     }
     for output in existing:
         for file, role in roles.items():
-            if os.path.exists(file) and output.samefile(file):  # noqa: PTH110
-                raise InputError(f"Cannot write {output}: it is {role}. Choose another path.")
+            with suppress(OSError):  # an input may be missing, and another writer moves outputs
+                if output.samefile(file):
+                    raise InputError(f"Cannot write {output}: it is {role}. Choose another path.")
 
 
 def _data_files(model: Path) -> set[Path]:

@@ -5,6 +5,7 @@ import hashlib
 import os
 import secrets
 import shutil
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from trt_fuse.errors import InputError, TrtFuseError
 from trt_fuse.locks import turn
 
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)  # or only a broken link
 
 
 @dataclass(frozen=True)
@@ -85,13 +87,19 @@ def _obstacle(final: Path, staged: list[_StagedFile]) -> str | None:
         return "two outputs share that path. Give each its own"
     if not final.parent.is_dir():
         return f"there is no folder {final.parent}. Create it, or choose another path"
-    if final.is_dir():
-        return "it is a folder. Give the name of a file"
-    # /dev/stdout passes for a plain file when it is redirected to one.
-    if final.exists() and (not final.is_file() or final.parent == Path("/dev")):
-        return "it is a device or a pipe. Give the name of a file"
-    if final.exists() and not os.access(final, os.W_OK):
-        return "the file is read-only. Remove it, or choose another path"
+    try:
+        status = final.stat()
+        if stat.S_ISDIR(status.st_mode):
+            return "it is a folder. Give the name of a file"
+        # /dev/stdout passes for a plain file when it is redirected to one.
+        if not stat.S_ISREG(status.st_mode) or final.parent == Path("/dev"):
+            return "it is a device or a pipe. Give the name of a file"
+        # Access is also denied in the moment when another writer has moved the file aside.
+        if not os.access(final, os.W_OK) and os.path.samestat(status, final.stat()):
+            return "the file is read-only. Remove it, or choose another path"
+    except OSError as error:
+        if error.errno not in _NOTHING_THERE:
+            raise
     return None
 
 

@@ -80,6 +80,14 @@ def test_onnx_runtime_never_runs_one_graph_on_the_weights_of_another(model, exte
     assert seen == {result(external), "missing", result(other)}
 
 
+def test_a_file_that_another_writer_moves_aside_is_not_called_read_only(tmp_path, monkeypatch):
+    path, access = tmp_path / "model", os.access
+    path.write_text("old")
+    monkeypatch.setattr(os, "access", lambda *arguments: path.unlink() or access(*arguments))
+    write_all([path], "new")
+    assert path.read_text() == "new"
+
+
 def test_a_second_writer_waits_for_the_first(tmp_path, monkeypatch, files_on_disk):
     paths, replace = [tmp_path / "model", tmp_path / "data"], os.replace
     second = threading.Thread(target=write_all, args=(paths, "second"))
