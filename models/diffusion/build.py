@@ -30,7 +30,7 @@ from trt_fuse.models.diffusion import manifest
 from trt_fuse.models.diffusion.fingerprint import Fingerprint
 from trt_fuse.models.diffusion.other_parts import unbuilt_parts, unbuilt_warning
 from trt_fuse.models.diffusion.sizes import RangeSpec, Sizes, profile_of, resolve_sizes
-from trt_fuse.models.diffusion.source import UNET, VAE_DECODER, Source, find_source
+from trt_fuse.models.diffusion.source import UNET, VAE_DECODER, Source, find_source, require_utf8
 
 _VAE_NOT_IN_FP16 = (
     "SDXL's VAE overflows in FP16, so it was not converted. --precision bf16 converts it, and so "
@@ -91,6 +91,8 @@ def build_pipeline(
         for triton in filter(None, (destination.triton for destination in destinations.values())):
             writing.enter_context(triton.folders())
         scratch = writing.enter_context(scratch_in(folder))
+        if not source.is_onnx:
+            require_utf8(scratch.parent)
         stage = functools.cache(writing.enter_context(staged_files()))  # Triton's library is shared
         fills = {part: destination.staged(stage) for part, destination in destinations.items()}
         manifest_draft = stage(folder / manifest.FILE_NAME)

@@ -102,6 +102,7 @@ def _source_at(name: str | Path, variant: str | None, progress: Progress) -> Sou
         raise InputError(f"There is no folder {name}. Pass a pipeline's folder or its hub name.")
     # SDXL's repository holds both kinds. Our own export is the one that has been tested.
     if any(path.suffix in (".safetensors", ".bin") for path in (folder / UNET).glob("*")):
+        require_utf8(folder)
         source = Source(folder, is_onnx=False, parts=_parts_with_weights(folder))
         require_diffusers(f"{folder} holds PyTorch weights, and to export them")
         return source
@@ -112,6 +113,14 @@ def _source_at(name: str | Path, variant: str | None, progress: Progress) -> Sou
             f"vae_decoder/ and text_encoder/. {_SUPPORTED}"
         )
     return Source(folder, is_onnx=True, parts=parts)
+
+
+def require_utf8(folder: Path) -> None:
+    """Refuses a folder that safetensors couldn't read, or PyTorch's exporter write to."""
+    if str(folder).encode(errors="replace").decode() != str(folder):
+        raise InputError(
+            f"PyTorch can't use {folder}, because that path is not UTF-8. Rename or move it."
+        )
 
 
 def require_diffusers(purpose: str) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 
 import numpy as np
@@ -9,6 +10,7 @@ import onnx
 import pytest
 
 from support.builder_models import layer_norm, saved
+from support.user_kernels import EXAMPLE, norm_model
 
 LATIN_1 = os.fsdecode(b"caf\xe9")
 
@@ -57,6 +59,13 @@ def test_a_model_with_external_data_is_fused_and_expanded_there(cli, odd):
     assert cli("fuse", model, "-o", odd / "fused.onnx", "--report", odd / "r.json").status == 0
     assert cli("expand", odd / "fused.onnx", "-o", odd / "plain.onnx").status == 0
     assert (odd / "plain.onnx.data").exists()
+
+
+def test_a_kernel_file_there_is_compiled(cli, odd):
+    kernels = shutil.copytree(EXAMPLE, odd / "mine") / "kernels.py"
+    model = saved(norm_model(x="float16[4,5,8]").proto, odd)
+    done = cli("fuse", model, "-o", odd / "fused.onnx", "--kernels", kernels)
+    assert done.status == 0 and "1 rms_norm" in done.out
 
 
 def test_external_data_cannot_take_such_a_name(cli, odd):

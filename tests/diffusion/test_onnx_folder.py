@@ -268,6 +268,21 @@ def test_a_controlnet_is_named_in_the_result_and_the_manifest(folder, tmp_path):
     assert json.loads((tmp_path / "out/pipeline.json").read_text())["not_built"] == ["controlnet"]
 
 
+@pytest.mark.rtx
+def test_pytorch_is_not_given_a_path_that_is_not_utf_8(folder, tmp_path, monkeypatch):
+    classes = {"text_encoder": "CLIPTextModel", "unet": "UNet2DConditionModel"}
+    index = {name: ["", kind] for name, kind in (classes | {"vae": "AutoencoderKL"}).items()}
+    configs = {f"{name}/config.json": {} for name in index}
+    write(folder, {"model_index.json": index, "unet/weights.safetensors": "", **configs})
+    monkeypatch.setattr("trt_fuse.models.diffusion.source.require_diffusers", lambda purpose: None)
+    odd = tmp_path / "caf\udce9"
+    with pytest.raises(InputError, match="that path is not UTF-8"):
+        trt_fuse.build_pipeline(folder, odd, backend="rtx")
+    assert not odd.exists()
+    with pytest.raises(InputError, match="that path is not UTF-8"):
+        trt_fuse.build_pipeline(folder.rename(odd), tmp_path / "out", backend="rtx")
+
+
 @pytest.mark.skipif(bool(importlib.util.find_spec("torch")), reason="PyTorch is installed")
 def test_a_hub_name_without_the_extra_says_what_to_install():
     with pytest.raises(InputError, match=r"pip install .*'diffusers"):
