@@ -125,7 +125,7 @@ def _unchecked(
     def cannot_run(observed: Model, probes: Collection[str]) -> Baseline:
         raise NoBaseline(_NO_SHAPES)
 
-    repaired = repair_for_tensorrt(model, profile and (profile.min, profile.max))
+    repaired = repair_for_tensorrt(model, None if profile is None else (profile.min, profile.max))
     extra = [kernel.fusion for kernel in kernels]
     converted = convert(repaired.model, precision.target, cannot_run, precision.scratch, extra)
     fused, sites = apply_fusions(converted.model, fusions, kernels)
