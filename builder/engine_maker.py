@@ -13,6 +13,7 @@ from trt_fuse.builder.checks.checker import Checker
 from trt_fuse.builder.checks.result import Check, require_no_failure
 from trt_fuse.builder.child import ChildFailed, HeadedProgress, Progress, run_in_child
 from trt_fuse.builder.obstacles.explain import explain_failure, explain_refusal
+from trt_fuse.builder.obstacles.remedies import parses_but_never_builds
 from trt_fuse.builder.obstacles.survey import MAX_SHAPE_TENSOR_VALUES
 from trt_fuse.builder.prepare import Prepared
 from trt_fuse.builder.protos import plugin_nodes, serialize
@@ -55,10 +56,12 @@ def _rehearse(
     backend: Backend, prepared: Prepared, timing_cache: bytes, plan: Path, progress: Progress
 ) -> None:
     """Raises most of a build's errors in seconds, so that they don't wait for the checks."""
-    nodes = model_nodes(prepared.expanded.proto)
+    nodes = list(model_nodes(prepared.expanded.proto))
     # A branch that can't run at one end of the profile may never be taken there.
     has_branches = any(any(subgraphs(node.attribute)) for node in nodes)
-    rehearsal: Rehearsal = "profile" if has_branches else "each end"
+    rehearsal: Rehearsal | None = "profile" if has_branches else "each end"
+    if any(parses_but_never_builds(node, backend) for node in nodes):
+        rehearsal = None  # only a whole build gets as far as that
     _run_job(backend, prepared, timing_cache, plan, progress, rehearsal)
 
 

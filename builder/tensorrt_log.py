@@ -40,7 +40,7 @@ _REWRITES = [
         (r"(Please set|Set the|For UINT8 quantization, the) k[A-Z]\w+.*DLA.*", ""),
         (r"[^.]*\bDLA\b[^.]*\.?", ""),
         (r"\bI\w+Layer (?=\S+:)", ""),
-        (r"(?<!\S)(\S+: )\1", r"\1"),
+        (r"(?<!\S)(node_of_)?(\S+: )\2", r"\2"),
     ]
 ]
 

@@ -10,7 +10,7 @@ from trt_fuse.builder.backends import Backend
 from trt_fuse.builder.child import ChildFailed
 from trt_fuse.builder.obstacles import remedies
 from trt_fuse.builder.obstacles.probes import refused_nodes
-from trt_fuse.builder.obstacles.survey import MAX_TOP_K, Survey
+from trt_fuse.builder.obstacles.survey import MAX_SHAPE_TENSOR_VALUES, MAX_TOP_K, Survey, is_small
 from trt_fuse.builder.prepare import Prepared
 from trt_fuse.builder.signature import is_float
 from trt_fuse.builder.tensorrt_jobs.parse import ParserError, Refused
@@ -88,13 +88,14 @@ class _Finder:
 
     def refused_by_parser(self, errors: Sequence[ParserError]) -> Iterator[Obstacle]:
         found = dict(refused_nodes(self._backend, self._survey, errors))
-        for error in errors:
-            if error.description not in {each.description for each in found.values()}:
-                found |= dict.fromkeys(self._nodes_named_by(error), error)
         self._located = {error.description for error in found.values()}
+        for error in errors:
+            if error.description not in self._located and (nodes := self._nodes_named_by(error)):
+                found = dict.fromkeys(nodes, error) | found
+                self._located.add(error.description)
         for node in self._survey.nodes:
-            if node in found and (obstacle := self._obstacle(node, found[node])):
-                yield obstacle
+            if node in found:
+                yield from self._refusal(node, found[node])
 
     def refused_by_builder(self) -> Iterator[Obstacle]:
         """Yields the nodes that parse and then don't build."""
@@ -109,8 +110,11 @@ class _Finder:
                 problem = f"{problem}: {k}, at the profile's max shapes."
                 yield Obstacle(problem, f"Lower --max-shapes, or {remedy}", "TopK", label)
         for node in self._survey.nodes:
-            if node.op == "NonMaxSuppression" and not self._backend.takes_plugins:
+            if remedies.parses_but_never_builds(node.proto, self._backend):
                 yield self._missing(node)
+        for node in self._survey.uneven_branches():
+            problem = "The branches of {} give results of different ranks."
+            yield self._of_node(node, problem, "Export the model with one rank in both.")
 
     def integer_shape_inputs(self) -> set[str]:
         return {name for name in self._survey.shape_tensor_inputs if not self._is_float(name)}
@@ -125,11 +129,12 @@ class _Finder:
                 yield Obstacle(problem, "Export it as INT32, INT64 or FP32.", "input", name)
             elif readers and self._is_float(name):
                 problem = f"{decides}, and TensorRT takes only integer inputs for that."
-                remedy = (
-                    "Export the model with the sizes as an INT64 input and pass --inputs with "
-                    "their smallest and largest values, or export it with fixed sizes."
+                yield Obstacle(problem, remedies.INTEGER_SIZES, "input", name)
+            elif name in unranged and not is_small(value):
+                limit = (
+                    f"TensorRT takes at most {MAX_SHAPE_TENSOR_VALUES} of them, in a fixed shape"
                 )
-                yield Obstacle(problem, remedy, "input", name)
+                yield Obstacle(f"{decides}, and {limit}.", remedies.INTEGER_SIZES, "input", name)
             elif name in unranged:
                 remedy = "Pass --inputs with examples that hold its smallest and largest values."
                 yield Obstacle(f"{decides}, so TensorRT needs their range.", remedy, "input", name)
@@ -158,11 +163,14 @@ class _Finder:
         named = [n for n in alike if n.name == error.node and (n.name or len(alike) == 1)]
         return named or [node for node in alike if _names(error.description, node.label)]
 
-    def _obstacle(self, node: Node, error: ParserError) -> Obstacle | None:
-        """Returns None if one of the model's inputs is the cause, which has its own line."""
+    def _refusal(self, node: Node, error: ParserError) -> list[Obstacle]:
         if error.lacks_op:
-            return self._missing(node)
-        reason = plain(error.description) or _SEE_THE_LOG
+            return [self._missing(node)]
+        if _COMPUTED_SHAPE.search(error.description):
+            return self._computed_shape(node)
+        # Without its layer's name, the reason is the same for every node of its kind.
+        layer = rf"(?<!\S)(node_of_\S+|{re.escape(node.label)}(_\d+)?): "
+        reason = re.sub(layer, "", plain(error.description)) or _SEE_THE_LOG
         remedy = remedies.for_refused_node(node, self._backend, self._is_quantized)
         types = {onnx.TensorProto.DataType.Name(v.dtype) for v in (*node.inputs, *node.outputs)}
         if reduction := remedies.scatter_reduction(node):
@@ -172,14 +180,17 @@ class _Finder:
         elif missing := sorted(types & _MISSING_TYPES):
             reason = f"it has no type {' or '.join(missing)}"
             remedy = "Export the model with INT32, INT64 or FP32 there."
-        elif _COMPUTED_SHAPE.search(error.description):
-            inputs = self._survey.shape_tensor_inputs.items()
-            if any(node in readers and self._is_float(name) for name, readers in inputs):
-                return None
-            sources = _spell("input", sorted(self._survey.shape_sources(node)))
-            reason = f"a shape depends on values that are computed from {sources or 'the data'}"
-            remedy = remedies.for_computed_shape(self._backend)
-        return self._of_node(node, f"{self._title} cannot import {{}}: {_escaped(reason)}.", remedy)
+        problem = f"{self._title} cannot import {{}}: {_escaped(reason)}."
+        return [self._of_node(node, problem, remedy)]
+
+    def _computed_shape(self, node: Node) -> list[Obstacle]:
+        """Returns nothing if a float input gives the shape, since that input has its own line."""
+        inputs = self._survey.shape_tensor_inputs.items()
+        if any(node in readers and self._is_float(name) for name, readers in inputs):
+            return []
+        sources = _spell("input", sorted(self._survey.shape_sources(node))) or "other tensors"
+        problem = f"The shape of {{}} is computed from the values of {_escaped(sources)}."
+        return [self._of_node(node, problem, remedies.INTEGER_SIZES)]
 
     def _missing(self, node: Node) -> Obstacle:
         remedy = remedies.for_missing_op(node, self._backend)
@@ -214,7 +225,9 @@ def _spell(op: str, labels: Sequence[str]) -> str:
 
 def _names(text: str, label: str) -> bool:
     """Whether `text` names a layer that was made from the node."""
-    return bool(re.search(rf"(?<![\w/.])(node_of_)?{re.escape(label)}(_\d+)?(?![\w/])", text))
+    return bool(
+        re.search(rf"(?<![\w/.])(node_of_)?{re.escape(label)}(_\d+|_\w+Layer)?(?![\w/])", text)
+    )
 
 
 def _escaped(text: str) -> str:

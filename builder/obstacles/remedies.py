@@ -2,6 +2,8 @@
 
 import re
 
+import onnx
+
 from trt_fuse.builder.backends import Backend
 from trt_fuse.graph_passes.fusions.pointwise import is_unparsable
 from trt_fuse.graph_passes.ir.graph import Node
@@ -9,6 +11,10 @@ from trt_fuse.graph_passes.ir.graph import Node
 FLOAT_FILE = (
     "The model was quantized for ONNX Runtime. Build the float file that it was made from "
     "(often model.onnx, beside it), with --precision fp16 if you want a smaller engine."
+)
+INTEGER_SIZES = (
+    "Export the model with the sizes as an INT64 input and pass --inputs with their smallest and "
+    "largest values, or export it with fixed sizes."
 )
 EXPORT_AGAIN = "Change that part of the model and export it again."
 
@@ -18,10 +24,14 @@ _QUANTIZED_OPS = re.compile(
     r"|QEmbedLayerNormalization|MatMulNBits|MatMulBnb4|GatherBlockQuantized"
 )
 _Q_DQ = ("QuantizeLinear", "DequantizeLinear")
+_SYMMETRIC = (
+    "Build the float file, or quantize it again to symmetric INT8: in ONNX Runtime, the QDQ "
+    "format with QInt8 types, ActivationSymmetric and WeightSymmetric."
+)
 _SCATTERS = ("ScatterND", "ScatterElements")
 
 # In the operator table of TensorRT 10's ONNX parser, and refused by TensorRT-RTX.
-ONLY_IN_FULL_TENSORRT = ("DeformConv", "NonMaxSuppression", "NonZero")
+_ONLY_IN_FULL_TENSORRT = ("DeformConv", "NonMaxSuppression", "NonZero")
 _FULL_TENSORRT = "Pass --backend tensorrt: full TensorRT has it."
 
 _SPECTRUM = "Compute the transform outside the engine, or as a Conv with fixed Fourier weights."
@@ -46,6 +56,11 @@ def is_quantized_op(node: Node) -> bool:
     return bool(_QUANTIZED_OPS.fullmatch(node.proto.op_type))
 
 
+def parses_but_never_builds(node: onnx.NodeProto, backend: Backend) -> bool:
+    """TensorRT-RTX's parser makes a layer for which its builder then has no kernel."""
+    return node.op_type == "NonMaxSuppression" and not backend.takes_plugins
+
+
 def scatter_reduction(node: Node) -> str | None:
     reduction = node.attrs.get("reduction", "none") if node.op in _SCATTERS else "none"
     text = reduction.decode() if isinstance(reduction, bytes) else str(reduction)
@@ -53,7 +68,7 @@ def scatter_reduction(node: Node) -> str | None:
 
 
 def for_missing_op(node: Node, backend: Backend) -> str:
-    if node.op in ONLY_IN_FULL_TENSORRT and not backend.takes_plugins:
+    if node.op in _ONLY_IN_FULL_TENSORRT and not backend.takes_plugins:
         return _FULL_TENSORRT
     if is_quantized_op(node):
         return FLOAT_FILE
@@ -72,24 +87,12 @@ def for_missing_op(node: Node, backend: Backend) -> str:
 def for_refused_node(node: Node, backend: Backend, is_quantized: bool) -> str:
     """`is_quantized` says that the model also has ONNX Runtime's quantized operators."""
     if node.op in _Q_DQ:
-        return (
-            FLOAT_FILE
-            if is_quantized
-            else (
-                "Build the float file, or quantize it again to symmetric INT8: in ONNX Runtime, QDQ "
-                "format with QInt8 types, ActivationSymmetric and WeightSymmetric."
-            )
-        )
+        return FLOAT_FILE if is_quantized else _SYMMETRIC
     if scatter_reduction(node):
-        remedy = "Scatter outside the engine, or write a sum as a MatMul with one-hot rows."
-        has_plugin = node.op == "ScatterElements" and not backend.takes_plugins
-        return f"{_FULL_TENSORRT} Or {remedy[0].lower()}{remedy[1:]}" if has_plugin else remedy
+        if node.op == "ScatterElements" and not backend.takes_plugins:
+            return f"{_FULL_TENSORRT} Or scatter outside the engine."
+        return "Scatter outside the engine, or write a sum as a MatMul with one-hot rows."
     return _for_op(node) or EXPORT_AGAIN
-
-
-def for_computed_shape(backend: Backend) -> str:
-    remedy = "give that tensor a size that follows from the inputs' shapes, and export again."
-    return remedy.capitalize() if backend.takes_plugins else f"Try --backend tensorrt, or {remedy}"
 
 
 def _for_op(node: Node) -> str | None:

@@ -12,6 +12,7 @@ from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.ir.graph import DOMAIN, Graph, Node, Value, callee_of
 from trt_fuse.graph_passes.ir.inline import inline
 from trt_fuse.graph_passes.model_io import Model
+from trt_fuse.graph_passes.proto_walk import subgraphs
 from trt_fuse.graph_passes.view import copy_of, open_view
 
 MAX_SHAPE_TENSOR_VALUES = 64  # TensorRT's limits
@@ -31,6 +32,42 @@ _SHAPE_INPUTS = {
     "TopK": (1,),
     "Upsample": (1,),
 }
+# Some of what TensorRT computes on the host, as part of a shape. It reads the results of others,
+# such as Softmax, back from the GPU, and their inputs are then no shape tensors.
+_SHAPE_ARITHMETIC = frozenset(
+    [
+        "Abs",
+        "Add",
+        "Cast",
+        "Ceil",
+        "Clip",
+        "Concat",
+        "Div",
+        "Equal",
+        "Floor",
+        "Gather",
+        "Greater",
+        "Identity",
+        "Less",
+        "Max",
+        "Min",
+        "Mod",
+        "Mul",
+        "Neg",
+        "ReduceMax",
+        "ReduceMin",
+        "ReduceProd",
+        "ReduceSum",
+        "Reshape",
+        "Round",
+        "Slice",
+        "Split",
+        "Squeeze",
+        "Sub",
+        "Unsqueeze",
+        "Where",
+    ]
+)
 _SIZE_READERS = ("Shape", "Size")
 
 
@@ -47,9 +84,9 @@ class Survey:
         self.inputs = {name: self.graph.values[name] for name in inputs}
         self.nodes: list[Node] = []  # of every subgraph, but for our own plugins
         self._weights: dict[Value, onnx.TensorProto] = {}
-        # The inputs whose values reach a tensor, and those that do through small tensors alone.
+        # The inputs whose values reach a tensor, and those that do through shape arithmetic alone.
         self._sources = {value: frozenset([name]) for name, value in self.inputs.items()}
-        self._near_sources = {v: names for v, names in self._sources.items() if _is_small(v)}
+        self._near_sources = {v: names for v, names in self._sources.items() if is_small(v)}
         self._visit(self.graph)
 
     def weight(self, value: Value) -> onnx.TensorProto | None:
@@ -85,6 +122,16 @@ class Survey:
         }
         return {label: k for label, k in sizes.items() if k is not None and k > MAX_TOP_K}
 
+    def uneven_branches(self) -> Iterator[Node]:
+        """Yields each If that the inputs' values decide, and whose branches differ in rank."""
+        bodies = {id(part.proto): part for part in self.graph.walk()}
+        for node in self.nodes:
+            if node.op == "If" and self.sources(node.inputs[0]):
+                branches = (bodies[id(proto)] for proto in subgraphs(node.proto.attribute))
+                ranks = ([b.values[out.name].rank for out in b.proto.output] for b in branches)
+                if any(len(set(pair) - {None}) > 1 for pair in zip(*ranks, strict=False)):
+                    yield node
+
     def _visit(self, graph: Graph) -> None:
         self._weights |= {graph.values[tensor.name]: tensor for tensor in graph.proto.initializer}
         for node in graph.nodes:
@@ -107,7 +154,7 @@ class Survey:
         near = frozenset[str]().union(*(self._near_sources.get(value, ()) for value in read))
         for value in node.outputs:
             self._sources[value] = sources
-            if _is_small(value) and all(_is_small(each) for each in read if each.name):
+            if node.op in _SHAPE_ARITHMETIC and all(is_small(v) for v in (value, *read) if v.name):
                 self._near_sources[value] = near
 
 
@@ -122,7 +169,8 @@ def _shape_inputs(node: Node) -> Iterator[Value]:
     return (value for value in given if value is not None)
 
 
-def _is_small(value: Value) -> bool:
+def is_small(value: Value) -> bool:
+    """Whether the tensor has a fixed shape, and few enough values for a shape tensor."""
     sizes = [size for size in value.shape or () if isinstance(size, int)]
     return len(sizes) == value.rank and math.prod(sizes) <= MAX_SHAPE_TENSOR_VALUES
 

@@ -8,7 +8,7 @@ from cuda.bindings import driver
 
 from trt_fuse.errors import InputError
 from trt_fuse.plugins.device_memory import checked
-from trt_fuse.plugins.gpu import Gpu, GpuUnavailable
+from trt_fuse.plugins.gpu import Gpu, GpuUnavailable, require_driver
 
 DEFAULT_STREAM = 1  # CU_STREAM_LEGACY. The meaning of 0 depends on how the caller was compiled.
 
@@ -23,6 +23,7 @@ class Context:
             raise GpuUnavailable(
                 "Cannot run an engine: no NVIDIA GPU with a CUDA 13 driver was found."
             ) from error
+        require_driver()
         self._handle = checked(driver.cuCtxGetCurrent())
         if device is not None or not int(self._handle):
             count = checked(driver.cuDeviceGetCount())

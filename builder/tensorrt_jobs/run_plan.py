@@ -16,6 +16,7 @@ from trt_fuse.builder.child import JobFailed, Progress
 from trt_fuse.builder.signature import Tensors
 from trt_fuse.builder.tensorrt_jobs.load_backend import import_tensorrt
 from trt_fuse.errors import TrtFuseError
+from trt_fuse.install import pip_command
 
 _FAULTS_OF_THE_MACHINE = {
     "UNSUPPORTED_CC": "it doesn't support this GPU",
@@ -105,8 +106,7 @@ def _expose_cuda_runtime() -> None:
     try:
         library = load_nvidia_dynamic_lib("cudart").abs_path
     except DynamicLibNotFoundError:
-        raise CannotRunHere(
-            "the CUDA runtime library is missing (pip install nvidia-cuda-runtime)"
-        ) from None
+        command = pip_command("nvidia-cuda-runtime>=13,<14")
+        raise CannotRunHere(f"the CUDA runtime library is missing ({command})") from None
     folders = [library and str(Path(library).parent), os.environ.get("LD_LIBRARY_PATH")]
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))

@@ -33,6 +33,11 @@ def stall(progress):
     time.sleep(600)
 
 
+def log_and_stall(progress):
+    print("[V] Timing tactics")
+    time.sleep(600)
+
+
 class StalledBuild:
     """Takes BuildJob's place: writes half a plan, then says nothing more."""
 
