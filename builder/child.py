@@ -172,7 +172,7 @@ class ChildFailed(TrtFuseError):
         errors = plain_messages(after(_ERROR_PREFIX))
         self.cause = cause
         self.reasons = [*plugins[:_LOG_LINES], *errors[:_LOG_LINES]] or plain_messages(
-            line for line in lines if not line.startswith(("[I] ", "[V] "))
+            line for line in lines if not line.startswith(("[W] ", "[I] ", "[V] "))
         )[-_LOG_LINES:]
         super().__init__("\n  ".join([cause, *self.reasons]))
 

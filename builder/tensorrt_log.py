@@ -19,6 +19,7 @@ _NOISE = re.compile(
             r"[Bb]uild (was )?cancell?ed",  # by us, after a rehearsal
             r"logger passed into .* differs",
             r"Attribute \S+ not found in plugin node",  # it then has its default
+            r"terminate called",
             # Repeats of another message.
             r"is unused or used only at compile-time",
             r"While parsing node number|--- (Begin|End) node ---|Invalid Node - ",
@@ -31,14 +32,14 @@ _REWRITES = [
     for pattern, replacement in [
         (r"\s*\bIn (function \S+|\S+( \S+)? at \S+:\d+)", ""),
         (r"\[[\w.]+\.(cpp|h|hpp|cu)::[^\]]*\]|\S*\.(cpp|h|hpp|cu):\d+:?", ""),
-        (r"^\s*(ERROR:|Exception occurred in - .*)?\s*(\[\d+\]|\d+:)?", ""),
+        (r"^\s*(ERROR:|what\(\):|Exception occurred in - .*)?\s*(\[\d+\]|\d+:)?", ""),
         (r"^.*?Error Code \d+: [\w ]+ \((.*)\)\s*$", r"\1"),
         (r'^(Assertion failed: )?.*&& "([^"]*)"[\s)]*$', r"\2"),
-        (r"Assertion failed: .*?(?<!:): ", ""),
+        (r"Assertion failed: .*?(?<![: ]): ", ""),
         (r"Assertion failed.*|Assertion .*? failed\.?|^false$", ""),
         (r"Error Code: \d+: |Condition '.*?' violated: .*?\.(\s|$)|Instruction: .*", ""),
         (r"(Please set|Set the|For UINT8 quantization, the) k[A-Z]\w+.*DLA.*", ""),
-        (r"[^.]*\bDLA\b[^.]*\.?", ""),
+        (r"[^.]*(?<!\S)DLA(?![\w/:-])[^.]*\.?", ""),
         (r"\bI\w+Layer (?=\S+:)", ""),
         (r"(?<!\S)(node_of_)?(\S+: )\2", r"\2"),
     ]

@@ -14,7 +14,7 @@ from trt_fuse.builder.obstacles.survey import MAX_SHAPE_TENSOR_VALUES, MAX_TOP_K
 from trt_fuse.builder.prepare import Prepared
 from trt_fuse.builder.signature import is_float
 from trt_fuse.builder.tensorrt_jobs.parse import ParserError, Refused
-from trt_fuse.builder.tensorrt_log import plain
+from trt_fuse.builder.tensorrt_log import plain, plain_messages
 from trt_fuse.errors import InputError, TrtFuseError
 from trt_fuse.graph_passes.fusions.pointwise import is_unparsable
 from trt_fuse.graph_passes.ir.graph import Node, label_of
@@ -23,6 +23,7 @@ from trt_fuse.graph_passes.proto_walk import model_nodes
 
 _COMPUTED_SHAPE = re.compile(r"isInFlight|is a shape tensor and must have type")
 _UNKNOWN_TYPE = re.compile(r"convertDtype|Unsupported ONNX data type")
+_EXCEPTION_CLASS = re.compile(r"^\w*(Error|Exception): ")
 _MISSING_TYPES = {"INT16", "UINT16", "UINT32", "UINT64", "STRING", "COMPLEX64", "COMPLEX128"}
 _SEE_THE_LOG = "--verbose shows TensorRT's whole log"
 
@@ -59,7 +60,8 @@ def explain_failure(
     """Explains a failure of the builder, or of a plugin, on a model that the parser knows."""
     finder, profile = _Finder(backend, prepared, model), prepared.profile
     obstacles = list(finder.refused_by_builder())
-    said = [*failure.cause.splitlines(), *failure.reasons]
+    cause = _EXCEPTION_CLASS.sub("", failure.cause)
+    said = [*plain_messages(cause.splitlines()), *failure.reasons]
     explained = [obstacle.label for obstacle in obstacles]
     others = [f"{line}." for line in said if not any(_names(line, name) for name in explained)]
     if obstacles:  # the bare end of the profile adds nothing to what the obstacle says
@@ -131,10 +133,9 @@ class _Finder:
                 problem = f"{decides}, and TensorRT takes only integer inputs for that."
                 yield Obstacle(problem, remedies.INTEGER_SIZES, "input", name)
             elif name in unranged and not is_small(value):
-                limit = (
-                    f"TensorRT takes at most {MAX_SHAPE_TENSOR_VALUES} of them, in a fixed shape"
-                )
-                yield Obstacle(f"{decides}, and {limit}.", remedies.INTEGER_SIZES, "input", name)
+                limit = f"a fixed number of them, up to {MAX_SHAPE_TENSOR_VALUES}"
+                problem = f"{decides}, and TensorRT takes only {limit}."
+                yield Obstacle(problem, remedies.INTEGER_SIZES, "input", name)
             elif name in unranged:
                 remedy = "Pass --inputs with examples that hold its smallest and largest values."
                 yield Obstacle(f"{decides}, so TensorRT needs their range.", remedy, "input", name)
@@ -225,9 +226,8 @@ def _spell(op: str, labels: Sequence[str]) -> str:
 
 def _names(text: str, label: str) -> bool:
     """Whether `text` names a layer that was made from the node."""
-    return bool(
-        re.search(rf"(?<![\w/.])(node_of_)?{re.escape(label)}(_\d+|_\w+Layer)?(?![\w/])", text)
-    )
+    layer = rf"(node_of_)?{re.escape(label)}(_\d+|_\w+Layer)?"
+    return bool(re.search(rf"(?<![\w/.]){layer}(?![\w/])", text))
 
 
 def _escaped(text: str) -> str:

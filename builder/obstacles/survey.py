@@ -34,39 +34,11 @@ _SHAPE_INPUTS = {
 }
 # Some of what TensorRT computes on the host, as part of a shape. It reads the results of others,
 # such as Softmax, back from the GPU, and their inputs are then no shape tensors.
-_SHAPE_ARITHMETIC = frozenset(
-    [
-        "Abs",
-        "Add",
-        "Cast",
-        "Ceil",
-        "Clip",
-        "Concat",
-        "Div",
-        "Equal",
-        "Floor",
-        "Gather",
-        "Greater",
-        "Identity",
-        "Less",
-        "Max",
-        "Min",
-        "Mod",
-        "Mul",
-        "Neg",
-        "ReduceMax",
-        "ReduceMin",
-        "ReduceProd",
-        "ReduceSum",
-        "Reshape",
-        "Round",
-        "Slice",
-        "Split",
-        "Squeeze",
-        "Sub",
-        "Unsqueeze",
-        "Where",
-    ]
+_SHAPE_ARITHMETIC = (
+    *("Abs", "Add", "Cast", "Ceil", "Clip", "Div", "Floor", "Max", "Min", "Mod", "Mul", "Neg"),
+    *("Round", "Sub", "Equal", "Greater", "Less", "Where"),
+    *("ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum"),
+    *("Concat", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze"),
 )
 _SIZE_READERS = ("Shape", "Size")
 

@@ -29,7 +29,7 @@ _NUMPY_NAMES = {
 }
 _ENDS = {"min": 0, "max": 2}  # their places in a Range
 # TensorRT only warns of these, and writes an engine that fails at those shapes.
-_CANNOT_RUN = re.compile(r"values are not self-consistent|volume exceeds", re.IGNORECASE)
+_CANNOT_RUN = re.compile(r"values are not self-consistent|^(?!.*[Tt]actic).*volume exceeds")
 _PROFILE_END = re.compile(r"Profile k(MIN|OPT|MAX) values are not self-consistent\. ")
 
 

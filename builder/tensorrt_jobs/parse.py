@@ -49,7 +49,7 @@ def parse(trt: Any, builder: Any, model: bytes, data_folder: Path) -> Parsed:
     logged = logger_of(trt).errors
     logged.clear()
     # The path only locates the external data, which therefore needn't be copied.
-    succeeded = parser.parse(model, str(data_folder / "model.onnx"))
+    succeeded = parser.parse(model, bytes(data_folder / "model.onnx"))
     errors = [_error(trt, parser, parser.get_error(index)) for index in range(parser.num_errors)]
     return Parsed(builder, network, parser, errors or [ParserError("")] * (not succeeded))
 
@@ -64,7 +64,11 @@ def first_errors(
 
 
 def _error(trt: Any, parser: Any, error: Any) -> ParserError:
-    op, description = error.node_operator(), error.desc()
+    op = error.node_operator()
+    try:
+        description = error.desc()
+    except UnicodeDecodeError as undecoded:  # it quotes a path that isn't UTF-8
+        description = undecoded.object.decode(errors="replace")
     if not plain(description):  # a layer that refuses its arguments only logs why
         causes = (line for line in logger_of(trt).errors if "Error Code" in line and plain(line))
         description = "\n".join([description, *causes])
