@@ -47,3 +47,9 @@ class StalledBuild:
     def __call__(self, progress):
         self.plan.write_bytes(b"half a plan")
         stall(progress)
+
+
+def profiling_verbosity(job, progress):
+    """The name of what a BuildJob asks of the real builder."""
+    trt, parsed, _ = job._parse(progress)
+    return job._config(trt, parsed, None).profiling_verbosity.name
