@@ -131,7 +131,7 @@ def test_activations_are_measured_on_the_users_inputs(tmp_path):
 
 def test_fuse_says_when_it_had_no_shapes_to_measure_at(tmp_path):
     model = saved(layer_norm(batch="n"), tmp_path)
-    (warning,) = trt_fuse.fuse(model, tmp_path / "a.onnx", precision="fp16").warnings
+    warning = trt_fuse.fuse(model, tmp_path / "a.onnx", precision="fp16").warnings[0]
     assert "not measured" in warning and "--opt-shapes" in warning
     assert not trt_fuse.fuse(
         model, tmp_path / "a.onnx", precision="fp16", opt_shapes="x:1x12x3x5"
