@@ -1,20 +1,28 @@
 """Runs the original model once on each set of inputs, for all three checks to compare with."""
 
+import dataclasses
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from trt_fuse.builder.checks.compare import ACCUMULATED, QUANTIZED, SMALLEST_ATOL, Defaults
+from trt_fuse.builder.checks.flow import downstream
 from trt_fuse.builder.checks.generated_inputs import InputGenerator
-from trt_fuse.builder.checks.reference import EvaluationError, Evaluator
+from trt_fuse.builder.checks.quantizers import quantization_of
+from trt_fuse.builder.checks.reference import EndlessLoop, EvaluationError, Evaluator
+from trt_fuse.builder.checks.result import Check
 from trt_fuse.builder.profile import Profile
 from trt_fuse.builder.shapes import spell_shapes
-from trt_fuse.builder.signature import ModelInput, Tensors, model_inputs
+from trt_fuse.builder.signature import ModelInput, Tensors, is_float, model_inputs
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.model_io import Model
 
 MAX_GENERATED_VALUES = 2**30
 
+_MANY_VALUES = 16  # fewer may all be equal by chance, as the classes of a small batch are
 _ABOUT_SHAPES = re.compile(r"shape|broadcast|dimension|\baxis\b", re.IGNORECASE)
 
 
@@ -35,11 +43,45 @@ class Baseline:
     outputs: list[str]
     precision: str  # the coarsest float type in the model
     is_random: bool
+    quantization: str | None = None  # the coarsest type that activations are quantized to
+    generated: bool = False  # the inputs aren't the user's
+    # The outputs that would agree with nearly any model on these inputs, and what they hold.
+    blank: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    varying: Collection[str] = ()  # the outputs that depend on the inputs' values
 
     @property
     def scope(self) -> str:
         labels = [case.label for case in self.cases]
         return ", ".join(labels) if len(labels) <= 3 else f"{len(labels)} sets of inputs"
+
+    @property
+    def says_nothing(self) -> bool:
+        """Whether every output that depends on the inputs is blank."""
+        return bool(self.blank) and len(self.blank) == len(self.varying)
+
+    @property
+    def accumulated(self) -> Defaults:
+        """The default rtol for a whole network's rounding, by the type that it computes in."""
+        least = QUANTIZED.get(self.quantization or "", 0)
+        return {name: max(rtol, least) for name, rtol in ACCUMULATED.items()}
+
+    def discounted(self, check: Check) -> Check:
+        """Returns the verdict on the outputs, given that blank ones prove nothing."""
+        if check.status == "failed" or not self.blank:
+            return check
+        if self.says_nothing:
+            return Check(check.name, "not run", self.blank_note)
+        return dataclasses.replace(check, detail=f"{check.detail}; {self.blank_note}")
+
+    @property
+    def blank_note(self) -> str:
+        """Names the blank outputs, and the remedy."""
+        named = [f"output {name!r} is {kind}" for name, kind in self.blank.items()]
+        more = f" (and {len(named) - 2} more)" * (len(named) > 2)
+        return (
+            f"on the generated inputs {' and '.join(named[:2])}{more}, so a fault wouldn't show "
+            "there; pass real --inputs"
+        )
 
 
 def run_baseline(
@@ -50,21 +92,46 @@ def run_baseline(
     in_order: bool = False,
 ) -> Baseline:
     try:
-        evaluate = Evaluator(original, probes, in_order=in_order)
+        evaluate = Evaluator(original, probes, in_order=in_order, limit_loops=not user_feeds)
     except EvaluationError as error:
         raise NoBaseline(f"ONNX Runtime can't load the original model: {error}") from error
     if user_feeds:
         cases = _user_cases(evaluate, user_feeds)
     else:
         cases = _generated_cases(evaluate, original, profile)
-    return Baseline(cases, evaluate.outputs, evaluate.precision, evaluate.is_random)
+    fed = downstream(original.proto.graph, cases[0].feed)
+    varying = [name for name in evaluate.outputs if name in fed]
+    blank = {name: kind for name in varying if not user_feeds and (kind := blankness(name, cases))}
+    return Baseline(
+        cases,
+        evaluate.outputs,
+        evaluate.precision,
+        evaluate.is_random,
+        quantization_of(original),
+        generated=not user_feeds,
+        blank=blank,
+        varying=varying,
+    )
 
 
 def rerun_baseline(baseline: Baseline, model: Model, probes: Iterable[str]) -> Baseline:
     """Runs another form of the model, or gathers other tensors, on the same inputs."""
-    evaluate = Evaluator(model, probes)
+    evaluate = Evaluator(model, probes, limit_loops=baseline.generated)
     cases = [Case(case.label, case.feed, evaluate(case.feed)) for case in baseline.cases]
-    return Baseline(cases, evaluate.outputs, evaluate.precision, evaluate.is_random)
+    return dataclasses.replace(baseline, cases=cases, precision=evaluate.precision)
+
+
+def blankness(name: str, cases: Sequence[Case]) -> str | None:
+    """Describes a tensor whose values say nothing about the model. Returns None for others."""
+    values = np.concatenate([case.expected[name].reshape(-1) for case in cases])
+    finite = values[np.isfinite(values)]
+    if not finite.size:
+        return "all NaN or infinite" if values.size else "empty"
+    low, high = float(finite.min()), float(finite.max())
+    if max(-low, high) <= SMALLEST_ATOL and (is_float(values.dtype) or values.size > 1):
+        return "all zero" if finite.size == values.size else "only zeros, NaNs or infinities"
+    is_constant = high - low <= SMALLEST_ATOL and finite.size >= _MANY_VALUES
+    return f"{high:g} throughout" if is_constant else None
 
 
 def _user_cases(evaluate: Evaluator, feeds: Sequence[Tensors]) -> list[Case]:
@@ -112,6 +179,8 @@ def _generated_cases(evaluate: Evaluator, original: Model, profile: Profile) -> 
 def _shapes_are_at_fault(
     inputs: Sequence[ModelInput], error: EvaluationError, others_ran: bool
 ) -> bool:
-    if "alloc" in str(error).lower() or not any(i.is_dynamic for i in inputs):
+    if isinstance(error, EndlessLoop) or "alloc" in str(error).lower():
+        return False
+    if not any(i.is_dynamic for i in inputs):
         return False
     return others_ran or bool(_ABOUT_SHAPES.search(str(error)))

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from trt_fuse.builder.backends import Backend, find_gpu
 from trt_fuse.builder.checks.baseline import Baseline, NoBaseline, rerun_baseline, run_baseline
-from trt_fuse.builder.checks.compare import Tolerance
+from trt_fuse.builder.checks.compare import Defaults, Tolerance
 from trt_fuse.builder.checks.engine import check_engine
-from trt_fuse.builder.checks.graph import check_graph, site_results
+from trt_fuse.builder.checks.graph import allowing_for_steps, check_graph, site_results
+from trt_fuse.builder.checks.overflow import Trouble, fp16_trouble
 from trt_fuse.builder.checks.reference import EvaluationError
+from trt_fuse.builder.checks.repairs import check_repairs, repair_results
 from trt_fuse.builder.checks.result import Check
 from trt_fuse.builder.checks.rounding import check_rounding, first_divergence
 from trt_fuse.builder.checks.sites import PluginRunner, check_sites
@@ -17,7 +19,8 @@ from trt_fuse.builder.child import Progress
 from trt_fuse.builder.precision.formats import FORMATS
 from trt_fuse.builder.prepare import Prepared
 from trt_fuse.builder.protos import plugin_nodes
-from trt_fuse.errors import TrtFuseError
+from trt_fuse.errors import InputError, TrtFuseError
+from trt_fuse.graph_passes.model_io import Model
 
 
 class Checker:
@@ -30,6 +33,12 @@ class Checker:
         self._tolerance = tolerance
         self._progress = progress
         self._source = prepared.converted.source
+        # The model after the repairs, and before any conversion.
+        self._repaired = self._source or prepared.original
+        self._is_repaired = bool(prepared.repairs) and prepared.reference is not self._repaired
+        self._repair_probes: dict[str, str] = {}
+        self._broken_repair: str | None = None
+        self._warnings: dict[str, None] = {}  # in order, and once each
         # A string is the reason that there is none.
         self.baseline = self._run_baseline() if enabled else "turned off with --no-check"
         self._unfused = self.baseline if self._source is None else None
@@ -37,26 +46,34 @@ class Checker:
     @property
     def warnings(self) -> tuple[str, ...]:
         """What the checks that have run so far found to be risky, though not wrong."""
-        return ()
+        return tuple(self._warnings)
 
     def graph(self, rewrite: Prepared) -> Check:
-        if isinstance(self.baseline, str):
-            return Check("graph", "not run", self.baseline)
-        rounding = self.rounding
-        if rounding is not None and rounding.status == "failed":
-            return rounding
-        self._progress("Checking the graph", None)
-        probes = site_results(rewrite.original, rewrite.fused)
-        unfused = self._unfused
-        if not isinstance(unfused, Baseline) or probes.keys() - unfused.cases[0].expected.keys():
-            try:
-                unfused = self._unfused = rerun_baseline(self.baseline, rewrite.original, probes)
-            except EvaluationError as error:
-                return Check("graph", "failed", f"the model doesn't run before fusing: {error}")
-        check = check_graph(rewrite.original, rewrite.expanded, unfused, probes, self._tolerance)
-        if rounding is None or check.status != "passed":
+        """Checks each step in turn: the repairs, the conversion, the fusions, and FP16's range."""
+        if self._broken_repair is not None:
+            return Check("graph", "failed", self._broken_repair)
+        baseline = self.baseline
+        if isinstance(baseline, str):
+            return Check("graph", "not run", baseline)
+        if self._repairs is not None and self._repairs.status == "failed":
+            return self._repairs
+        if self.rounding is not None and self.rounding.status == "failed":
+            return self.rounding
+        check = self._fusions(rewrite, baseline)
+        if self.rounding is not None and check.status == "passed":
+            if baseline.says_nothing:
+                check = baseline.discounted(check)
+            elif self.rounding.status == "not run":
+                check = self.rounding
+            else:
+                check = _extended(check, f"Against FP32, {self.rounding.detail}")
+        if check.status != "passed":
             return check
-        return dataclasses.replace(check, detail=f"{check.detail}. Against FP32, {rounding.detail}")
+        if baseline.blank:
+            self._warn(f"The checks are incomplete: {baseline.blank_note}.")
+        if self._repairs is not None:
+            check = _extended(check, self._repairs.detail)
+        return self._in_real_fp16(check, rewrite, baseline)
 
     def sites(self, rewrite: Prepared) -> Check:
         if isinstance(self.baseline, str):
@@ -82,12 +99,80 @@ class Checker:
             return None
         self._progress("Checking the conversion", None)
         narrow = self._prepared.original
-        return self._explained(check_rounding(narrow, self.baseline, self._tolerance))
+        return self._explained(check_rounding(self._source, narrow, self.baseline, self._tolerance))
+
+    @functools.cached_property
+    def _repairs(self) -> Check | None:
+        """The part of the graph check that judges the repairs. Its detail is a sentence."""
+        if not self._is_repaired or isinstance(self.baseline, str):
+            return None
+        self._progress("Checking the repairs", None)
+
+        def compare(before: Model, after: Model, baseline: Baseline, defaults: Defaults) -> Check:
+            probes = self._repair_probes
+            check, gap = check_repairs(before, after, baseline, probes, self._tolerance, defaults)
+            if gap is None or check.status == "failed":
+                return check
+            self._warn(f"{gap}.")
+            return dataclasses.replace(check, detail=gap)
+
+        reference, probes = self._prepared.reference, self._repair_probes
+        return allowing_for_steps(
+            compare, reference, self._repaired, self.baseline, probes, baseline_is_after=True
+        )
+
+    def _fusions(self, rewrite: Prepared, baseline: Baseline) -> Check:
+        self._progress("Checking the graph", None)
+        probes = site_results(rewrite.original, rewrite.fused)
+        unfused = self._unfused
+        if not isinstance(unfused, Baseline) or probes.keys() - unfused.cases[0].expected.keys():
+            try:
+                unfused = self._unfused = rerun_baseline(baseline, rewrite.original, probes)
+            except EvaluationError as error:
+                return Check("graph", "failed", f"the model doesn't run before fusing: {error}")
+
+        def compare(before: Model, after: Model, baseline: Baseline, defaults: Defaults) -> Check:
+            return check_graph(before, after, baseline, probes, self._tolerance, defaults)
+
+        return allowing_for_steps(compare, rewrite.original, rewrite.expanded, unfused, probes)
+
+    @functools.cached_property
+    def _fp16_trouble(self) -> Trouble | None:
+        """What FP16 does to a model that came in it, before it is fused."""
+        if self._source or isinstance(self.baseline, str) or self.baseline.precision == "float32":
+            return None
+        self._progress("Running the model in its own precision", None)
+        return fp16_trouble(self._prepared.original, self.baseline, self._tolerance)
+
+    def _in_real_fp16(self, check: Check, rewrite: Prepared, baseline: Baseline) -> Check:
+        """An overflow on the user's inputs fails. Generated ones may be unlike any real input."""
+        if (unfused := self._fp16_trouble) is None:
+            return check
+        trouble: Trouble | None = unfused
+        if plugin_nodes(rewrite.fused):
+            trouble = fp16_trouble(rewrite.expanded, baseline, self._tolerance)
+        if trouble is None:
+            self._warn(
+                f"The model goes wrong in FP16 unless it is fused: {unfused.description}. "
+                "The fused ops compute that part in FP32, so keep them."
+            )
+            return check
+        fault = "overflows" if trouble.overflows else "loses accuracy"
+        finding = f"model {fault} in FP16: {trouble.description}"
+        remedy = "Export it in FP32 and pass --precision fp16, or export that part in FP32"
+        if trouble.overflows and not baseline.generated:
+            return Check("graph", "failed", f"the {finding}. {remedy}")
+        confirm = " Pass --inputs to see whether real inputs do the same." * baseline.generated
+        self._warn(f"The {finding}. {remedy}.{confirm}")
+        return _extended(check, f"That is in FP32: in FP16 the model {fault}")
+
+    def _warn(self, warning: str) -> None:
+        self._warnings[warning] = None
 
     def _explained(self, check: Check) -> Check:
         if check.status != "failed" or self._divergence is None:
             return check
-        return dataclasses.replace(check, detail=f"{check.detail}. On the CPU, {self._divergence}")
+        return _extended(check, f"On the CPU, {self._divergence}")
 
     @functools.cached_property
     def _divergence(self) -> str | None:
@@ -95,22 +180,44 @@ class Checker:
             return None
         self._progress("Looking for the first tensor that diverges", None)
         narrow = self._prepared.original
-        return first_divergence(
-            self._source or narrow, narrow, self.baseline.cases, self._tolerance
-        )
+        return first_divergence(self._repaired, narrow, self.baseline.cases, self._tolerance)
 
     def _run_baseline(self) -> Baseline | str:
         self._progress("Running the original model", None)
         prepared = self._prepared
         probes = {} if self._source else site_results(prepared.original, prepared.fused)
+        if self._is_repaired:
+            self._repair_probes = repair_results(prepared.reference, self._repaired)
         try:
-            model = self._source or prepared.original
-            baseline = run_baseline(model, prepared.profile, prepared.feeds, probes)
-        except NoBaseline as error:
+            baseline = run_baseline(
+                self._repaired, prepared.profile, prepared.feeds, probes | self._repair_probes
+            )
+        except (NoBaseline, InputError) as error:
+            if self._repairs_broke_it(error):
+                self._broken_repair = (
+                    f"the original model runs, but the repaired one doesn't: {error.__cause__}"
+                )
+                return "the graph check failed"
+            if isinstance(error, InputError):
+                raise
             return str(error)
         if conversion := prepared.converted.conversion:  # whose type sets the tolerances
             return dataclasses.replace(baseline, precision=FORMATS[conversion.precision].dtype.name)
         return baseline
+
+    def _repairs_broke_it(self, error: Exception) -> bool:
+        """Whether the model runs as it was given. A kernel that ONNX Runtime lacks is no fault."""
+        if not self._is_repaired or "Could not find an implementation" in str(error):
+            return False
+        try:
+            run_baseline(self._prepared.reference, self._prepared.profile, self._prepared.feeds, ())
+        except (NoBaseline, InputError):
+            return False
+        return True
+
+
+def _extended(check: Check, sentence: str) -> Check:
+    return dataclasses.replace(check, detail=f"{check.detail}. {sentence}")
 
 
 def gpu_plugin_runner() -> PluginRunner | str:

@@ -9,16 +9,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trt_fuse.builder.checks.result import Check
+from trt_fuse.builder.checks.scales import part_scales
 from trt_fuse.builder.signature import is_float, spell_shape
 from trt_fuse.errors import InputError
+
+Defaults = Mapping[str, float]  # rtol, by the name of the type that a model computes in
 
 # Two evaluations that round to the type a few times at most.
 ROUNDING = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1.6e-2}
 # A whole network computed in the type. TensorRT multiplies FP32 matrices in TF32.
 ACCUMULATED = {"float32": 1e-2, "float16": 3e-2, "bfloat16": 1e-1}
+# Rounding moves some of a quantizer's results by a whole step, and later layers spread that.
+QUANTIZED = {"int8": 1e-1, "float8": 2e-1}
 
-_SMALLEST_ATOL = 1e-6  # a loss near zero is a difference of numbers near one
-_MASK_FILL = -1e4  # and below: -10000, -65504, -1e9
+SMALLEST_ATOL = 1e-6  # a loss near zero is a difference of numbers near one
+MASK_FILL = -1e4  # and below: -10000, -65504, -1e9
 
 
 @dataclass(frozen=True)
@@ -33,24 +38,36 @@ class Tolerance:
             if bound is not None and not 0 <= bound < math.inf:
                 raise InputError(f"{flag} is {bound}. Pass a finite number, 0 or more.")
 
-    def bounds(self, expected: NDArray[Any], relative: float) -> tuple[float, float]:
-        """Returns rtol and atol for finite values. A mask's fill doesn't count as their scale."""
+    def bounds(
+        self, expected: NDArray[Any], relative: float, by_parts: bool = False
+    ) -> tuple[float, NDArray[Any]]:
+        """Returns rtol, and an atol that broadcasts to `expected`.
+
+        The default atol follows the scale of the tensor or, `by_parts`, of each of its parts.
+        A mask's fill doesn't count as a scale.
+        """
         rtol = relative if self.rtol is None else self.rtol
         if self.atol is not None:
-            return rtol, self.atol
-        scale = float(np.abs(expected[expected > _MASK_FILL]).max(initial=0))
-        return rtol, max(rtol * scale, _SMALLEST_ATOL)
+            return rtol, np.asarray(self.atol)
+        magnitudes = np.where(np.isfinite(expected) & (expected > MASK_FILL), np.abs(expected), 0)
+        scale = part_scales(magnitudes) if by_parts else magnitudes.max(initial=0)
+        return rtol, np.maximum(rtol * scale, SMALLEST_ATOL)
 
 
 class Comparison:
-    """Gathers one check's tensors."""
+    """Gathers one check's tensors.
+
+    With `by_parts`, the parts of a tensor that differ in scale get tolerances of their own.
+    """
 
     def __init__(
         self,
         name: Literal["graph", "sites", "engine"],
         defaults: Mapping[str, float],
         tolerance: Tolerance,
+        by_parts: bool = False,
     ) -> None:
+        self._by_parts = by_parts
         self._name = name
         self._defaults = defaults
         self._tolerance = tolerance
@@ -87,11 +104,11 @@ class Comparison:
             return
         expected = _saturated(expected, actual.dtype)
         wide = np.result_type(np.float32, *(_plain(a.dtype) for a in (actual, expected)))
-        actual, expected = actual.astype(wide).reshape(-1), expected.astype(wide).reshape(-1)
+        actual, expected = (np.atleast_1d(a).astype(wide, copy=False) for a in (actual, expected))
 
         finite = np.isfinite(expected)
         if jumps:
-            rtol, atol = self._tolerance.bounds(expected[finite], relative)
+            rtol, atol = self._tolerance.bounds(expected, relative)
             jumped = ~np.isclose(actual, expected, rtol, atol, equal_nan=True)
             if np.count_nonzero(jumped) <= rtol * jumped.size:
                 self._jumped += int(np.count_nonzero(jumped))
@@ -104,13 +121,13 @@ class Comparison:
         if not alike.all():
             index = int(alike.argmin())
             self.fail(
-                f"{what} is {actual[index]:.6g} where {expected[index]:.6g} is expected "
+                f"{what} is {actual.flat[index]:.6g} where {expected.flat[index]:.6g} is expected "
                 f"({np.count_nonzero(~alike):,} of {alike.size:,} values differ by NaN or infinity)"
             )
             return
         self._not_finite += int(np.count_nonzero(~finite))
         if finite.any():
-            self._add_finite(what, actual[finite], expected[finite], relative)
+            self._add_finite(what, actual, expected, finite, relative)
 
     def verdict(self, scope: str) -> Check:
         """`scope` says what was compared, should all of it agree."""
@@ -140,34 +157,50 @@ class Comparison:
         flipped = int(np.count_nonzero(actual != expected))
         self._finite += expected.size
         self._flipped += flipped
-        if flipped > share * expected.size:
+        if flipped > share * expected.size and not _are_rounded_levels(actual, expected, share):
             self.fail(
                 f"{what} differs in {flipped:,} of {expected.size:,} values "
                 f"(allowed: a share of --rtol {share:.3g})"
             )
 
     def _add_finite(
-        self, what: str, actual: NDArray[Any], expected: NDArray[Any], relative: float
+        self,
+        what: str,
+        actual: NDArray[Any],
+        expected: NDArray[Any],
+        finite: NDArray[Any],
+        relative: float,
     ) -> None:
-        from polygraphy.comparator import IterationResult, SimpleCompareFunc
-        from polygraphy.logger import G_LOGGER
-
-        rtol, atol = self._tolerance.bounds(expected, relative)
-        with G_LOGGER.verbosity(G_LOGGER.CRITICAL), np.errstate(all="ignore"):
-            result = SimpleCompareFunc(rtol=rtol, atol=atol)(
-                IterationResult({"value": actual}), IterationResult({"value": expected})
-            )["value"]
-        self._finite += expected.size
-        self._largest_error = max(self._largest_error, result.max_absdiff)
-        if not result:
+        with np.errstate(all="ignore"):
+            errors = np.where(finite, np.abs(actual - expected), 0)
+        self._finite += int(np.count_nonzero(finite))
+        self._largest_error = max(self._largest_error, float(errors.max()))
+        if not errors.any():
+            return
+        rtol, atol = self._tolerance.bounds(expected, relative, self._by_parts)
+        with np.errstate(all="ignore"):
+            wrong = (errors > atol) & (errors > rtol * np.abs(expected))
+        if wrong.any():
+            worst = np.unravel_index(np.where(wrong, errors, 0).argmax(), errors.shape)
+            allowed = np.broadcast_to(atol, errors.shape)[worst]
+            part = f" in its smaller part, at {spell_shape(map(int, worst))}"
             self.fail(
-                f"{what} is off by up to {result.max_absdiff:.3g} "
-                f"(allowed: --atol {atol:.3g} or --rtol {rtol:.3g})"
+                f"{what} is off by up to {errors[worst]:.3g}{part * bool(allowed < atol.max())} "
+                f"(allowed: --atol {allowed:.3g} or --rtol {rtol:.3g})"
             )
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _are_rounded_levels(actual: NDArray[Any], expected: NDArray[Any], rtol: float) -> bool:
+    """Whether these are 8-bit levels, such as pixels, of which a minority is one step off."""
+    if expected.dtype not in (np.uint8, np.int8):
+        return False
+    steps = np.abs(actual.astype(np.int16) - expected)
+    is_small = steps.max() == 1 and rtol * np.abs(expected.astype(np.int16)).max() >= 1
+    return bool(is_small and steps.mean() < 1 / 3)
 
 
 def _plain(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from trt_fuse.builder.backends import Backend
 from trt_fuse.builder.checks.baseline import Baseline
-from trt_fuse.builder.checks.compare import ACCUMULATED, Comparison, Tolerance, counted
+from trt_fuse.builder.checks.compare import Comparison, Tolerance, counted
 from trt_fuse.builder.checks.result import Check
 from trt_fuse.builder.child import ChildFailed, run_in_child
 from trt_fuse.builder.tensorrt_jobs.run_plan import CannotRunHere, RunJob
@@ -21,7 +21,7 @@ def check_engine(backend: Backend, plan: Path, baseline: Baseline, tolerance: To
         return Check("engine", "not run", str(error))
     except ChildFailed as error:
         return Check("engine", "failed", f"{backend.title} can't run the engine: {error}")
-    comparison = Comparison("engine", ACCUMULATED, tolerance)
+    comparison = Comparison("engine", baseline.accumulated, tolerance, by_parts=True)
     for case, actual in zip(baseline.cases, results, strict=True):
         for name in baseline.outputs:
             if name not in actual:
@@ -29,4 +29,5 @@ def check_engine(backend: Backend, plan: Path, baseline: Baseline, tolerance: To
                 continue
             what = f"output {name!r} at {case.label}"
             comparison.add(what, actual[name], case.expected[name], baseline.precision)
-    return comparison.verdict(f"{counted(len(baseline.outputs), 'output')} at {baseline.scope}")
+    scope = f"{counted(len(baseline.outputs), 'output')} at {baseline.scope}"
+    return baseline.discounted(comparison.verdict(scope))

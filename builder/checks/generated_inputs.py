@@ -16,6 +16,7 @@ from trt_fuse.graph_passes.model_io import Model
 
 _TIMESTEP = re.compile(r"^t$|time_?step")
 _TIMESTEPS = 1000
+_LARGE_GAIN = 100  # an input that is multiplied by this much is a fraction of the schedule
 _UNKNOWN_RANGE = 2  # 0 and 1 suit nearly any table
 
 
@@ -31,7 +32,9 @@ class InputGenerator:
         indexed = {use.tensor for role in self._roles.values() for use in role.index_uses}
         self._weights = {t.name: tuple(t.dims) for t in model.proto.graph.initializer}
         self._computed = sorted(indexed - self._weights.keys())
-        self._measure = Evaluator(model, self._computed) if self._computed else None
+        self._measure = None
+        if self._computed:
+            self._measure = Evaluator(model, self._computed, limit_loops=True)
 
     def __call__(self, shapes: Mapping[str, Shape]) -> Tensors:
         known = self._weights
@@ -63,7 +66,11 @@ def _values(
         return _indices(model_input, shape, role, limit, rng)
     if "mask" in name:
         return _padding_mask(shape)
-    if _TIMESTEP.search(name):
+    is_named_timestep = bool(_TIMESTEP.search(name))
+    gain = role.angle_gain or role.gain * is_named_timestep
+    if gain >= _LARGE_GAIN:
+        return _fractional_timesteps(model_input.dtype, shape, gain, rng)
+    if is_named_timestep:
         return rng.integers(1, _TIMESTEPS, shape)
     if model_input.dtype == np.uint8:  # pixels
         return rng.integers(0, 256, shape)
@@ -76,6 +83,17 @@ def _values(
     if axis is not None and -len(shape) <= axis < len(shape):
         values /= values.sum(axis, keepdims=True)
     return values
+
+
+def _fractional_timesteps(
+    dtype: np.dtype[Any], shape: Shape, gain: float, rng: np.random.Generator
+) -> NDArray[Any]:
+    """Values up to 1, as FLUX takes for its timestep and guidance and multiplies by `gain`."""
+    if not is_float(dtype):
+        return rng.integers(1, max(_TIMESTEPS // gain, 1) + 1, shape)
+    if dtype.itemsize == 2:  # the product is then exact. Its rounding would turn a sine around
+        return np.asarray(0.5 ** rng.integers(0, 4, shape))
+    return np.asarray(rng.integers(1, _TIMESTEPS, shape) / _TIMESTEPS)
 
 
 def _indices(

@@ -1,12 +1,16 @@
 """Follows an input through the graph to learn which values it may hold."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import onnx
+from numpy.typing import NDArray
 
 from trt_fuse.graph_passes.model_io import Model, read_tensor
+from trt_fuse.graph_passes.proto_walk import nested_nodes, subgraphs
 
 # Operators that pass on the values of their first input, and of any input.
 _MOVES_FIRST = {
@@ -28,8 +32,12 @@ _MOVES_FIRST = {
     "Transpose",
     "Unsqueeze",
 }
+_KEEPS_VALUES = {"Cast", "CastLike", "Expand", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 _MOVES_ANY = {"Concat", "ScatterND"}
 _SELECTS = {"Clip", "Max", "Min", "Where"}
+_PRODUCTS = {"Einsum", "Gemm", "MatMul"}
+_KEEPS_SCALE = _MOVES_ANY | _SELECTS | _PRODUCTS | {"Add", "Div", "Mul", "Sub"}
+_LARGEST_FACTOR = 4096  # values: a vector of frequencies, but no layer's weights
 _LOSSES = {"NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
 _NEEDS_POSITIVE = {("Div", 1), ("Log", 0), ("Reciprocal", 0), ("Sqrt", 0)} | {
     (loss, 2) for loss in _LOSSES
@@ -52,6 +60,8 @@ class Role:
     compared_with: list[int] = field(default_factory=list)
     positive: bool = False
     distribution_axis: int | None = None  # soft labels
+    gain: float = 0  # the most that constant factors multiply it by
+    angle_gain: float = 0  # the same on its way to a Sin or Cos, or 0 if it reaches none
 
     @property
     def ignored_label(self) -> int | None:
@@ -67,8 +77,10 @@ class RoleFinder:
     def __init__(self, model: Model) -> None:
         graph = model.proto.graph
         self._folder = model.folder
-        self._constants = {tensor.name: tensor for tensor in graph.initializer}
-        self._producers = {name: node for node in graph.node for name in node.output}
+        self._nodes = list(nested_nodes(graph.node))
+        graphs = [graph, *(body for node in self._nodes for body in subgraphs(node.attribute))]
+        self._constants = {tensor.name: tensor for part in graphs for tensor in part.initializer}
+        self._producers = {name: node for node in self._nodes for name in node.output}
         self._readers: dict[str, list[tuple[onnx.NodeProto, int]]] = defaultdict(list)
         for node in graph.node:
             for position, name in enumerate(node.input):
@@ -89,7 +101,38 @@ class RoleFinder:
                     seen.update(steps)
                 else:
                     self._note_use(role, node, position, guarded)
+        self._note_gains(role, input_name)
         return role
+
+    def _note_gains(self, role: Role, input_name: str) -> None:
+        gains = {input_name: 1.0}
+        for node in self._nodes:
+            op = node.op_type
+            for position, name in enumerate(node.input):
+                if name not in gains:
+                    continue
+                if op in ("Sin", "Cos"):
+                    role.angle_gain = max(role.angle_gain, gains[name])
+                elif op in _KEEPS_SCALE or (op in _MOVES_FIRST and position == 0):
+                    gain = gains[name] * self._factor(node, position)
+                    role.gain = max(role.gain, gain)
+                    for output in node.output if gain else ():
+                        gains[output] = max(gains.get(output, 0), gain)
+
+    def _factor(self, node: onnx.NodeProto, position: int) -> float:
+        """The most that the node multiplies an input by, or 0 if the input is lost in it."""
+        op = node.op_type
+        if op not in ("Mul", "Div", *_PRODUCTS):
+            return 1
+        if len(node.input) < 2 or position > 1 or (op, position) == ("Div", 1):
+            return 0
+        other = self._constant(node.input[1 - position], _LARGEST_FACTOR)
+        if other is None or not other.size:  # frequencies that are computed start at 1
+            return 1
+        magnitudes = np.abs(other.astype(float))
+        if op in _PRODUCTS and other.size not in other.shape:  # a layer, not an outer product
+            return 0
+        return float(1 / (magnitudes.min() or np.inf) if op == "Div" else magnitudes.max())
 
     def _note_use(self, role: Role, node: onnx.NodeProto, position: int, guarded: bool) -> None:
         op = node.op_type
@@ -111,13 +154,21 @@ class RoleFinder:
                 role.distribution_axis = _attribute(other, "axis", -1)
 
     def _integer(self, name: str) -> int | None:
-        tensor = self._constants.get(name)
-        if (node := self._producers.get(name)) and node.op_type == "Constant":
-            tensor = _attribute(node, "value", None)
-        if tensor is None or any(size != 1 for size in tensor.dims):
-            return None
-        values = read_tensor(tensor, self._folder)
-        return int(values.item()) if values.dtype.kind == "i" else None
+        values = self._constant(name, 1)
+        is_integer = values is not None and values.size == 1 and values.dtype.kind == "i"
+        return int(values.item()) if values is not None and is_integer else None
+
+    def _constant(self, name: str, most_values: int) -> NDArray[Any] | None:
+        """The values of a small constant, also where it is cast or reshaped first."""
+        while (node := self._producers.get(name)) and node.op_type in _KEEPS_VALUES:
+            name = node.input[0]
+        value: Any = self._constants.get(name)
+        if node and node.op_type == "Constant":
+            value = onnx.helper.get_attribute_value(node.attribute[0])
+        if isinstance(value, onnx.TensorProto):
+            is_small = math.prod(value.dims) <= most_values
+            return read_tensor(value, self._folder) if is_small else None
+        return np.asarray(value) if isinstance(value, int | float | list) else None
 
 
 def _attribute(node: onnx.NodeProto, name: str, default: int | None) -> Any:

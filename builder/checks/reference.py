@@ -1,6 +1,7 @@
 """Evaluates a model on the CPU with ONNX Runtime, in at least FP32."""
 
 import re
+import time
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from trt_fuse.builder.checks import loop_limit
 from trt_fuse.builder.checks.widen import round_again, widen
 from trt_fuse.builder.protos import serialize
 from trt_fuse.builder.signature import Tensors
@@ -30,11 +32,16 @@ class EvaluationError(Exception):
     """ONNX Runtime can't load the model, or can't run it on some inputs."""
 
 
+class EndlessLoop(EvaluationError):
+    """A Loop was stopped at its limit."""
+
+
 class Evaluator:
     """Gives a model's outputs, and the tensors of its main graph that `probes` names.
 
     The tensors in `rounded` are rounded to their ONNX types. `in_order` runs the nodes as they
-    are listed, which frees a tensor early if its readers follow it closely.
+    are listed, which frees a tensor early if its readers follow it closely. With
+    `limit_loops`, a Loop that shows no sign of ending raises EndlessLoop.
     """
 
     def __init__(
@@ -44,10 +51,12 @@ class Evaluator:
         *,
         rounded: Mapping[str, int] | None = None,
         in_order: bool = False,
+        limit_loops: bool = False,
     ) -> None:
         widened, self.precision = widen(model)
         if rounded:
             round_again(widened.proto, rounded)
+        self._limits_loops = limit_loops and loop_limit.limit_loops(widened.proto)
         widened.proto.ir_version = min(widened.proto.ir_version, _NEWEST_IR_VERSION)
         graph = widened.proto.graph
         self.outputs = [value.name for value in graph.output]
@@ -77,6 +86,22 @@ class Evaluator:
             raise EvaluationError(_plain_words(error)) from error
 
     def __call__(self, feed: Tensors) -> Tensors:
+        if not self._limits_loops:
+            return self._run(feed)
+        limit = loop_limit.FIRST_LIMIT
+        while True:
+            start = time.monotonic()
+            try:
+                return self._run(feed | {loop_limit.LIMIT: np.array(limit, np.int64)})
+            except EvaluationError as error:
+                if loop_limit.LIMIT not in str(error.__cause__):
+                    raise
+            higher = loop_limit.next_limit(limit, time.monotonic() - start)
+            if higher is None:
+                raise EndlessLoop(f"a Loop hasn't ended after {limit:,} iterations")
+            limit = higher
+
+    def _run(self, feed: Tensors) -> Tensors:
         wide = {
             name: array.astype(np.float32) if array.dtype.name in ("float16", "bfloat16") else array
             for name, array in feed.items()

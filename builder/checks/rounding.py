@@ -1,9 +1,11 @@
 """Imitates 16-bit arithmetic on the CPU, and finds where it first goes wrong."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from trt_fuse.builder.checks.baseline import Baseline, Case
 from trt_fuse.builder.checks.compare import ACCUMULATED, Comparison, Tolerance
+from trt_fuse.builder.checks.decisions import decision_faults
 from trt_fuse.builder.checks.reference import EvaluationError, Evaluator
 from trt_fuse.builder.checks.result import Check
 from trt_fuse.builder.precision.formats import NARROW_TYPES
@@ -13,19 +15,30 @@ from trt_fuse.graph_passes.model_io import Model
 from trt_fuse.graph_passes.view import open_view
 
 
-def check_rounding(narrow: Model, baseline: Baseline, tolerance: Tolerance) -> Check:
-    """Compares the outputs of `narrow`, rounded after each node, with those of its FP32 source."""
-    comparison = Comparison("graph", ACCUMULATED, tolerance)
+def check_rounding(exact: Model, narrow: Model, baseline: Baseline, tolerance: Tolerance) -> Check:
+    """Compares `narrow`, rounded after each node, with `exact`, its FP32 source."""
+    rounded, precision = narrow_tensors(narrow), baseline.precision
     try:
-        evaluate = Evaluator(narrow, rounded=_narrow_tensors(narrow))
-        for case in baseline.cases:
-            actual = evaluate(case.feed)
-            for name in baseline.outputs:
-                what = f"in {baseline.precision}, output {name!r} at {case.label}"
-                comparison.add(what, actual[name], case.expected[name], baseline.precision)
+        comparison = compare_rounded(narrow, rounded, baseline, tolerance)
+        for fault in decision_faults(exact, narrow, rounded, baseline, tolerance):
+            comparison.fail(f"in {precision}, {fault}")
     except EvaluationError as error:
-        comparison.fail(f"the original model runs, but not in {baseline.precision}: {error}")
-    return comparison.verdict(f"in {baseline.precision}")
+        return Check("graph", "failed", f"the original model runs, but not in {precision}: {error}")
+    return comparison.verdict(f"in {precision}")
+
+
+def compare_rounded(
+    model: Model, rounded: dict[str, int], baseline: Baseline, tolerance: Tolerance
+) -> Comparison:
+    """Runs `model` with the tensors in `rounded` rounded, and compares its outputs."""
+    comparison = Comparison("graph", baseline.accumulated, tolerance, by_parts=True)
+    evaluate = Evaluator(model, rounded=rounded, limit_loops=baseline.generated)
+    for case in baseline.cases:
+        actual = evaluate(case.feed)
+        for name in baseline.outputs:
+            what = f"in {baseline.precision}, output {name!r} at {case.label}"
+            comparison.add(what, actual[name], case.expected[name], baseline.precision)
+    return comparison
 
 
 def first_divergence(
@@ -44,8 +57,10 @@ def first_divergence(
         evaluate = Evaluator(exact, expected_names.values(), in_order=True)
         expected = [evaluate(case.feed) for case in cases]
         del evaluate
-        rounded = _narrow_tensors(narrow)
-        evaluate = Evaluator(observed, actual_names.values(), rounded=rounded, in_order=True)
+        rounded = narrow_tensors(narrow)
+        evaluate = Evaluator(
+            observed, actual_names.values(), rounded=rounded, in_order=True, limit_loops=True
+        )
         actual = [evaluate(case.feed) for case in cases]
     except EvaluationError:
         return None
@@ -63,8 +78,10 @@ def first_divergence(
     return None
 
 
-def _narrow_tensors(model: Model) -> dict[str, int]:
-    results = (value for node in open_view(model).nodes for value in node.outputs)
-    return {
-        value.name: value.dtype for value in results if value.name and value.dtype in NARROW_TYPES
-    }
+def narrow_tensors(model: Model) -> dict[str, int]:
+    """The type of each 16-bit result, in the main graph and in the bodies of If, Loop and Scan."""
+    nodes = (node for graph in open_view(model).walk() for node in graph.nodes)
+    types: dict[str, set[int]] = defaultdict(set)  # two bodies may use one name
+    for value in (value for node in nodes for value in node.outputs if value.name):
+        types[value.name].add(value.dtype)
+    return {name: min(found) for name, found in types.items() if found <= NARROW_TYPES.keys()}

@@ -11,7 +11,7 @@ import onnx
 
 from trt_fuse.graph_passes.ir.order import arrange
 from trt_fuse.graph_passes.model_io import Model, read_tensor
-from trt_fuse.graph_passes.proto_walk import model_nodes, subgraphs
+from trt_fuse.graph_passes.proto_walk import model_nodes, nested_nodes, subgraphs
 
 _FLOAT = onnx.TensorProto.FLOAT
 _NARROW = {onnx.TensorProto.BFLOAT16: "bfloat16", onnx.TensorProto.FLOAT16: "float16"}
@@ -52,16 +52,18 @@ def widen(model: Model) -> tuple[Model, str]:
 
 def round_again(proto: onnx.ModelProto, types: Mapping[str, int]) -> None:
     """Has a widened model round each of these results to its ONNX type, and go on in FP32."""
-    nodes = []
-    for node in list(proto.graph.node):
-        nodes.append(node)
-        for index, name in enumerate(node.output):
-            if name in types:
-                exact, rounded = f"{name}::exact", f"{name}::rounded"
-                node.output[index] = exact
-                nodes.append(onnx.helper.make_node("Cast", [exact], [rounded], to=types[name]))
-                nodes.append(onnx.helper.make_node("Cast", [rounded], [name], to=_FLOAT))
-    arrange(proto.graph.node, nodes)
+    bodies = [body for node in nested_nodes(proto.graph.node) for body in subgraphs(node.attribute)]
+    for graph in (*reversed(bodies), proto.graph):
+        nodes = []
+        for node in list(graph.node):
+            nodes.append(node)
+            for index, name in enumerate(node.output):
+                if name in types:
+                    exact, rounded = f"{name}::exact", f"{name}::rounded"
+                    node.output[index] = exact
+                    nodes.append(onnx.helper.make_node("Cast", [exact], [rounded], to=types[name]))
+                    nodes.append(onnx.helper.make_node("Cast", [rounded], [name], to=_FLOAT))
+        arrange(graph.node, nodes)
 
 
 def _widen_declarations(values: Iterable[onnx.ValueInfoProto]) -> Iterator[int]:

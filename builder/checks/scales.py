@@ -1,0 +1,73 @@
+"""Finds the scale of each part of a tensor, such as a detector's boxes and its scores.
+
+Only the values are used, so it doesn't matter how the model joined the parts. A value that is
+small by chance is no part: it carries the error of its larger neighbours.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+_GAP = 8  # the least ratio between the scales of two parts
+_ODDS = 1e4  # against such a gap arising by chance
+_NOISE = 1e-7  # of the tensor's scale: what is left of a cancellation in FP32
+_RUN = 8  # neighbours that must all be small to count as a stretch
+_LONGEST_PERIOD = 128
+_MANY = 32  # values, whose peak then is a fair measure of their scale
+
+
+def part_scales(magnitudes: NDArray[Any]) -> NDArray[Any]:
+    """Returns the scale of each value's part, in a shape that broadcasts to `magnitudes`."""
+    whole = float(magnitudes.max(initial=0))
+    scales = np.full((1,) * magnitudes.ndim, whole, magnitudes.dtype)
+    telling = magnitudes > _NOISE * whole
+    for axis, size in enumerate(magnitudes.shape):
+        if size < 2 or whole == 0:
+            continue
+        others = tuple(a for a in range(magnitudes.ndim) if a != axis)
+        peaks, counts = magnitudes.max(others), np.count_nonzero(telling, others)
+        along = np.minimum.reduce(list(_groupings(peaks, np.asarray(counts))))
+        if along.min() < whole:
+            scales = np.minimum(scales, np.expand_dims(_with_slack(along), others))
+    return scales
+
+
+def _groupings(peaks: NDArray[Any], counts: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """Yields the scales along one axis, for each way that parts may be laid out on it."""
+    size = len(peaks)
+    yield _split_at_gaps(peaks, counts)
+    yield np.where(counts >= _MANY, _GAP * peaks, peaks.max())
+    if size >= 2 * _RUN:  # flattened, then joined
+        windows = sliding_window_view(peaks, _RUN).max(-1)
+        padded = np.pad(windows, _RUN - 1, constant_values=peaks.max())
+        yield _split_at_gaps(sliding_window_view(padded, _RUN).min(-1), counts)
+    for period in range(2, min(size // _RUN, _LONGEST_PERIOD) + 1):  # joined, then flattened
+        if size % period == 0:
+            folded = peaks.reshape(-1, period).max(0), counts.reshape(-1, period).sum(0)
+            yield np.tile(_split_at_gaps(*folded), size // period)
+
+
+def _split_at_gaps(peaks: NDArray[Any], counts: NDArray[Any]) -> NDArray[Any]:
+    """Groups slices by their peaks, and gives each the largest peak of its group.
+
+    `counts` is the number of values in each slice that aren't zero. Slices without any join the
+    smallest group.
+    """
+    order = np.argsort(peaks)
+    order = order[counts[order] > 0]
+    ranked, below = peaks[order], np.cumsum(counts[order])[:-1]
+    gaps = np.log(ranked[1:] / ranked[:-1])
+    # The odds against n values all being g times smaller than the next are about g**n.
+    is_last = (gaps >= math.log(_GAP)) & (gaps * below >= math.log(_ODDS))
+    tops = np.append(ranked[:-1][is_last], peaks.max())
+    return tops[np.searchsorted(tops, peaks)]
+
+
+def _with_slack(scales: NDArray[Any]) -> NDArray[Any]:
+    """A small part may be probabilities, whose relative error grows with their logit."""
+    slack: NDArray[Any] = 1 - np.log(np.clip(scales, np.finfo(scales.dtype).tiny, 1))
+    return np.asarray(scales * slack, scales.dtype)
