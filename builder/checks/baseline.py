@@ -11,14 +11,17 @@ import numpy as np
 from trt_fuse.builder.checks.compare import ACCUMULATED, QUANTIZED, SMALLEST_ATOL, Defaults
 from trt_fuse.builder.checks.flow import downstream
 from trt_fuse.builder.checks.generated_inputs import InputGenerator
-from trt_fuse.builder.checks.quantizers import quantization_of
 from trt_fuse.builder.checks.reference import EndlessLoop, EvaluationError, Evaluator
 from trt_fuse.builder.checks.result import Check
 from trt_fuse.builder.profile import Profile
 from trt_fuse.builder.shapes import spell_shapes
 from trt_fuse.builder.signature import ModelInput, Tensors, is_float, model_inputs
 from trt_fuse.errors import InputError
+from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.model_io import Model
+from trt_fuse.graph_passes.proto_walk import model_nodes
+from trt_fuse.graph_passes.quantize_ops import QUANTIZE, TRT_QUANTIZE
+from trt_fuse.graph_passes.view import open_view
 
 MAX_GENERATED_VALUES = 2**30
 
@@ -107,7 +110,7 @@ def run_baseline(
         evaluate.outputs,
         evaluate.precision,
         evaluate.is_random,
-        quantization_of(original),
+        _quantization_of(original),
         generated=not user_feeds,
         blank=blank,
         varying=varying,
@@ -132,6 +135,18 @@ def blankness(name: str, cases: Sequence[Case]) -> str | None:
         return "all zero" if finite.size == values.size else "only zeros, NaNs or infinities"
     is_constant = high - low <= SMALLEST_ATOL and finite.size >= _MANY_VALUES
     return f"{high:g} throughout" if is_constant else None
+
+
+def _quantization_of(model: Model) -> str | None:
+    """Returns "int8" or "float8" for a model that quantizes as it runs, and None for others."""
+    if not any(node.op_type.endswith("QuantizeLinear") for node in model_nodes(model.proto)):
+        return None
+    nodes = [n for graph in open_view(model).walk() for n in graph.nodes if n.op in QUANTIZE]
+    is_float8 = any(
+        node.proto.op_type == TRT_QUANTIZE or "FLOAT" in dtypes.name(node.output.dtype)
+        for node in nodes
+    )
+    return "float8" if is_float8 else "int8"
 
 
 def _user_cases(evaluate: Evaluator, feeds: Sequence[Tensors]) -> list[Case]:

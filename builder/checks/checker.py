@@ -6,10 +6,11 @@ from pathlib import Path
 
 from trt_fuse.builder.backends import Backend, find_gpu
 from trt_fuse.builder.checks.baseline import Baseline, NoBaseline, rerun_baseline, run_baseline
-from trt_fuse.builder.checks.compare import Defaults, Tolerance
+from trt_fuse.builder.checks.compare import Tolerance
 from trt_fuse.builder.checks.engine import check_engine
-from trt_fuse.builder.checks.graph import allowing_for_steps, check_graph, site_results
+from trt_fuse.builder.checks.graph import check_graph, site_results
 from trt_fuse.builder.checks.overflow import Trouble, fp16_trouble
+from trt_fuse.builder.checks.quantized import without_quantization
 from trt_fuse.builder.checks.reference import EvaluationError
 from trt_fuse.builder.checks.repairs import check_repairs, repair_results
 from trt_fuse.builder.checks.result import Check
@@ -20,7 +21,6 @@ from trt_fuse.builder.precision.formats import FORMATS
 from trt_fuse.builder.prepare import Prepared
 from trt_fuse.builder.protos import plugin_nodes
 from trt_fuse.errors import InputError, TrtFuseError
-from trt_fuse.graph_passes.model_io import Model
 
 
 class Checker:
@@ -39,9 +39,13 @@ class Checker:
         self._repair_probes: dict[str, str] = {}
         self._broken_repair: str | None = None
         self._warnings: dict[str, None] = {}  # in order, and once each
-        # A string is the reason that there is none.
-        self.baseline = self._run_baseline() if enabled else "turned off with --no-check"
-        self._unfused = self.baseline if self._source is None else None
+        self._enabled = enabled
+        self._unfused: Baseline | None = None  # the results before fusing, with those of the sites
+
+    @functools.cached_property
+    def baseline(self) -> Baseline | str:
+        """The results that every check compares with, or the reason that there are none."""
+        return self._run_baseline() if self._enabled else "turned off with --no-check"
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -50,9 +54,21 @@ class Checker:
 
     def graph(self, rewrite: Prepared) -> Check:
         """Checks each step in turn: the repairs, the conversion, the fusions, and FP16's range."""
+        check = self._graph_as_it_is(rewrite)
+        if check.status != "failed" or (plain := without_quantization(rewrite)) is None:
+            return check
+        # The last bit of a float can move a quantizer's result by a whole step.
+        checker = Checker(plain, self._tolerance, self._progress)
+        again = checker.graph(plain)
+        if again.status != "passed":
+            return check
+        self._warnings |= checker._warnings
+        return _extended(again, "Compared without the rounding of its Q/DQ nodes")
+
+    def _graph_as_it_is(self, rewrite: Prepared) -> Check:
+        baseline = self.baseline
         if self._broken_repair is not None:
             return Check("graph", "failed", self._broken_repair)
-        baseline = self.baseline
         if isinstance(baseline, str):
             return Check("graph", "not run", baseline)
         if self._repairs is not None and self._repairs.status == "failed":
@@ -107,34 +123,28 @@ class Checker:
         if not self._is_repaired or isinstance(self.baseline, str):
             return None
         self._progress("Checking the repairs", None)
-
-        def compare(before: Model, after: Model, baseline: Baseline, defaults: Defaults) -> Check:
-            probes = self._repair_probes
-            check, gap = check_repairs(before, after, baseline, probes, self._tolerance, defaults)
-            if gap is None or check.status == "failed":
-                return check
-            self._warn(f"{gap}.")
-            return dataclasses.replace(check, detail=gap)
-
-        reference, probes = self._prepared.reference, self._repair_probes
-        return allowing_for_steps(
-            compare, reference, self._repaired, self.baseline, probes, baseline_is_after=True
+        check, gap = check_repairs(
+            self._prepared.reference,
+            self._repaired,
+            self.baseline,
+            self._repair_probes,
+            self._tolerance,
         )
+        if gap is None or check.status == "failed":
+            return check
+        self._warn(f"{gap}.")
+        return dataclasses.replace(check, detail=gap)
 
     def _fusions(self, rewrite: Prepared, baseline: Baseline) -> Check:
         self._progress("Checking the graph", None)
         probes = site_results(rewrite.original, rewrite.fused)
-        unfused = self._unfused
-        if not isinstance(unfused, Baseline) or probes.keys() - unfused.cases[0].expected.keys():
+        unfused = self._unfused or (None if self._source else baseline)
+        if unfused is None or probes.keys() - unfused.cases[0].expected.keys():
             try:
                 unfused = self._unfused = rerun_baseline(baseline, rewrite.original, probes)
             except EvaluationError as error:
                 return Check("graph", "failed", f"the model doesn't run before fusing: {error}")
-
-        def compare(before: Model, after: Model, baseline: Baseline, defaults: Defaults) -> Check:
-            return check_graph(before, after, baseline, probes, self._tolerance, defaults)
-
-        return allowing_for_steps(compare, rewrite.original, rewrite.expanded, unfused, probes)
+        return check_graph(rewrite.original, rewrite.expanded, unfused, probes, self._tolerance)
 
     @functools.cached_property
     def _fp16_trouble(self) -> Trouble | None:

@@ -1,13 +1,11 @@
 """The graph check: the fused model, expanded, computes what the original does."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
 
 import onnx
 
-from trt_fuse.builder.checks.baseline import Baseline, blankness, rerun_baseline
-from trt_fuse.builder.checks.compare import ROUNDING, Comparison, Defaults, Tolerance, counted
-from trt_fuse.builder.checks.quantizers import without_quantizers
+from trt_fuse.builder.checks.baseline import Baseline, blankness
+from trt_fuse.builder.checks.compare import ROUNDING, Comparison, Tolerance, counted
 from trt_fuse.builder.checks.reference import EvaluationError, Evaluator
 from trt_fuse.builder.checks.result import Check
 from trt_fuse.builder.signature import model_inputs, spell_shape
@@ -47,7 +45,6 @@ def check_graph(
     baseline: Baseline,
     probes: dict[str, str],
     tolerance: Tolerance,
-    defaults: Defaults,
 ) -> Check:
     """`probes` comes from `site_results`."""
     if fault := _interface_fault(original, expanded) or _type_fault(original, expanded, baseline):
@@ -56,7 +53,7 @@ def check_graph(
     tensors = {name: f"site {site!r} ({name})" for name, site in probes.items() if name in computed}
     sites = {probes[name] for name in tensors}
     tensors |= {name: f"output {name!r}" for name in baseline.outputs}
-    comparison = Comparison("graph", defaults, tolerance, by_parts=True)
+    comparison = Comparison("graph", ROUNDING, tolerance, by_parts=True)
     try:
         evaluate = Evaluator(expanded, tensors, limit_loops=baseline.generated)
         for case in baseline.cases:
@@ -74,31 +71,6 @@ def check_graph(
     # The sites are compared whatever becomes of the outputs.
     is_shown = (not blankness(name, baseline.cases) for name in tensors.keys() - baseline.outputs)
     return check if baseline.says_nothing and any(is_shown) else baseline.discounted(check)
-
-
-def allowing_for_steps(
-    compare: Callable[[Model, Model, Baseline, Defaults], Check],
-    before: Model,
-    after: Model,
-    baseline: Baseline,
-    probes: Iterable[str],
-    baseline_is_after: bool = False,
-) -> Check:
-    """Compares a model before and after a rewrite, of which `baseline` holds one's results.
-
-    The last bit of a float can move a quantizer's result by a whole step. So quantized models that
-    differ still pass, if they agree within such steps, and closely without their quantizers.
-    """
-    check = compare(before, after, baseline, ROUNDING)
-    if check.status != "failed" or baseline.quantization is None:
-        return check
-    loose = compare(before, after, baseline, baseline.accumulated)
-    before, after = without_quantizers(before), without_quantizers(after)
-    try:
-        smooth = rerun_baseline(baseline, after if baseline_is_after else before, probes)
-    except EvaluationError:
-        return check
-    return loose if compare(before, after, smooth, ROUNDING).status == "passed" else check
 
 
 def _interface_fault(original: Model, expanded: Model) -> str | None:

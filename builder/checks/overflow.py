@@ -35,7 +35,9 @@ def fp16_trouble(model: Model, baseline: Baseline, tolerance: Tolerance) -> Trou
     if FP16.onnx_type not in rounded.values():
         return None
     try:
-        check = compare_rounded(model, rounded, baseline, tolerance).verdict("")
+        check = compare_rounded(model, rounded, baseline, baseline.accumulated, tolerance).verdict(
+            ""
+        )
     except EvaluationError as error:
         return Trouble(f"the model doesn't run in float16: {error}", overflows=False)
     if check.status != "failed":

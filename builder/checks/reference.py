@@ -10,6 +10,7 @@ import onnx
 import onnxruntime
 
 from trt_fuse.builder.checks import loop_limit
+from trt_fuse.builder.checks.onnx_runtime_gaps import fill_gaps
 from trt_fuse.builder.checks.widen import round_again, widen
 from trt_fuse.builder.protos import serialize
 from trt_fuse.builder.signature import Tensors
@@ -56,6 +57,7 @@ class Evaluator:
         widened, self.precision = widen(model)
         if rounded:
             round_again(widened.proto, rounded)
+        widened = fill_gaps(widened)
         self._limits_loops = limit_loops and loop_limit.limit_loops(widened.proto)
         widened.proto.ir_version = min(widened.proto.ir_version, _NEWEST_IR_VERSION)
         graph = widened.proto.graph
@@ -75,7 +77,7 @@ class Evaluator:
         options.enable_cpu_mem_arena = False  # an arena would live as long as any result does
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", str(model.folder)
+            "session.model_external_initializers_file_folder_path", bytes(model.folder)
         )
         content = serialize(widened.proto)
         try:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import onnx
 
 from trt_fuse.builder.checks.baseline import Baseline
-from trt_fuse.builder.checks.compare import Comparison, Defaults, Tolerance
+from trt_fuse.builder.checks.compare import ROUNDING, Comparison, Tolerance
 from trt_fuse.builder.checks.reference import EvaluationError, Evaluator
 from trt_fuse.builder.checks.result import Check
 from trt_fuse.graph_passes.ir import dtypes
@@ -34,7 +34,6 @@ def check_repairs(
     baseline: Baseline,
     probes: dict[str, str],
     tolerance: Tolerance,
-    defaults: Defaults,
 ) -> tuple[Check, str | None]:
     """Compares `baseline`, which holds the results of `repaired`, with those of `reference`.
 
@@ -51,7 +50,7 @@ def check_repairs(
         compared = {name: label for name, label in probes.items() if name not in names}
         try:
             model = _with_repairs_of(skipped, reference, repaired) if skipped else reference
-            check = _compare(model, baseline, compared, tolerance, defaults)
+            check = _compare(model, baseline, compared, tolerance)
             break
         except EvaluationError as error:
             blamed = _blamed_ops(str(error), set().union(*ops)) - lacking
@@ -72,16 +71,12 @@ def check_repairs(
 
 
 def _compare(
-    reference: Model,
-    baseline: Baseline,
-    probes: dict[str, str],
-    tolerance: Tolerance,
-    defaults: Defaults,
+    reference: Model, baseline: Baseline, probes: dict[str, str], tolerance: Tolerance
 ) -> Check:
     tensors = {name: f"the result of {label!r} ({name})" for name, label in probes.items()}
     tensors |= {name: f"output {name!r}" for name in baseline.outputs}
     evaluate = Evaluator(reference, tensors, limit_loops=baseline.generated)
-    comparison = Comparison("graph", defaults, tolerance, by_parts=True)
+    comparison = Comparison("graph", ROUNDING, tolerance, by_parts=True)
     for case in baseline.cases:
         expected = evaluate(case.feed)
         for name, what in tensors.items():

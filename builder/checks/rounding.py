@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from trt_fuse.builder.checks.baseline import Baseline, Case
-from trt_fuse.builder.checks.compare import ACCUMULATED, Comparison, Tolerance
+from trt_fuse.builder.checks.compare import ACCUMULATED, Comparison, Defaults, Tolerance
 from trt_fuse.builder.checks.decisions import decision_faults
 from trt_fuse.builder.checks.reference import EvaluationError, Evaluator
 from trt_fuse.builder.checks.result import Check
@@ -19,7 +19,7 @@ def check_rounding(exact: Model, narrow: Model, baseline: Baseline, tolerance: T
     """Compares `narrow`, rounded after each node, with `exact`, its FP32 source."""
     rounded, precision = narrow_tensors(narrow), baseline.precision
     try:
-        comparison = compare_rounded(narrow, rounded, baseline, tolerance)
+        comparison = compare_rounded(narrow, rounded, baseline, ACCUMULATED, tolerance)
         for fault in decision_faults(exact, narrow, rounded, baseline, tolerance):
             comparison.fail(f"in {precision}, {fault}")
     except EvaluationError as error:
@@ -28,10 +28,14 @@ def check_rounding(exact: Model, narrow: Model, baseline: Baseline, tolerance: T
 
 
 def compare_rounded(
-    model: Model, rounded: dict[str, int], baseline: Baseline, tolerance: Tolerance
+    model: Model,
+    rounded: dict[str, int],
+    baseline: Baseline,
+    defaults: Defaults,
+    tolerance: Tolerance,
 ) -> Comparison:
     """Runs `model` with the tensors in `rounded` rounded, and compares its outputs."""
-    comparison = Comparison("graph", baseline.accumulated, tolerance, by_parts=True)
+    comparison = Comparison("graph", defaults, tolerance, by_parts=True)
     evaluate = Evaluator(model, rounded=rounded, limit_loops=baseline.generated)
     for case in baseline.cases:
         actual = evaluate(case.feed)

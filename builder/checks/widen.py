@@ -36,7 +36,7 @@ def widen(model: Model) -> tuple[Model, str]:
         found.update(_widen_declarations([*graph.input, *graph.output, *graph.value_info]))
     for function in proto.functions:
         found.update(_widen_declarations(function.value_info))
-    for attribute in (attribute for node in nodes for attribute in node.attribute):
+    for attribute in (a for node in nodes if not _is_weight(node) for a in node.attribute):
         if attribute.name in _TYPE_ATTRIBUTES and attribute.i in _NARROW:
             found.add(attribute.i)
             attribute.i = _FLOAT
@@ -45,7 +45,9 @@ def widen(model: Model) -> tuple[Model, str]:
             values = read_tensor(attribute.t, model.folder).astype(np.float32)
             attribute.t.CopyFrom(onnx.numpy_helper.from_array(values, attribute.t.name))
     for graph in [*(g for node in reversed(nodes) for g in subgraphs(node.attribute)), proto.graph]:
-        found.update(_cast_initializers(graph))
+        found.update(_cast_initializers(graph), _cast_constants(graph))
+    for function in proto.functions:
+        found.update(_cast_constants(function))
     coarsest = next((name for dtype, name in _NARROW.items() if dtype in found), "float32")
     return Model(proto, model.folder), coarsest
 
@@ -72,6 +74,23 @@ def _widen_declarations(values: Iterable[onnx.ValueInfoProto]) -> Iterator[int]:
             if tensor.elem_type in _NARROW:
                 yield tensor.elem_type
                 tensor.elem_type = _FLOAT
+
+
+def _is_weight(node: onnx.NodeProto) -> bool:
+    return node.op_type == "Constant" and any(a.t.data_type in _NARROW for a in node.attribute)
+
+
+def _cast_constants(owner: onnx.GraphProto | onnx.FunctionProto) -> Iterator[int]:
+    """Adds a Cast after each 16-bit Constant, which may hold as much as an initializer."""
+    nodes = []
+    for node in list(owner.node):
+        nodes.append(node)
+        if _is_weight(node):
+            yield node.attribute[0].t.data_type
+            name, node.output[0] = node.output[0], f"{node.output[0]}::stored"
+            nodes.append(onnx.helper.make_node("Cast", node.output, [name], to=_FLOAT))
+    if len(nodes) > len(owner.node):
+        arrange(owner.node, nodes)
 
 
 def _cast_initializers(graph: onnx.GraphProto) -> Iterator[int]:

@@ -88,3 +88,57 @@ def test_only_a_small_share_of_integers_may_differ():
     assert verdict(few, classes).status == "failed"
     assert verdict(few, classes, defaults=ACCUMULATED, rtol=0).status == "failed"
     assert verdict([True], [False], "bfloat16", ACCUMULATED).status == "failed"
+
+
+def by_parts(actual, expected, precision="float16"):
+    comparison = Comparison("engine", ACCUMULATED, Tolerance(), by_parts=True)
+    comparison.add("output 'y'", actual, expected, precision)
+    return comparison.verdict("1 output")
+
+
+JOINS = {
+    "columns": lambda boxes, scores: np.hstack([boxes, scores]),
+    "rows": lambda boxes, scores: np.vstack([scores.T, boxes.T]),
+    "middle axis": lambda boxes, scores: np.hstack([boxes, scores]).T.reshape(1, 5, 8, 8),
+    "then flattened": lambda boxes, scores: np.hstack([boxes, scores]).reshape(1, -1),
+    "flattened first": lambda boxes, scores: np.concatenate([boxes, scores, boxes], axis=None),
+    "three rows": lambda boxes, scores: np.hstack([boxes * 0 + 300, scores])[:3],
+    "a ramp": lambda boxes, scores: np.hstack([boxes / [1, 5, 25, 125], scores]),
+}
+
+
+@pytest.mark.parametrize("join", JOINS.values(), ids=JOINS)
+@pytest.mark.parametrize("scale", [0.01, 1, 100])
+def test_an_error_in_the_smaller_part_is_not_hidden_by_the_larger(join, scale):
+    rng = np.random.default_rng(0)
+    boxes, scores = 640 / (1 + np.exp(rng.normal(0, 4, (64, 4)))), rng.uniform(0.2, 1, (64, 1))
+    expected = scale * join(boxes, scores)
+    assert by_parts(scale * join(boxes + 5, scores + 0.01), expected).status == "passed"
+    check = by_parts(scale * join(boxes, scores + 0.41), expected)
+    assert check.status == "failed"
+    assert "in its smaller part" in check.detail
+
+
+def softmax(logits):
+    return np.exp(logits) / np.exp(logits).sum(-1, keepdims=True)
+
+
+@pytest.mark.parametrize("shape", [(7,), (1, 1000), (2, 10), (4, 3, 16), (64, 64)])
+@pytest.mark.parametrize(
+    "function",
+    [np.positive, np.tanh, lambda x: np.maximum(x - 1, 0) + (x > 3), lambda x: softmax(4 * x)],
+)
+def test_values_that_are_small_by_chance_are_no_part(shape, function):
+    rng = np.random.default_rng(0)
+    for _ in range(50):
+        exact = rng.standard_normal(shape).clip(-2.5, 2.5)
+        exact.flat[0] = 2.5
+        noisy = exact + rng.uniform(-0.01, 0.01, shape)
+        assert by_parts(function(noisy), function(exact), "bfloat16").status == "passed"
+
+
+def test_pixels_may_be_one_level_off_but_not_all_and_not_two():
+    pixels = np.arange(250, dtype=np.uint8)
+    some = (pixels % 5 == 0).astype(np.uint8)
+    statuses = [by_parts(pixels + error, pixels).status for error in (some, 2 * some, 1)]
+    assert statuses == ["passed", "failed", "failed"]

@@ -83,3 +83,43 @@ def test_masks_timesteps_positions_and_pixels(generate):
 
 def test_the_same_shapes_give_the_same_values(generate):
     np.testing.assert_equal(generate(loss()), generate(loss()))
+
+
+SCALINGS = {
+    "first": "s = Mul(u, thousand) a = Mul(s, frequencies)",
+    "last": "s = Mul(u, frequencies) a = Mul(thousand, s)",
+    "as a division": "s = Div(u, thousandth) a = Mul(s, frequencies)",
+    "in the frequencies": "a = MatMul(u, scaled)",
+    "reversed": "c = Constant<value_int=1000>() k = CastLike(c, u) r = Sub(u, u) a = Mul(r, k)",
+}
+
+
+def embedding(scaling, name, dtype="float"):
+    frequencies = np.float32([[1, 0.1, 0.01]])
+    return parse(
+        f"({dtype}[50,1] {name}) => (float[50,3] y) "
+        f"{{ u = Cast<to=1>({name}) {scaling} y = Sin(a) }}",
+        thousand=np.float32(1000),
+        thousandth=np.float32(0.001),
+        frequencies=frequencies,
+        scaled=1000 * frequencies,
+    )
+
+
+@pytest.mark.parametrize("name", ["timestep", "guidance", "input_3"])
+@pytest.mark.parametrize("scaling", SCALINGS.values(), ids=SCALINGS)
+def test_a_timestep_that_the_model_multiplies_by_1000_runs_from_0_to_1(generate, scaling, name):
+    values = generate(embedding(scaling, name))[name]
+    assert 0 < values.min() < 0.5 < values.max() <= 1
+
+
+def test_a_timestep_that_it_does_not_multiply_runs_to_999(generate):
+    assert generate(embedding("a = Mul(u, frequencies)", "timestep"))["timestep"].max() > 500
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_16_bit_timestep_loses_nothing_when_it_is_multiplied(generate, dtype):
+    values = generate(embedding(SCALINGS["first"], "t", dtype))["t"]
+    products = 1000 * values.astype(float)
+    assert len(set(products.flat)) > 1
+    np.testing.assert_array_equal(products.astype(values.dtype).astype(float), products)
