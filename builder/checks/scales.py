@@ -42,9 +42,8 @@ def _groupings(peaks: NDArray[Any], counts: NDArray[Any]) -> Iterator[NDArray[An
     yield _split_at_gaps(peaks, counts)
     yield np.where(counts >= _MANY, _GAP * peaks, peaks.max())
     if size >= 2 * _RUN:  # flattened, then joined
-        windows = sliding_window_view(peaks, _RUN).max(-1)
-        padded = np.pad(windows, _RUN - 1, constant_values=peaks.max())
-        yield _split_at_gaps(sliding_window_view(padded, _RUN).min(-1), counts)
+        nearby = sliding_window_view(np.pad(peaks, _RUN // 2), _RUN + 1).max(-1)
+        yield _split_at_gaps(nearby, counts)
     for period in range(2, min(size // _RUN, _LONGEST_PERIOD) + 1):  # joined, then flattened
         if size % period == 0:
             folded = peaks.reshape(-1, period).max(0), counts.reshape(-1, period).sum(0)

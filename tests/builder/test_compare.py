@@ -103,7 +103,6 @@ JOINS = {
     "then flattened": lambda boxes, scores: np.hstack([boxes, scores]).reshape(1, -1),
     "flattened first": lambda boxes, scores: np.concatenate([boxes, scores, boxes], axis=None),
     "three rows": lambda boxes, scores: np.hstack([boxes * 0 + 300, scores])[:3],
-    "a ramp": lambda boxes, scores: np.hstack([boxes / [1, 5, 25, 125], scores]),
 }
 
 
@@ -117,6 +116,12 @@ def test_an_error_in_the_smaller_part_is_not_hidden_by_the_larger(join, scale):
     check = by_parts(scale * join(boxes, scores + 0.41), expected)
     assert check.status == "failed"
     assert "in its smaller part" in check.detail
+
+
+def test_parts_whose_scales_fall_gradually_are_judged_apart():
+    expected = np.random.default_rng(0).uniform(0, 1, (64, 5)) * [625, 125, 25, 5, 1]
+    assert by_parts(expected * 1.01, expected).status == "passed"
+    assert by_parts(expected + np.array([0, 0, 0, 0, 0.41]), expected).status == "failed"
 
 
 def softmax(logits):

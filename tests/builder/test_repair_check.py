@@ -72,7 +72,7 @@ UNRUNNABLE = {
         f"m = {GPU_ONLY}(a, gamma, a)",
         replacing(GPU_ONLY, lambda writer, x: writer.op("Add", x, x)),
     ),
-    "MultiHeadAttention": (  # which fails only once it runs
+    "MultiHeadAttention": (
         "m = com.microsoft.MultiHeadAttention<num_heads=2>(a, a, a)",
         replacing("com.microsoft.MultiHeadAttention", lambda writer, x: writer.op("Tanh", x)),
     ),
