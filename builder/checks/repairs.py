@@ -105,11 +105,9 @@ def _ops_in(node: onnx.NodeProto, model: onnx.ModelProto) -> set[str]:
 def _blamed_ops(error: str, ops: set[str]) -> set[str]:
     """The ops that an error names. Of a body's error and its If's, the last is the cause."""
     running = re.findall(r"while running (\w+) node", error)[-1:]
-    loading = re.findall(
-        r"(\w+)\(-?\d+\)|\b(?:[Oo]p ?[Tt]ype|[Oo]perator|Op|op_type)[ :(]+(?:registered for )?(\w+)",
-        error,
-    )
-    return ops.intersection(running or (word for words in loading for word in words))
+    named = re.findall(r"\b(?:op[ _]?type|operator|op)[ :(]+(?:registered for )?(\w+)", error, re.I)
+    versioned = re.findall(r"(\w+)\(-?\d+\)", error)
+    return ops.intersection(running or (*named, *versioned))
 
 
 def _with_repairs_of(nodes: Sequence[onnx.NodeProto], reference: Model, repaired: Model) -> Model:
