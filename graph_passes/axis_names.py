@@ -19,7 +19,11 @@ _PLACEHOLDER = re.compile(
 
 def axis_name(dim: onnx.TensorShapeProto.Dimension) -> str | None:
     """Returns the name of an axis, or None if it has none or only a placeholder."""
-    return None if _PLACEHOLDER.fullmatch(dim.dim_param[:100]) else str(dim.dim_param)
+    return None if is_placeholder(dim.dim_param) else str(dim.dim_param)
+
+
+def is_placeholder(name: str) -> bool:
+    return _PLACEHOLDER.fullmatch(name[:100]) is not None
 
 
 def clear_placeholders(model: onnx.ModelProto) -> None:

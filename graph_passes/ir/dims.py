@@ -10,11 +10,12 @@ from collections import Counter
 from collections.abc import Iterable
 from urllib.parse import quote, unquote
 
+from trt_fuse.graph_passes.axis_names import is_placeholder
+
 Dim = int | str
 Shape = tuple[Dim, ...]
 
 _NAMED = "@"
-_PLACEHOLDERS = ("", "?", "-1", "None")  # what some exporters call every dynamic dimension
 _LONGEST = 256  # a longer expression is forgotten, which keeps the cost of a node constant
 _serial = itertools.count()
 
@@ -25,7 +26,7 @@ def unknown() -> Dim:
 
 
 def named(name: str) -> Dim:
-    return _NAMED + quote(name, safe="") if name not in _PLACEHOLDERS else unknown()
+    return unknown() if is_placeholder(name) else _NAMED + quote(name, safe="")
 
 
 def declarable(dim: Dim) -> int | str | None:

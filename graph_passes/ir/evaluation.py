@@ -19,6 +19,9 @@ Array = NDArray[Any]
 
 _LARGEST_TENSOR = 1 << 20  # elements, of any tensor on the way to a result
 _RANDOM = ("Bernoulli", "Dropout", "Multinomial")
+# The reference gives these their newest meaning at every opset.
+_REDEFINED = ("Hardmax", "LogSoftmax", "Resize", "Softmax")
+_QUANTIZATION = ("DequantizeLinear", "QuantizeLinear")  # TensorRT needs to see these
 _NO_LARGER_THAN_INPUT = ("Compress", "NonZero", "Unique")
 
 
@@ -26,7 +29,7 @@ def is_evaluable(node: Node, limit: int) -> bool:
     """Whether a node always gives the same numbers, and at most about `limit` in each output."""
     if node.domain or node.fault or node.captures:
         return False
-    if node.op in _RANDOM or node.op.startswith("Random"):
+    if node.op in (*_RANDOM, *_REDEFINED, *_QUANTIZATION) or node.op.startswith("Random"):
         return False
     return all(
         value.dtype in dtypes.NUMERIC

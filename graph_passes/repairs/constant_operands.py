@@ -35,8 +35,12 @@ _SHAPE_TENSORS: dict[str, dict[int, str]] = {
 }
 
 
-@rule("constant_operands", {*_REQUIRED, *_REQUIRED_BY_SOME, *_SHAPE_TENSORS})
+@rule(
+    "constant_operands", {*_REQUIRED, *_REQUIRED_BY_SOME, *_SHAPE_TENSORS}, takes_invalid_nodes=True
+)
 def constant_operands(graph: Graph, node: Node, profile: ProfileShapes) -> Fix | Decline | None:
+    if node.is_invalid:  # unlike an STFT of rank 2, which only ONNX's inference rejects
+        return None
     needed = _REQUIRED.get(node.op, {}) | _REQUIRED_BY_SOME.get(node.op, {})
     is_required = node.op in _REQUIRED
     if node.op == "Resize" and "axes" in node.attrs:  # the parser spreads the scales over the axes

@@ -1,9 +1,9 @@
 """Computes UINT8, and the integer types that TensorRT lacks, in a wider type.
 
-TensorRT takes UINT8 only as an input or output of the engine, and has no INT16, UINT16 or UINT32.
-Each connected group of nodes on such tensors is rewritten at once. Its results are wrapped around
-to the narrow type's range wherever they could leave it, and are cast back only where they leave
-the graph.
+TensorRT takes UINT8 only as an input or output of the engine, takes an INT8 constant only as a
+quantized weight, and has no INT16, UINT16 or UINT32. Each connected group of nodes on such tensors
+is rewritten at once. Its results are wrapped around to the narrow type's range wherever they could
+overflow, and are cast back only where they leave the graph.
 """
 
 import numpy as np
@@ -19,6 +19,7 @@ from trt_fuse.graph_passes.repairs.rule import Decline, Fix, rule
 
 _WIDE: dict[int, int] = {
     TensorProto.UINT8: dtypes.INT32,
+    TensorProto.INT8: dtypes.INT32,
     TensorProto.INT16: dtypes.INT32,
     TensorProto.UINT16: dtypes.INT64,  # INT32 can't hold their products
     TensorProto.UINT32: dtypes.INT64,
@@ -46,8 +47,7 @@ Member = tuple[Graph, Node]
 
 @rule("small_integers", _OPS)
 def small_integers(graph: Graph, node: Node, profile: ProfileShapes) -> Fix | Decline | None:
-    narrow = [value.dtype for value in (*node.inputs, *node.outputs) if value.dtype in _WIDE]
-    if not narrow or _is_at_boundary(graph, node):
+    if not _needs_repair(graph, node):
         return None
     group = _group(graph, node)
     # Q/DQ and other operators give the narrow type a meaning of their own.
@@ -56,7 +56,8 @@ def small_integers(graph: Graph, node: Node, profile: ProfileShapes) -> Fix | De
     if any(m.op in _IN_FLOAT and m.attrs.get("mode", "nearest") != "nearest" for _, m in group):
         reason = "runtimes round an interpolation of integers differently; resize in float"
         return Decline(reason) if node.op in _IN_FLOAT else None
-    name, wide_name = dtypes.name(narrow[0]), dtypes.name(_WIDE[narrow[0]])
+    narrow = next(value.dtype for value in (*node.inputs, *node.outputs) if value.dtype in _WIDE)
+    name, wide_name = dtypes.name(narrow), dtypes.name(_WIDE[narrow])
     # A body changes its signature first, and its nodes join the group in the next round.
     if flow := [member for member in group if member[1].op in _CONTROL_FLOW]:
         owner, carrier = flow[0]
@@ -69,34 +70,31 @@ def small_integers(graph: Graph, node: Node, profile: ProfileShapes) -> Fix | De
         for owner, member in group:
             widener.rewrite(owner, member)
 
-    others = f" and {len(group) - 1} more" if group[1:] else ""
+    subject = f"and {len(group) - 1} more use" if group[1:] else "uses"
     description = (
-        f"Node {node.label!r} ({node.op}){others} use{'' if others else 's'} {name} inside the "
+        f"Node {node.label!r} ({node.op}) {subject} {name} inside the "
         f"graph, which TensorRT doesn't allow. Computed the same values in {wide_name}."
     )
     return Fix(description, apply, [member for _, member in group], _MOD_OPSET)
 
 
-def _is_at_boundary(graph: Graph, node: Node) -> bool:
-    """Whether TensorRT takes the node as it is, or no rewrite could remove its narrow tensors."""
+def _needs_repair(graph: Graph, node: Node) -> bool:
+    """Whether the node has a narrow tensor that TensorRT refuses, and that a rewrite can remove."""
     # The pointwise fusion casts the operands of bitwise ops itself.
-    if node.op not in (*_CASTS, *_BITWISE, "Identity", "Shape", "Size"):
-        return False
-    for value in node.inputs:
-        if value.dtype in _WIDE:
-            owner, source = graph.origin(value)
-            is_input = owner.parent is None and source.producer is None
-            is_stored = any(tensor.name == source.name for tensor in owner.proto.initializer)
-            if is_stored or source.made_by("Constant"):
-                if value.dtype != TensorProto.UINT8 or node.op == "CastLike":
-                    return False
-            elif not is_input and not _is_output(owner, source):
-                return False
-    return all(value.dtype not in _WIDE or _is_output(graph, value) for value in node.outputs)
-
-
-def _is_output(graph: Graph, value: Value) -> bool:
-    return graph.parent is None and value.escapes and value in graph.results
+    may_border = node.op in (*_CASTS, *_BITWISE, "Identity", "Shape", "Size")
+    for value in (*node.inputs, *node.outputs):
+        if value.dtype not in _WIDE:
+            continue
+        owner, source = graph.origin(value)
+        is_stored = any(tensor.name == source.name for tensor in owner.proto.initializer)
+        if is_stored or source.made_by("Constant"):
+            is_taken = value.dtype == TensorProto.UINT8 and node.op in ("Cast", *_BITWISE)
+        else:
+            is_binding = owner.parent is None and (not source.producer or source in owner.results)
+            is_taken = value.dtype == TensorProto.INT8 or (is_binding and may_border)
+        if not is_taken:
+            return True
+    return False
 
 
 def _group(graph: Graph, start: Node) -> list[Member]:
@@ -128,7 +126,8 @@ def _readers(graph: Graph, value: Value) -> list[Member]:
     """The nodes that read `value`, in `graph` and in its bodies."""
     found = [(graph, node) for node in value.outputs]
     for body in graph.bodies if value.escapes else ():
-        if (twin := body.values.get(value.name)) in body.captured and twin is not None:
+        twin = body.values.get(value.name)
+        if twin is not None and twin in body.captured:
             found += _readers(body, twin)
     return found
 
@@ -170,8 +169,8 @@ class _Widener:
 
 
 def _convert(writer: Writer, value: Value, dtype: int) -> Value:
-    """Casts a value that is in range. TensorRT 10 converts UINT8 only to and from floats."""
-    if TensorProto.UINT8 in (value.dtype, dtype):
+    """Casts a value that is in range. TensorRT 10 converts 8 bits only to and from floats."""
+    if {value.dtype, dtype} & {TensorProto.UINT8, TensorProto.INT8}:
         value = writer.cast(value, dtypes.FP32)
     return writer.op("Cast", value, to=dtype)
 

@@ -4,7 +4,7 @@ import pytest
 
 from support.graphs import feed_for, fuse_checked, model_of, run, vector
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes import repair
+from trt_fuse.graph_passes import fuse, repair
 
 
 def mended(model, *words):
@@ -81,6 +81,17 @@ def test_a_fault_in_a_branch_may_never_run():
 
 
 @pytest.mark.parametrize(
+    "body",
+    ['y = STFT(x, step, "", step)', "y = Det(v)", "y = MaxPool<kernel_shape=[2]>(v)"],
+)
+def test_shapes_that_only_onnx_is_known_to_reject_are_left_to_tensorrt(body):
+    text = f"(float[1,64] x, float[4] v) => (float[?,?,?,?] z) {{ {body} z = Neg(y) }}"
+    model = model_of(text, step=np.int64(8))
+    assert repair(model) == (model, [])
+    assert fuse(model)[0].proto == model.proto
+
+
+@pytest.mark.parametrize(
     ("body", "words"),
     [
         ("y = SoftmaxCrossEntropyLoss(x, v)", r"'y'.*float labels of shape \[2,4\], not \[2\]"),
@@ -92,6 +103,7 @@ def test_a_fault_in_a_branch_may_never_run():
         ("y = Concat<axis=0>(v, k)", "'y'.*'v' is FLOAT, 'k' is INT64"),
         ("y = Add(x, v)", r"'y' \(Add\).*\[2,4\], \[2\]"),
         ("y = Transpose<perm=[0,2]>(x)", r"'y' \(Transpose\)"),
+        ('y = Einsum<equation="n,n->n">(v, k)', r"'y' \(Einsum\).*one type"),
         ("y = Concat(v, v)", "'y'.*axis"),
         ("y = Constant<value=1.5>()", "'y'.*'value' of type TENSOR"),
         ('y = Add(x, "")', "'y'.*a tensor as 'B'"),

@@ -76,6 +76,23 @@ def test_image_operations(name):
     assert_matches(model(UINT8_BODIES[name]), {"x": IMAGE})
 
 
+def int8_model(body):
+    text = f"(int8[4] x) => (float[4] y) {{ {body} y = Cast<to=1>(r) }}"
+    return model_of(text, k=np.int8([-128, -3, 100, 127]))
+
+
+def test_int8_is_widened_only_for_its_constants():
+    feed = {"x": np.int8([-128, 127, 100, -7])}
+    assert_matches(int8_model("s = Add(x, k) p = Mul(s, k) r = Abs(p)"), feed)
+    assert_left_alone(int8_model("r = Add(x, x)"))
+
+
+def test_quantized_tensors_stay():
+    text = """(int64[2] i) => (float[2] y) {
+        q = Gather(table, i) y = DequantizeLinear(q, half, point) }"""
+    assert_left_alone(model_of(text, table=np.int8([1, 2, 3]), point=np.int8(0)))
+
+
 def image_model():
     text = """(uint8[N,1,4,4] x) => (uint8[4,4,1,N] t, uint8[4,4,1,N] y, float[4,4,1,N] f) {
         t = Transpose(x) y = Add(t, t) f = Cast<to=1>(y) }"""
@@ -115,4 +132,4 @@ def test_interpolation_is_not_guessed_at():
 def test_tensorrt_builds_them():
     models = {name: model(body) for name, body in (BODIES | UINT8_BODIES).items()}
     models |= {kind: model(BODIES["products"], kind) for kind in ("int16", "uint16", "uint32")}
-    assert_rtx_builds(models | {"image": image_model()})
+    assert_rtx_builds(models | {"image": image_model(), "int8": int8_model("r = Add(x, k)")})
