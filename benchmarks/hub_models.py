@@ -1,18 +1,22 @@
-"""Fuses and builds three trained models from the Hugging Face hub. Exits 1 if any falls short.
+"""Fuses and builds trained models from the Hugging Face hub. Exits 1 if any falls short.
 
-python benchmarks/hub_models.py FOLDER
+python benchmarks/hub_models.py FOLDER [MODEL ...]
 
-Needs torch, transformers and TensorRT-RTX. Exports already in FOLDER are used again.
+Needs the diffusion, bench and rtx extras. Exports already in FOLDER are used again.
 """
 
 import argparse
 import shutil
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from measured_cli import build, export_once, fuse
 
 TOKENS = {0: "batch", 1: "tokens"}
+INPUTS = "inputs.npz"  # beside the model, if its export writes real inputs
 
 
 def export_vit(path: Path) -> None:
@@ -59,24 +63,84 @@ def export_gpt2(path: Path) -> None:
     )
 
 
-def download_minilm(path: Path) -> None:
+def published_minilm() -> str:
     from huggingface_hub import hf_hub_download
 
-    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 
 
-# A layer has two residual sums, and the embeddings end in one more sum.
+def download_minilm(path: Path) -> None:
+    shutil.copyfile(published_minilm(), path)
+
+
+def optimize_minilm_in_session(path: Path) -> None:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(path)
+    onnxruntime.InferenceSession(published_minilm(), options)
+
+
+def optimize_minilm_as_transformer(path: Path) -> None:
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    optimize_model(published_minilm(), "bert").save_model_to_file(str(path))
+
+
+def export_vae_decoder(path: Path, *, half: bool) -> None:
+    """Also saves the latents of a photograph, at 128x128 pixels."""
+    import diffusers
+    import numpy as np
+    import torch
+    from matplotlib.cbook import get_sample_data
+    from PIL import Image, ImageOps
+
+    vae = diffusers.AutoencoderKL.from_pretrained("stabilityai/sd-vae-ft-mse").eval()
+    photograph = ImageOps.fit(Image.open(get_sample_data("grace_hopper.jpg")), (128, 128))
+    pixels = torch.tensor(np.array(photograph)).permute(2, 0, 1)[None] / 127.5 - 1
+    dtype = torch.float16 if half else torch.float32
+    with torch.no_grad():
+        latents = vae.encode(pixels).latent_dist.mode().to(dtype)
+    np.savez(path.with_name(INPUTS), latents=latents.numpy())
+    torch.onnx.export(
+        torch.nn.Sequential(vae.post_quant_conv, vae.decoder).to(dtype).eval(),
+        (latents[..., :2, :2],),  # FP16 convolutions are slow on a CPU
+        str(path),
+        dynamo=False,
+        opset_version=17,
+        input_names=["latents"],
+        output_names=["image"],
+        dynamic_axes={"latents": {0: "batch", 2: "height", 3: "width"}},
+    )
+
+
+@dataclass(frozen=True)
+class Case:
+    export: Callable[[Path], None]
+    shapes: str
+    sites: dict[str, int]
+    options: tuple[str, ...] = ()
+
+
+SENTENCES = "input_ids:2x64,attention_mask:2x64,token_type_ids:2x64"
+LATENTS = "latents:1x4x16x16"
+# A transformer layer has two residual sums.
 MODELS = {
-    "vit": (export_vit, "pixel_values:2x3x224x224", {"add_layernorm": 24}),
-    "distilgpt2": (
+    "vit": Case(export_vit, "pixel_values:2x3x224x224", {"add_layernorm": 24}),
+    "distilgpt2": Case(
         export_gpt2,
         "input_ids:2x64,attention_mask:2x64,labels:2x64",
         {"add_layernorm": 12, "softmax_cross_entropy": 1},
     ),
-    "minilm": (
-        download_minilm,
-        "input_ids:2x64,attention_mask:2x64,token_type_ids:2x64",
-        {"add_layernorm": 12},
+    "minilm": Case(download_minilm, SENTENCES, {"add_layernorm": 12}),
+    "minilm-ort-extended": Case(optimize_minilm_in_session, SENTENCES, {"add_layernorm": 12}),
+    "minilm-ort-transformers": Case(
+        optimize_minilm_as_transformer, SENTENCES, {"add_layernorm": 12}
+    ),
+    "vae-fp16": Case(partial(export_vae_decoder, half=True), LATENTS, {"groupnorm": 30}),
+    "vae-converted": Case(
+        partial(export_vae_decoder, half=False), LATENTS, {"groupnorm": 30}, ("--precision", "fp16")
     ),
 }
 
@@ -84,15 +148,20 @@ MODELS = {
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
+    parser.add_argument("models", nargs="*", help=f"of {', '.join(MODELS)} (default: all)")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.models) - set(MODELS):
+        parser.error(f"unknown models: {', '.join(sorted(unknown))}")
     lines, short = [], []
-    for name, (export, shapes, expected) in MODELS.items():
-        model = folder / name / "model.onnx"
-        export_once(export, model)
+    for name in arguments.models or MODELS:
+        case, model = MODELS[name], arguments.folder / name / "model.onnx"
+        export_once(case.export, model)
         fused, sites = fuse(model)
-        built = build(model, "--opt-shapes", shapes)
+        inputs = model.with_name(INPUTS)
+        real_inputs = ("--inputs", str(inputs)) if inputs.exists() else ()
+        built = build(model, "--opt-shapes", case.shapes, *case.options, *real_inputs)
         lines.append(f"{name}: {dict(sites)}\n  fuse: {fused}\n  build: {built}")
-        if sites != expected or not built.succeeded:
+        if sites != case.sites or not built.succeeded:
             short.append(name)
     print(*lines, f"Short: {', '.join(short)}" if short else "All fuse and build.", sep="\n")
     return bool(short)
