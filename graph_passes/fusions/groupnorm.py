@@ -208,17 +208,12 @@ def _output_types(node: Node) -> list[TensorType]:
 
 def _define(writer: Writer, node: Node) -> list[Value]:
     x, gamma, beta, *addends = (writer.cast(value, dtypes.FP32) for value in node.inputs)
-    groups, pixels = node.attrs["groups"], [1] * (len(x.shape or ()) - 2)
     for addend in addends:
-        x = writer.op("Add", x, writer.reshape(addend, [0, 0, *pixels]))
-    neutral = (writer.constant(np.full(groups, number), dtypes.FP32) for number in (1, 0))
-    grouped = writer.reshape(x, [0, groups, -1])
-    y = writer.op("InstanceNormalization", grouped, *neutral, epsilon=node.attrs["epsilon"])
-    y = writer.op("Reshape", y, writer.op("Shape", x))
-    y = writer.op("Mul", y, writer.reshape(gamma, [-1, *pixels]))
-    y = writer.op("Add", y, writer.reshape(beta, [-1, *pixels]))
-    if node.attrs["activation"] == "silu":
-        y = writer.op("Mul", y, writer.op("Sigmoid", y))
+        x = writer.op("Add", x, writer.reshape(addend, [0, 0, *[1] * (len(x.shape or ()) - 2)]))
+    groups, epsilon, activation = (node.attrs[n] for n in ("groups", "epsilon", "activation"))
+    y = norms.write_group_norm(
+        writer, x, gamma, beta, groups, epsilon, with_silu=activation == "silu"
+    )
     return [writer.cast(y, node.inputs[0].dtype)]
 
 

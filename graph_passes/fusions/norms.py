@@ -83,3 +83,25 @@ def write_layer_norm(
     padded = writer.op("Add", variance, writer.constant(epsilon, dtypes.FP32))
     normalised = writer.op("Div", centred, writer.op("Sqrt", padded))
     return writer.op("Add", writer.op("Mul", normalised, gamma), beta)
+
+
+def write_group_norm(
+    writer: Writer,
+    x: Value,
+    gamma: Value,
+    beta: Value,
+    groups: int,
+    epsilon: float,
+    *,
+    with_silu: bool,
+) -> Value:
+    """Normalises groups of the channels of (N,C,...), in FP32."""
+    x, gamma, beta = (writer.cast(value, dtypes.FP32) for value in (x, gamma, beta))
+    pixels = [1] * (len(x.shape or ()) - 2)
+    neutral = (writer.constant(np.full(groups, number), dtypes.FP32) for number in (1, 0))
+    grouped = writer.reshape(x, [0, groups, -1])
+    y = writer.op("InstanceNormalization", grouped, *neutral, epsilon=epsilon)
+    y = writer.op("Reshape", y, writer.op("Shape", x))
+    y = writer.op("Mul", y, writer.reshape(gamma, [-1, *pixels]))
+    y = writer.op("Add", y, writer.reshape(beta, [-1, *pixels]))
+    return writer.op("Mul", y, writer.op("Sigmoid", y)) if with_silu else y
