@@ -139,6 +139,7 @@ def _attend(
     A mask is added to the scores, as in ONNX Runtime. That decides the rows with no visible key.
     """
     length, past_length = f.size(q, 2), f.size(pasts[0], 2) if pasts else f.ints(0)
+    is_square = q.shape and k.shape and q.shape[2] == k.shape[2]
     if pasts:
         k, v = (f("Concat", *pair, axis=2) for pair in zip(pasts, (k, v), strict=True))
     scores, keys = scores_of(f, q, k, scale), f.range(f.size(k, 2))
@@ -150,8 +151,10 @@ def _attend(
         if mask_filter_value < lowest:  # it swamps the score, which its 16-bit stand-in doesn't
             scores = f("Where", visible, scores, 0)
     if is_causal:
-        future = f("Greater", keys, f.unsqueeze(f("Add", f.range(length), past_length), 1))
-        future = f("And", future, f("Greater", length, 1))  # a lone query sees every key
+        queries = f.unsqueeze(f.range(length), 1)
+        future = f("Greater", keys, f("Add", queries, past_length))
+        if not is_square:  # the last query sees every key
+            future = f("And", future, f("Less", queries, f("Sub", length, 1)))
         penalty = f("Where", future, lowest, penalty)
     terms = [term for term in (penalty, bias) if term and term is not zero]
     return [mix(f, f("Add", scores, f.sum(*terms)) if terms else scores, v), k, v]

@@ -47,6 +47,7 @@ def group_query_attention(
 ) -> list[Value]:
     require(smooth_softmax != 1, "a plain softmax, not smooth_softmax")
     require(kv_num_heads > 0 and num_heads % kv_num_heads == 0, "heads in whole groups")
+    require(local_window_size != 0, "a window of at least one token")
     heads = [num_heads, kv_num_heads, kv_num_heads]
     if key and value:
         q, k, v = (split_heads(f, *pair) for pair in zip((query, key, value), heads, strict=True))
@@ -62,7 +63,10 @@ def group_query_attention(
     if do_rotary:
         require(cos and sin, "cos_cache and sin_cache for do_rotary")
         assert cos and sin
-        turns = position_ids or f("Where", f("Greater", positions, last), 1, positions)
+        turns = positions
+        if position_ids:  # a first prompt counts up from the first of them
+            first = f.pick(f.view(position_ids, -1), 0, 0)
+            turns = f("Where", is_prompt, f("Add", positions, first), position_ids)
         q, k = (rotate(f, x, turns, cos, sin, rotary_interleaved, heads_axis=1) for x in (q, k))
     k, v = _cached(f, past_key, k, start, total), _cached(f, past_value, v, start, total)
 
@@ -72,11 +76,14 @@ def group_query_attention(
         scores = f.scale(f("Tanh", f.scale(scores, 1 / softcap)), softcap)
     keys, queries = f.range(total), f.unsqueeze(positions, 1, 3)
     hidden = f("Or", f("Greater", keys, queries), f("Greater", keys, f.unsqueeze(last, 1, 3)))
-    if local_window_size >= 0:
-        too_old = f("Less", keys, f("Sub", queries, local_window_size - 1))
-        hidden = f("Or", hidden, too_old)
+    if local_window_size > 0:
+        hidden = f("Or", hidden, f("Less", keys, f("Sub", queries, local_window_size - 1)))
     scores = f("Where", hidden, -largest_of(q.dtype), f.sum(scores, attention_bias))
-    return [mix(f, scores, _repeated(f, f.slice(v, 2, 0, total), group)), k, v]
+    y = mix(f, scores, _repeated(f, f.slice(v, 2, 0, total), group))
+    if local_window_size > 0:  # padding whose window holds no token
+        is_empty = f("Greater", positions, f("Add", last, local_window_size - 1))
+        y = f("Where", f.unsqueeze(is_empty, 2), 0, y)
+    return [y, k, v]
 
 
 def _cached(f: Formula, past: Value | None, new: Value, start: Value, total: Value) -> Value:

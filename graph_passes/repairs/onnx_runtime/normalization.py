@@ -32,7 +32,7 @@ def layer_norm(
         y = f("LayerNormalization", x, gamma, *filter(None, [beta]), axis=axis, epsilon=epsilon)
     else:
         y = f.sum(f("Mul", y, f.cast(gamma, y.dtype)), beta and f.cast(beta, y.dtype))
-    return [f.cast(y, gamma.dtype), mean, inverse]
+    return [f.cast(y, gamma.dtype), f.cast(mean, dtypes.FP32), inverse]
 
 
 @defines("SimplifiedLayerNormalization", stash_type=1)
@@ -138,7 +138,7 @@ def _axes_from(x: Value, axis: int) -> range:
 
 
 def _divide_by_rms(f: Formula, x: Value, axes: range, epsilon: float) -> tuple[Value, Value]:
-    """Also returns the reciprocal of the root mean square."""
+    """Also returns the reciprocal of the root mean square, in FP32."""
     require(axes, "an axis within the rank of its input")
     rms = f("Sqrt", f("Add", f.along("ReduceMean", f("Pow", x, 2), axes), epsilon))
-    return f("Div", x, rms), f("Reciprocal", rms)
+    return f("Div", x, rms), f.cast(f("Reciprocal", rms), dtypes.FP32)
