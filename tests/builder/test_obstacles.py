@@ -52,7 +52,7 @@ def test_one_message_lists_every_obstacle_before_the_model_is_run(tmp_path, monk
             added = ScatterND<reduction="add">(x, rows, new)
             sizes = Cast<to=7>(size)
             shaped = Reshape(x, sizes)
-            head = Slice(x, zero, end)
+            head = Slice(x, zero, end, zero)
             top, order = TopK(scores, k)
         }""",
         18,
