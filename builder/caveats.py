@@ -5,6 +5,7 @@ the comparison with FP32: the original is gone by then.
 """
 
 import json
+from collections.abc import Sequence
 
 import onnx
 
@@ -13,16 +14,28 @@ from trt_fuse.builder.profile import Profile
 from trt_fuse.builder.shapes import parse_shapes, spell_shapes
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.repairs.profile_shapes import fix_input_sizes
+from trt_fuse.graph_passes.report import Repair
 
 _SHAPES = "trt_fuse.repaired_for_shapes"
 _FAILED = "trt_fuse.conversion_failed"
 _UNCHECKED = "trt_fuse.conversion_not_checked"
 
 
-def tie_to_profile(model: onnx.ModelProto, profile: Profile) -> None:
-    """Declares the input sizes that the profile fixes, and notes the range of the others."""
+def note_profile(
+    model: onnx.ModelProto, profile: Profile, needing_it: Sequence[Repair]
+) -> tuple[str, ...]:
+    """Ties a model to the profile if any repair needs it. Returns the warning to give.
+
+    The input sizes that the profile fixes are declared, and the range of the others is noted.
+    """
+    if not needing_it:
+        return ()
     fix_input_sizes(model.graph, (profile.min, profile.max))
     _note(model, _SHAPES, json.dumps({"min": profile.min, "max": profile.max}))
+    return (
+        f"The repair of node {needing_it[0].node!r} holds only for the given shapes ({profile}). "
+        "The written model declares the sizes that they fix, and `build` refuses it for others.",
+    )
 
 
 def require_repaired_for(model: onnx.ModelProto, profile: Profile) -> None:

@@ -90,7 +90,8 @@ def prepare(
     profile, feeds = settle_inputs(model, shapes, inputs)
     repair_for = repair_for or profile
     mended = repair_for_tensorrt(model, (repair_for.min, repair_for.max))
-    repaired, warnings = mended.model, (*conversion_warnings(model.proto), *mended.warnings)
+    repaired = mended.model
+    warnings = (*conversion_warnings(model.proto), *mended.warnings, *mended.unrepaired_warnings)
     converted = Converted(repaired)
     if precision is not None:
         converted = convert_within(repaired, precision, profile, feeds, kernels)

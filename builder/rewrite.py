@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from trt_fuse import graph_passes
-from trt_fuse.builder.caveats import conversion_warnings, note_conversion, tie_to_profile
+from trt_fuse.builder.caveats import conversion_warnings, note_conversion, note_profile
 from trt_fuse.builder.checks.baseline import Baseline, NoBaseline
 from trt_fuse.builder.checks.checker import Checker
 from trt_fuse.builder.checks.compare import Tolerance
@@ -35,7 +35,7 @@ from trt_fuse.files import staged_files
 from trt_fuse.graph_passes import FUSIONS
 from trt_fuse.graph_passes.fusing import CHOICES
 from trt_fuse.graph_passes.model_io import Model, load_model, save_model, stage_model
-from trt_fuse.graph_passes.repairs.driver import Repaired, repair_for_tensorrt
+from trt_fuse.graph_passes.repairs.driver import repair_for_tensorrt
 
 _NO_SHAPES = "the model's shapes are dynamic; pass --opt-shapes or --inputs"
 
@@ -103,7 +103,7 @@ def _checked(prepared: Prepared, checker: Checker) -> tuple[Model, FuseResult]:
     verdict = note_conversion(fused.proto, checker.graph(prepared)) if conversion else ()
     warnings = each_once(
         prepared.warnings,
-        _repair_warnings(fused, prepared, prepared.profile),
+        note_profile(fused.proto, prepared.profile, prepared.needs_profile),
         checker.warnings,
         verdict,
         prepared.uncached,
@@ -133,33 +133,14 @@ def _unchecked(
     warnings = each_once(
         conversion_warnings(model.proto),
         repaired.warnings,
+        repaired.unrepaired_warnings,
         converted.warnings,
-        _repair_warnings(fused, repaired, profile),
+        note_profile(fused.proto, profile, repaired.needs_profile) if profile else (),
         note_conversion(fused.proto, not_run) if converted.conversion else (),
         embed_code(fused, kernels, cache),
     )
     conversion = converted.conversion
     return fused, FuseResult(sites, warnings, conversion=conversion, repairs=repaired.repairs)
-
-
-def _repair_warnings(
-    fused: Model, repaired: Prepared | Repaired, profile: Profile | None
-) -> list[str]:
-    """Names the nodes that weren't repaired, and ties `fused` to a profile that repairs used."""
-    firsts = {node.kind: node for node in reversed(repaired.unrepaired)}
-    warnings = [
-        f"Node {node.node!r} ({node.op}) was not repaired, and TensorRT may refuse it: "
-        f"{node.reason.rstrip('.')}."
-        for node in reversed(firsts.values())
-    ]
-    if repaired.needs_profile and profile is not None:
-        tie_to_profile(fused.proto, profile)
-        warnings.append(
-            f"The repair of node {repaired.needs_profile[0].node!r} holds only for the given "
-            f"shapes ({profile}). The written model declares the sizes that they fix, and "
-            "`build` refuses it for others."
-        )
-    return warnings
 
 
 def expand(model: StrPath, output: StrPath) -> None:

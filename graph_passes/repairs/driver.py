@@ -3,6 +3,7 @@
 import functools
 import importlib
 import pkgutil
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -33,6 +34,18 @@ class Repaired:
     unrepaired: tuple[Unrepaired, ...]
     warnings: tuple[str, ...]  # one for each fault of the original, which the exporter should mend
     needs_profile: tuple[Repair, ...]  # those of `repairs` that hold only within the profile
+
+    @property
+    def unrepaired_warnings(self) -> list[str]:
+        """One warning for each reason to leave nodes as they are. TensorRT may still build them."""
+        alike = defaultdict(list)
+        for node in self.unrepaired:
+            alike[node.op, node.reason].append(node.node)
+        return [
+            f"Node {first!r} ({op}){f', like {len(others)} more,' if others else ''} was not "
+            f"repaired, so TensorRT may refuse or misread it: {reason}."
+            for (op, reason), (first, *others) in alike.items()
+        ]
 
 
 def repair(model: Model) -> tuple[Model, list[str]]:
