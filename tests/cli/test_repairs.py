@@ -12,9 +12,10 @@ import trt_fuse
 from support.builder_models import parse, saved
 from trt_fuse.builder import prepare
 from trt_fuse.graph_passes.repairs.driver import all_rules, repair_for_tensorrt
-from trt_fuse.graph_passes.repairs.rule import Fix, rule
+from trt_fuse.graph_passes.repairs.rule import Decline, Fix, Rule
 
 SHAPES = ["--min-shapes", "x:1x4x8", "--opt-shapes", "x:1x16x8"]
+RELU = "(float[64] x) => (float[64] y) { y = Relu(x) }"
 SUMMARY = "Repaired: 2 squeeze_axes, first at a_node\n"
 
 
@@ -25,6 +26,11 @@ def model(tmp_path):
         a = Squeeze(x) r = Relu(x) b = Squeeze(r) y = Add(a, b)
     }"""
     return saved(parse(text), tmp_path)
+
+
+def add_rule(monkeypatch, check):
+    rules = [*all_rules(), Rule("relu", ["Relu"], check)]
+    monkeypatch.setattr(prepare, "repair_for_tensorrt", lambda *a: repair_for_tensorrt(*a, rules))
 
 
 def input_dims(path):
@@ -83,10 +89,11 @@ def test_without_shapes_fuse_says_what_it_left(cli, model):
 
 
 @pytest.mark.rtx
-def test_a_build_warns_of_a_node_that_tensorrt_misreads_at_one_end(tmp_path):
-    model = saved(parse("(float[N,8] x) => (float[N,8] y) { y = Squeeze(x) }"), tmp_path)
-    built = trt_fuse.build(model, backend="rtx", min_shapes="x:1x8", opt_shapes="x:4x8")
-    assert any("'y_node' (Squeeze) was not repaired" in text for text in built.warnings)
+def test_a_build_that_succeeds_still_warns_of_what_was_not_repaired(tmp_path, monkeypatch):
+    add_rule(monkeypatch, lambda *_: Decline("it is odd"))
+    (warning,) = trt_fuse.build(saved(parse(RELU), tmp_path), backend="rtx", cache=False).warnings
+    assert warning.startswith("Node 'y_node' (Relu) was not repaired")
+    assert warning.endswith(": it is odd.")
 
 
 def test_shapes_that_no_repair_used_leave_the_model_dynamic(cli, tmp_path):
@@ -96,13 +103,11 @@ def test_shapes_that_no_repair_used_leave_the_model_dynamic(cli, tmp_path):
 
 
 def test_a_wrong_repair_fails_the_graph_check(cli, tmp_path, monkeypatch):
-    @rule("wrong", ["Relu"])
     def wrong(graph, node, profile):
         return Fix("Made it Abs.", lambda: setattr(node.proto, "op_type", "Abs"))
 
-    rules = [*all_rules(), wrong]
-    monkeypatch.setattr(prepare, "repair_for_tensorrt", lambda *a: repair_for_tensorrt(*a, rules))
-    ended = cli("check", saved(parse("(float[64] x) => (float[64] y) { y = Relu(x) }"), tmp_path))
+    add_rule(monkeypatch, wrong)
+    ended = cli("check", saved(parse(RELU), tmp_path))
     assert (ended.status, "The graph check failed" in ended.err) == (1, True)
 
 
