@@ -5,11 +5,13 @@ import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trt_fuse.builder.checks.compare import ACCUMULATED, QUANTIZED, SMALLEST_ATOL, Defaults
-from trt_fuse.builder.checks.flow import downstream
+from trt_fuse.builder.checks.flow import downstream, joined_into
 from trt_fuse.builder.checks.generated_inputs import InputGenerator
 from trt_fuse.builder.checks.reference import EndlessLoop, EvaluationError, Evaluator
 from trt_fuse.builder.checks.result import Check
@@ -51,6 +53,8 @@ class Baseline:
     # The outputs that would agree with nearly any model on these inputs, and what they hold.
     blank: Mapping[str, str] = dataclasses.field(default_factory=dict)
     varying: Collection[str] = ()  # the outputs that depend on the inputs' values
+    # The tensors that were concatenated into each output. The cases hold them too.
+    joined: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
 
     @property
     def scope(self) -> str:
@@ -67,6 +71,10 @@ class Baseline:
         """The default rtol for a whole network's rounding, by the type that it computes in."""
         least = QUANTIZED.get(self.quantization or "", 0)
         return {name: max(rtol, least) for name, rtol in ACCUMULATED.items()}
+
+    def parts(self, case: Case, output: str) -> list[NDArray[Any]]:
+        """The values that were concatenated into an output."""
+        return [case.expected[name] for name in self.joined.get(output, ())]
 
     def discounted(self, check: Check) -> Check:
         """Returns the verdict on the outputs, given that blank ones prove nothing."""
@@ -94,6 +102,9 @@ def run_baseline(
     probes: Iterable[str],
     in_order: bool = False,
 ) -> Baseline:
+    graph = original.proto.graph
+    joined = joined_into(graph, (value.name for value in graph.output))
+    probes = [*probes, *(name for parts in joined.values() for name in parts)]
     try:
         evaluate = Evaluator(original, probes, in_order=in_order, limit_loops=not user_feeds)
     except EvaluationError as error:
@@ -102,7 +113,7 @@ def run_baseline(
         cases = _user_cases(evaluate, user_feeds)
     else:
         cases = _generated_cases(evaluate, original, profile)
-    fed = downstream(original.proto.graph, cases[0].feed)
+    fed = downstream(graph, cases[0].feed)
     varying = [name for name in evaluate.outputs if name in fed]
     blank = {name: kind for name in varying if not user_feeds and (kind := blankness(name, cases))}
     return Baseline(
@@ -114,6 +125,7 @@ def run_baseline(
         generated=not user_feeds,
         blank=blank,
         varying=varying,
+        joined=joined,
     )
 
 
@@ -121,7 +133,7 @@ def rerun_baseline(baseline: Baseline, model: Model, probes: Iterable[str]) -> B
     """Runs another form of the model, or gathers other tensors, on the same inputs."""
     evaluate = Evaluator(model, probes, limit_loops=baseline.generated)
     cases = [Case(case.label, case.feed, evaluate(case.feed)) for case in baseline.cases]
-    return dataclasses.replace(baseline, cases=cases, precision=evaluate.precision)
+    return dataclasses.replace(baseline, cases=cases, precision=evaluate.precision, joined={})
 
 
 def blankness(name: str, cases: Sequence[Case]) -> str | None:

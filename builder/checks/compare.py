@@ -1,7 +1,7 @@
 """Decides whether results agree with the reference, and words the verdict."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -39,7 +39,11 @@ class Tolerance:
                 raise InputError(f"{flag} is {bound}. Pass a finite number, 0 or more.")
 
     def bounds(
-        self, expected: NDArray[Any], relative: float, by_parts: bool = False
+        self,
+        expected: NDArray[Any],
+        relative: float,
+        by_parts: bool = False,
+        joined: Sequence[NDArray[Any]] = (),
     ) -> tuple[float, NDArray[Any]]:
         """Returns rtol, and an atol that broadcasts to `expected`.
 
@@ -50,7 +54,7 @@ class Tolerance:
         if self.atol is not None:
             return rtol, np.asarray(self.atol)
         magnitudes = np.where(np.isfinite(expected) & (expected > MASK_FILL), np.abs(expected), 0)
-        scale = part_scales(magnitudes) if by_parts else magnitudes.max(initial=0)
+        scale = part_scales(magnitudes, joined) if by_parts else magnitudes.max(initial=0)
         return rtol, np.maximum(rtol * scale, SMALLEST_ATOL)
 
 
@@ -88,10 +92,12 @@ class Comparison:
         expected: NDArray[Any],
         precision: str,
         jumps: bool = False,
+        joined: Sequence[NDArray[Any]] = (),
     ) -> None:
         """`precision` names the type whose tolerance applies.
 
         With `jumps`, floats may fall on the other side of a threshold, as integers may.
+        `joined` are the tensors that were concatenated into `expected`, if they are known.
         """
         if actual.shape != expected.shape:
             self.fail(
@@ -127,7 +133,7 @@ class Comparison:
             return
         self._not_finite += int(np.count_nonzero(~finite))
         if finite.any():
-            self._add_finite(what, actual, expected, finite, relative)
+            self._add_finite(what, actual, expected, finite, relative, joined)
 
     def verdict(self, scope: str) -> Check:
         """`scope` says what was compared, should all of it agree."""
@@ -170,6 +176,7 @@ class Comparison:
         expected: NDArray[Any],
         finite: NDArray[Any],
         relative: float,
+        joined: Sequence[NDArray[Any]],
     ) -> None:
         with np.errstate(all="ignore"):
             errors = np.where(finite, np.abs(actual - expected), 0)
@@ -177,7 +184,7 @@ class Comparison:
         self._largest_error = max(self._largest_error, float(errors.max()))
         if not errors.any():
             return
-        rtol, atol = self._tolerance.bounds(expected, relative, self._by_parts)
+        rtol, atol = self._tolerance.bounds(expected, relative, self._by_parts, joined)
         with np.errstate(all="ignore"):
             wrong = (errors > atol) & (errors > rtol * np.abs(expected))
         if wrong.any():

@@ -28,6 +28,12 @@ def check_engine(backend: Backend, plan: Path, baseline: Baseline, tolerance: To
                 comparison.fail(f"the engine has no output {name!r}")
                 continue
             what = f"output {name!r} at {case.label}"
-            comparison.add(what, actual[name], case.expected[name], baseline.precision)
+            comparison.add(
+                what,
+                actual[name],
+                case.expected[name],
+                baseline.precision,
+                joined=baseline.parts(case, name),
+            )
     scope = f"{counted(len(baseline.outputs), 'output')} at {baseline.scope}"
     return baseline.discounted(comparison.verdict(scope))

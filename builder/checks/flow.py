@@ -6,6 +6,8 @@ import onnx
 
 from trt_fuse.graph_passes.ir.order import names_read
 
+_REARRANGE = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+
 
 def downstream(
     graph: onnx.GraphProto,
@@ -21,3 +23,23 @@ def downstream(
         if node.op_type not in ("Shape", "Size") and not reached.isdisjoint(names_read(node)):
             reached.update(filter(carries, filter(None, node.output)))
     return reached
+
+
+def joined_into(graph: onnx.GraphProto, outputs: Iterable[str]) -> dict[str, list[str]]:
+    """Maps each output to the computed tensors that Concat nodes put into it unchanged."""
+    producers = {name: node for node in graph.node for name in node.output}
+
+    def parts(output: str) -> list[str]:
+        found: dict[str, None] = {}
+        pending = [output]
+        while pending:
+            node = producers.get(pending.pop())
+            if node is not None and node.op_type == "Concat":
+                new = [name for name in node.input if name in producers and name not in found]
+                found |= dict.fromkeys(new)
+                pending += new
+            elif node is not None and node.op_type in _REARRANGE:
+                pending.append(node.input[0])
+        return list(found)
+
+    return {output: parts(output) for output in outputs}

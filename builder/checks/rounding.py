@@ -41,7 +41,13 @@ def compare_rounded(
         actual = evaluate(case.feed)
         for name in baseline.outputs:
             what = f"in {baseline.precision}, output {name!r} at {case.label}"
-            comparison.add(what, actual[name], case.expected[name], baseline.precision)
+            comparison.add(
+                what,
+                actual[name],
+                case.expected[name],
+                baseline.precision,
+                joined=baseline.parts(case, name),
+            )
     return comparison
 
 

@@ -1,11 +1,11 @@
 """Finds the scale of each part of a tensor, such as a detector's boxes and its scores.
 
-Only the values are used, so it doesn't matter how the model joined the parts. A value that is
-small by chance is no part: it carries the error of its larger neighbours.
+The values show the parts, so it doesn't matter how the model joined them. A value that is small
+by chance is no part: it carries the error of its larger neighbours.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,19 @@ from numpy.typing import NDArray
 
 _GAP = 8  # the least ratio between the scales of two parts
 _ODDS = 1e4  # against such a gap arising by chance
+_ODDS_WHEN_JOINED = 32  # the same, for values that the model computed apart
 _NOISE = 1e-7  # of the tensor's scale: what is left of a cancellation in FP32
 _RUN = 8  # neighbours that must all be small to count as a stretch
 _LONGEST_PERIOD = 128
 _MANY = 32  # values, whose peak then is a fair measure of their scale
 
 
-def part_scales(magnitudes: NDArray[Any]) -> NDArray[Any]:
-    """Returns the scale of each value's part, in a shape that broadcasts to `magnitudes`."""
+def part_scales(magnitudes: NDArray[Any], joined: Sequence[NDArray[Any]] = ()) -> NDArray[Any]:
+    """Returns the scale of each value's part, in a shape that broadcasts to `magnitudes`.
+
+    `joined` are tensors that a Concat is known to have put into it. That shows a part too small
+    to stand out by its values, such as the score of a single box.
+    """
     whole = float(magnitudes.max(initial=0))
     scales = np.full((1,) * magnitudes.ndim, whole, magnitudes.dtype)
     telling = magnitudes > _NOISE * whole
@@ -33,6 +38,12 @@ def part_scales(magnitudes: NDArray[Any]) -> NDArray[Any]:
         along = np.minimum.reduce(list(_groupings(peaks, np.asarray(counts))))
         if along.min() < whole:
             scales = np.minimum(scales, np.expand_dims(_with_slack(along), others))
+    for part in joined:
+        values = np.abs(part.astype(scales.dtype))
+        values = values[(values > _NOISE * whole) & np.isfinite(values)]
+        if values.size and _is_gap(whole / values.max(), values.size, _ODDS_WHEN_JOINED):
+            own = np.minimum(scales, _with_slack(values.max()))
+            scales = np.where(np.isin(magnitudes, values), own, scales)
     return scales
 
 
@@ -59,11 +70,14 @@ def _split_at_gaps(peaks: NDArray[Any], counts: NDArray[Any]) -> NDArray[Any]:
     order = np.argsort(peaks)
     order = order[counts[order] > 0]
     ranked, below = peaks[order], np.cumsum(counts[order])[:-1]
-    gaps = np.log(ranked[1:] / ranked[:-1])
-    # The odds against n values all being g times smaller than the next are about g**n.
-    is_last = (gaps >= math.log(_GAP)) & (gaps * below >= math.log(_ODDS))
+    is_last = _is_gap(ranked[1:] / ranked[:-1], below, _ODDS)
     tops = np.append(ranked[:-1][is_last], peaks.max())
     return tops[np.searchsorted(tops, peaks)]
+
+
+def _is_gap(ratio: Any, count: Any, odds: float) -> Any:
+    """The odds against `count` values all being `ratio` times below the next are ratio**count."""
+    return (ratio >= _GAP) & (np.log(np.maximum(ratio, 1)) * count >= math.log(odds))
 
 
 def _with_slack(scales: NDArray[Any]) -> NDArray[Any]:

@@ -47,6 +47,12 @@ def with_rounded(model, names, dtype):
     return model
 
 
+def checked(exact, narrow, dtype):
+    profile = resolve_profile(model_inputs(exact.proto.graph), None, None, None)
+    baseline = dataclasses.replace(run_baseline(exact, profile, [], []), precision=dtype)
+    return check_rounding(exact, narrow, baseline, Tolerance())
+
+
 @pytest.fixture
 def verdict(tmp_path):
     def verdict(body, rounded, dtype, rows=64):
@@ -64,9 +70,7 @@ def verdict(tmp_path):
         )
         exact = Model(source, tmp_path)
         narrow = Model(with_rounded(source, rounded.split(), dtype), tmp_path)
-        profile = resolve_profile(model_inputs(source.graph), None, None, None)
-        baseline = dataclasses.replace(run_baseline(exact, profile, [], []), precision=dtype)
-        return check_rounding(exact, narrow, baseline, Tolerance())
+        return checked(exact, narrow, dtype)
 
     return verdict
 
@@ -121,3 +125,24 @@ def test_a_lost_maximum_fails_even_in_a_single_row(verdict, dtype):
 def test_near_ties_may_fall_either_way(verdict, body, rounded, dtype):
     check = verdict(body, rounded, dtype, rows=4096)
     assert check.status == "passed", check.detail
+
+
+@pytest.mark.parametrize("rows", [1, 64])
+@pytest.mark.parametrize(("offset", "status"), [(0, "passed"), (3000, "failed")])
+def test_scores_are_judged_apart_from_the_boxes_beside_them(tmp_path, rows, offset, status):
+    model = parse(
+        f"""(float[{rows},16] x) => (float[5,{rows}] y) {{
+            a = MatMul(x, b) s = Sigmoid(a) boxes = Mul(s, side)
+            c = Add(x, offset) d = MatMul(c, halves) e = Sub(d, total) score = Sigmoid(e)
+            both = Concat<axis=1>(boxes, score)
+            y = Transpose(both)
+        }}""",
+        b=W[:, :4],
+        side=np.float32(640),
+        offset=np.float32(offset),
+        halves=np.full((16, 1), 0.5, np.float32),
+        total=np.float32(8 * offset),
+    )
+    exact = Model(model, tmp_path)
+    narrow = Model(with_rounded(model, ["boxes", "c", "d", "score"], "float16"), tmp_path)
+    assert checked(exact, narrow, "float16").status == status
