@@ -4,7 +4,7 @@ Outputs can hide a wrong one: a mask that leaks one token, or an expert that is 
 moves them by less than 16 bits do. A near tie may fall either way, and is told apart from those.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from trt_fuse.builder.checks.flow import downstream
 from trt_fuse.builder.checks.reference import Evaluator
 from trt_fuse.builder.signature import Tensors, is_float
 from trt_fuse.graph_passes.ir import dtypes
-from trt_fuse.graph_passes.ir.graph import Graph, Node
+from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.model_io import Model
 from trt_fuse.graph_passes.view import copy_of, open_view
 
@@ -82,7 +82,7 @@ def _is_decision(node: Node) -> bool:
     )
 
 
-def _operands(node: Node) -> list[Any]:
+def _operands(node: Node) -> list[Value]:
     return node.inputs[: 2 if node.op in _COMPARISONS else 1]
 
 
@@ -96,7 +96,7 @@ def _overridden(model: Model, types: dict[str, int]) -> tuple[Model, dict[str, s
     return model, own
 
 
-def _measurements(view: Graph, feed: Tensors) -> Collection[str]:
+def _measurements(view: Graph, feed: Tensors) -> set[str]:
     """The floats that come from data or weights, and so may lie anywhere near a threshold.
 
     The others come from shapes, positions and constants. They are the same in every run.
@@ -141,7 +141,7 @@ def _beyond_near_ties(
     else:
         errors = np.abs(actual.astype(float) - expected)
         allowed = max(1, rtol * np.abs(expected.astype(float)).max())
-        is_wrong = np.count_nonzero(errors > allowed) > rtol * expected.size
+        is_wrong = int(np.count_nonzero(errors > allowed)) > rtol * expected.size
     return f"{difference}, more than near ties explain" if is_wrong else None
 
 

@@ -90,7 +90,7 @@ def _fractional_timesteps(
 ) -> NDArray[Any]:
     """Values up to 1, as FLUX takes for its timestep and guidance and multiplies by `gain`."""
     if not is_float(dtype):
-        return rng.integers(1, max(_TIMESTEPS // gain, 1) + 1, shape)
+        return rng.integers(1, max(int(_TIMESTEPS / gain), 1) + 1, shape)
     if dtype.itemsize == 2:  # the product is then exact. Its rounding would turn a sine around
         return np.asarray(0.5 ** rng.integers(0, 4, shape))
     return np.asarray(rng.integers(1, _TIMESTEPS, shape) / _TIMESTEPS)
