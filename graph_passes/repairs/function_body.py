@@ -4,9 +4,11 @@ from collections.abc import Mapping
 
 import onnx
 
+from trt_fuse.graph_passes.ir.commit import value_info
 from trt_fuse.graph_passes.ir.graph import Graph, Names, Node, Value
 from trt_fuse.graph_passes.ir.inference import schema_of
 from trt_fuse.graph_passes.ir.load import all_names, function_body
+from trt_fuse.graph_passes.ir.order import names_read
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.loss_nodes import LOSS_OPS
 from trt_fuse.graph_passes.proto_walk import subgraphs
@@ -92,9 +94,14 @@ def _write_body(graph: Graph, node: Node, function: onnx.FunctionProto) -> None:
             branch = attrs["then_branch" if inputs[0].scalar else "else_branch"]
             write_all(branch)
             return [values[output.name] for output in branch.output]
+        if inner.op_type == "Range":  # AffineGrid's body gives it vectors of one element
+            inputs = [writer.reshape(value, ()) for value in inputs]
+        captured = [values[name] for name in dict.fromkeys(names_read(inner))]
         for body in subgraphs(inner.attribute):
             outer = {name: value.name for name, value in values.items()}
             _rename(body, outer | _fresh_names(body, node, graph.context.names))
+            # ONNX infers the node alone, and needs the types of what its body reads from outside.
+            body.value_info.extend(value_info(v) for v in captured if v.dtype and v not in inputs)
         return writer.node(inner.op_type, inputs, len(inner.output), **attrs).outputs
 
     def write_all(body: onnx.GraphProto) -> None:
