@@ -93,10 +93,12 @@ def _simplify(writer: Writer, node: Node) -> None:
     # The one new key of a decoding step is the last, and every query may see it.
     is_causal = bool(node.attrs["is_causal"]) and not (is_one_step and not lengths)
     attrs = {"scale": node.attrs["scale"]} if "scale" in node.attrs else {}
-    if lengths or max(_window(node)) >= 0 or (is_causal and (mask or past_key)):
-        visible = _visible_keys(writer, node, query, key, is_causal)
-        mask = _combine(writer, mask, visible)
+    may_hide_all_keys = lengths or max(_window(node)) >= 0 or (is_causal and mask)
+    if may_hide_all_keys or (is_causal and past_key):
+        mask = _combine(writer, mask, _visible_keys(writer, node, query, key, is_causal))
         result = writer.op("Attention", query, key, value, mask, **attrs)
+        if may_hide_all_keys:
+            result = _zero_masked_rows(writer, result, mask)
     else:
         operands = [query, key, value, *filter(None, [mask])]
         result = writer.op("Attention", *operands, is_causal=int(is_causal), **attrs)
@@ -164,6 +166,14 @@ def _combine(writer: Writer, mask: Value | None, visible: Value) -> Value:
     if mask.dtype == dtypes.BOOL:
         return writer.op("And", mask, visible)
     return writer.op("Where", visible, mask, writer.constant(-math.inf, mask.dtype))
+
+
+def _zero_masked_rows(writer: Writer, result: Value, mask: Value) -> Value:
+    """ONNX gives zeros to a query that sees no key, such as left padding. TensorRT may not."""
+    hidden = 0 if mask.dtype == dtypes.BOOL else -math.inf
+    highest = writer.along("ReduceMax", writer.cast(mask, result.dtype), [-1])
+    sees_nothing = writer.op("Equal", highest, writer.constant(hidden, result.dtype))
+    return writer.op("Where", sees_nothing, writer.constant(0, result.dtype), result)
 
 
 def _split_heads(writer: Writer, value: Value, heads: int) -> Value:
