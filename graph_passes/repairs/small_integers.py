@@ -87,7 +87,10 @@ def _needs_repair(graph: Graph, node: Node) -> bool:
             continue
         owner, source = graph.origin(value)
         is_stored = any(tensor.name == source.name for tensor in owner.proto.initializer)
-        if is_stored or source.made_by("Constant"):
+        constant = source.made_by("Constant")
+        if constant and "value" not in constant.attrs:
+            continue  # a sparse one, which no rewrite here can read
+        if is_stored or constant:
             is_taken = value.dtype == TensorProto.UINT8 and node.op in ("Cast", *_BITWISE)
         else:
             is_binding = owner.parent is None and (not source.producer or source in owner.results)
@@ -146,7 +149,8 @@ class _Widener:
         writer = Writer(graph, node)
         inputs = [self._operand(writer, graph, value) for value in node.inputs]
         for old, new in zip(node.outputs, _compute(writer, node, inputs), strict=True):
-            if old.dtype in _WIDE:
+            # A node that nothing reads is kept, so its result must not be narrowed again.
+            if old.dtype in _WIDE and (old.outputs or old.escapes):
                 self._wide[old] = new
                 writer.replace(old, _convert(writer, new, old.dtype))  # dropped unless it is read
             elif old.name:
@@ -193,7 +197,7 @@ def _compute(writer: Writer, node: Node, inputs: list[Value]) -> list[Value]:
         limits = np.iinfo(dtypes.to_numpy(dtype))
         return [writer.op("Sub", writer.constant(limits.min + limits.max, _WIDE[dtype]), inputs[0])]
     if node.op == "BitShift":
-        return [_shift(writer, *inputs, dtype=dtype, is_left=node.attrs["direction"] == "LEFT")]
+        return [_shift(writer, inputs[0], inputs[1], dtype, node.attrs["direction"] == "LEFT")]
     if node.op in _IN_FLOAT:
         exact = dtypes.FP64 if dtype == TensorProto.UINT32 else dtypes.FP32
         y, *rest = writer.copy(node, [writer.cast(inputs[0], exact), *inputs[1:]]).outputs

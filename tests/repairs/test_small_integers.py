@@ -21,10 +21,14 @@ BODIES = {
     "lookup": "i = Cast<to=7>(u) j = Mod(i, hundred) r = Gather(table, j)",
     "from a bool": "c = Greater(u, k) r = CastLike(c, u)",
     "from INT64": "i = Cast<to=7>(u) j = Mul(i, large) r = CastLike(j, u)",
+    "unused results": "a = Add(u, k) b = Mul(a, a) r, c = Split<axis=2, num_outputs=2>(a)",
     "inverted": "r = BitwiseNot(u)",
     "in a branch": """m = ReduceMax<keepdims=0>(x) c = Greater(m, zero) r = If(c) <
         then_branch = t () => (TYPE[N,1,4,4] p) { p = Add(u, k) },
         else_branch = e () => (TYPE[N,1,4,4] q) { q = Mul(u, k) }>""",
+    "scanned": """total, r = Scan(k, u) <num_scan_inputs=1,
+        body = b (TYPE s, TYPE[1,4,4] v) => (TYPE t, TYPE[1,4,4] w) {
+            t = Add(s, k) w = Mul(v, s) }>""",
     "in a loop": """r = Loop(three, yes, u) <
         body = b (int64 i, bool c, TYPE[N,1,4,4] v) => (bool d, TYPE[N,1,4,4] w) {
             d = Identity(c) w = Mul(v, k) }>""",
