@@ -12,6 +12,7 @@ from trt_fuse.graph_passes.ir.folding import MAX_ELEMENTS
 from trt_fuse.graph_passes.ir.graph import DOMAIN, Graph
 from trt_fuse.graph_passes.ir.load import load_graph
 from trt_fuse.graph_passes.model_io import Model
+from trt_fuse.graph_passes.repairs.onnx_runtime import definitions as onnx_runtime_ops
 
 _COMPILED = compiled_node.compiled_fusion("compiled", match=lambda _: ())
 PLUGINS = {f"{DOMAIN}.{fusion.op}": fusion for fusion in (*fusions.ALL, *fusions.OPT_IN, _COMPILED)}
@@ -19,6 +20,7 @@ _TYPE_RULES = (
     {op: fusion.check for op, fusion in PLUGINS.items()}
     | dict.fromkeys(loss_nodes.LOSS_OPS, loss_nodes.output_types)
     | quantize_ops.TYPE_RULES
+    | onnx_runtime_ops.TYPE_RULES
 )
 
 

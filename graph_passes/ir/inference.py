@@ -61,6 +61,9 @@ def infer(node: Node, context: Context) -> None:
         # Also before the opsets that have them: ONNX Runtime's optimiser writes them there.
         if node.op in _SHAPED_LIKE_INPUT and node.inputs and node.outputs:
             node.output.take_type(node.inputs[0])
+            # Its LayerNormalization may have absorbed a Cast, and gives the type of its scale.
+            if schema is None and node.op == "LayerNormalization" and (scale := node.input(1)):
+                node.output.dtype = scale.dtype or node.output.dtype
     except Fault as fault:
         node.fault, node.is_invalid = str(fault), not isinstance(fault, DoubtfulShapes)
 
