@@ -6,9 +6,10 @@ import numpy as np
 import onnx
 
 from support.graphs import run
+from trt_fuse.graph_passes.ir.commit import value_info
 from trt_fuse.graph_passes.model_io import Model
-from trt_fuse.graph_passes.proto_walk import model_nodes
 from trt_fuse.graph_passes.repairs.driver import repair_for_tensorrt
+from trt_fuse.graph_passes.view import open_view
 
 _IN_THE_DEFAULT_DOMAIN = ("LayerNormalization", "SimplifiedLayerNormalization")
 
@@ -47,14 +48,16 @@ def one_node(op, inputs, outputs="y", *, opset=17, dynamic=True, **attrs):
 
 
 def standard(model):
-    """Repairs the model, and asserts that only operators of its ONNX opset are left."""
+    """Repairs the model, and asserts that valid ONNX is left. Declares the outputs' types."""
     repaired = repair_for_tensorrt(model)
     assert not repaired.unrepaired
     proto = repaired.model.proto
-    (opset,) = (entry.version for entry in proto.opset_import if not entry.domain)
-    for node in model_nodes(proto):
-        assert not node.domain
-        assert onnx.defs.get_schema(node.op_type, opset)
+    assert [entry.domain for entry in proto.opset_import] == [""]
+    values = open_view(repaired.model).values
+    for output in proto.graph.output:
+        if not output.HasField("type"):
+            output.CopyFrom(value_info(values[output.name]))
+    onnx.checker.check_model(proto, full_check=True)
     return repaired.model
 
 
