@@ -125,7 +125,7 @@ class Case:
 
 SENTENCES = "input_ids:2x64,attention_mask:2x64,token_type_ids:2x64"
 LATENTS = "latents:1x4x16x16"
-# A transformer layer has two residual sums.
+# A transformer layer has two residual sums. EmbedLayerNormalization ends in one more.
 MODELS = {
     "vit": Case(export_vit, "pixel_values:2x3x224x224", {"add_layernorm": 24}),
     "distilgpt2": Case(
@@ -136,7 +136,7 @@ MODELS = {
     "minilm": Case(download_minilm, SENTENCES, {"add_layernorm": 12}),
     "minilm-ort-extended": Case(optimize_minilm_in_session, SENTENCES, {"add_layernorm": 12}),
     "minilm-ort-transformers": Case(
-        optimize_minilm_as_transformer, SENTENCES, {"add_layernorm": 12}
+        optimize_minilm_as_transformer, SENTENCES, {"add_layernorm": 13}
     ),
     "vae-fp16": Case(partial(export_vae_decoder, half=True), LATENTS, {"groupnorm": 30}),
     "vae-converted": Case(
