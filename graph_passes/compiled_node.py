@@ -83,7 +83,7 @@ def output_types(node: Node) -> list[TensorType]:
     for value in node.inputs:
         _require_boundary_type(value)
         require(value.rank in range(MAX_RANK + 1), f"inputs of a known rank, up to {MAX_RANK}")
-    results = definition.results(body_of(node))
+    results = body_of(node).results
     for value in results:
         _require_boundary_type(value)
     return [(value.dtype, value.shape) for value in results]

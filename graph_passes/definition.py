@@ -70,10 +70,6 @@ def typed(function: onnx.FunctionProto, arguments: Sequence[Value]) -> Graph:
     return body
 
 
-def results(body: Graph) -> list[Value]:
-    return [body.values[output.name] for output in body.proto.output]
-
-
 def require_opset(body: Graph, opset: int) -> None:
     """Raises Fault unless `write` can spell the body for a model of `opset`."""
     own = body.context.opset
@@ -105,7 +101,7 @@ def write(writer: Writer, body: Graph, arguments: Sequence[Value]) -> list[Value
         else:
             outputs = [writer.constant(node.output.constant, node.output.dtype)]
         copies.update(zip((value.name for value in node.outputs), outputs, strict=True))
-    return [copies[value.name] for value in results(body)]
+    return [copies[value.name] for value in body.results]
 
 
 def is_redefined(op: str, opsets: Sequence[int]) -> bool:

@@ -10,7 +10,6 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from trt_fuse.graph_passes import definition
 from trt_fuse.graph_passes.fusion import Decline
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Fault, Graph, Node, Value, require
@@ -111,7 +110,7 @@ def parse(body: Graph) -> Structure:
         literals = [value for value in ops.operands(node) if is_literal(node, value)]
         require(all(v.rank == 0 and v.scalar is not None for v in literals), "scalar constants")
     inputs = [body.values[value.name] for value in body.proto.input]
-    outputs = definition.results(body)
+    outputs = body.results
     require(len(set(inputs)) == len(inputs), "a different name for each input of its definition")
     require({value.producer for value in outputs} <= set(nodes), "outputs that ops compute")
     require(len({value.shape for value in outputs}) == 1, "outputs that have one shape")

@@ -52,7 +52,7 @@ class UserOp:
             definition.require_opset(body, opset)
         except Fault as fault:
             raise Mismatch("opset", str(fault)) from None
-        results = definition.results(body)
+        results = body.results
         for value in results:
             if value.dtype not in compiled_node.BOUNDARY_TYPES:
                 raise Mismatch("dtype", f"no plugin can write {dtypes.name(value.dtype)}")

@@ -153,7 +153,7 @@ class _KernelCall(_CompiledCall):
             for dtype, rank in zip(types, variant.ranks, strict=True)
         ]
         try:
-            results = definition.results(definition.typed(closed, arguments))
+            results = definition.typed(closed, arguments).results
         except Fault as fault:
             raise InputError(f"trt_fuse.{cls.name} can't take these inputs: {fault}.") from fault
         node = onnx.helper.make_node(
