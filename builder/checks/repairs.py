@@ -45,7 +45,8 @@ def check_repairs(
     ops = [_ops_in(node, reference.proto) for node in replaced]
     lacking: set[str] = set()
     while True:
-        skipped = [node for node, held in zip(replaced, ops, strict=True) if held & lacking]
+        unrunnable = [bool(held & lacking) for held in ops]
+        skipped = _repaired_together(replaced, unrunnable, repaired)
         names = {name for node in skipped for name in node.output}
         compared = {name: label for name, label in probes.items() if name not in names}
         try:
@@ -88,6 +89,20 @@ def _compare(
 def _replaced_nodes(reference: Model, repaired: Model) -> list[onnx.NodeProto]:
     kept = {tuple(node.output): node for node in repaired.proto.graph.node}
     return [node for node in reference.proto.graph.node if kept.get(tuple(node.output)) != node]
+
+
+def _repaired_together(
+    replaced: Sequence[onnx.NodeProto], is_chosen: Sequence[bool], repaired: Model
+) -> list[onnx.NodeProto]:
+    """The chosen nodes, with the readers of any result of theirs that the repairs did away with."""
+    computed = _producers(repaired.proto.graph.node)
+    nodes: list[onnx.NodeProto] = []
+    gone: set[str] = set()
+    for node, chosen in zip(replaced, is_chosen, strict=True):
+        if chosen or not gone.isdisjoint(names_read(node)):
+            nodes.append(node)
+            gone.update(name for name in node.output if name not in computed)
+    return nodes
 
 
 def _ops_in(node: onnx.NodeProto, model: onnx.ModelProto) -> set[str]:

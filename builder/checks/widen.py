@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 import onnx
 
+from trt_fuse.graph_passes.external_data import is_external
 from trt_fuse.graph_passes.ir.order import arrange
 from trt_fuse.graph_passes.model_io import Model, read_tensor
 from trt_fuse.graph_passes.proto_walk import model_nodes, nested_nodes, subgraphs
@@ -30,6 +31,7 @@ def widen(model: Model) -> tuple[Model, str]:
     """Returns the FP32 model, and the name of the coarsest float type that was in it."""
     proto = onnx.ModelProto()
     proto.CopyFrom(model.proto)
+    _constants_to_initializers(proto.graph)
     found: set[int] = set()
     nodes = list(model_nodes(proto))
     for graph in [proto.graph, *(g for node in nodes for g in subgraphs(node.attribute))]:
@@ -66,6 +68,18 @@ def round_again(proto: onnx.ModelProto, types: Mapping[str, int]) -> None:
                     nodes.append(onnx.helper.make_node("Cast", [exact], [rounded], to=types[name]))
                     nodes.append(onnx.helper.make_node("Cast", [rounded], [name], to=_FLOAT))
         arrange(graph.node, nodes)
+
+
+def _constants_to_initializers(graph: onnx.GraphProto) -> None:
+    """ONNX Runtime maps an initializer's external data, but copies a Constant node's."""
+    nodes = []
+    for node in graph.node:
+        if node.op_type == "Constant" and any(is_external(a.t) for a in node.attribute):
+            graph.initializer.append(node.attribute[0].t)
+            graph.initializer[-1].name = node.output[0]
+        else:
+            nodes.append(node)
+    arrange(graph.node, nodes)
 
 
 def _widen_declarations(values: Iterable[onnx.ValueInfoProto]) -> Iterator[int]:

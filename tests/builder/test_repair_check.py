@@ -91,3 +91,14 @@ def test_only_the_nodes_that_cannot_run_go_uncompared(check, op, precision):
     assert any(said in warning for warning in result.warnings)
     with pytest.raises(CheckError, match="the result of 'b_node'"):
         check(body, [repair, WRONG], precision=precision)
+
+
+def test_a_node_that_cannot_run_takes_along_the_readers_that_were_repaired_with_it(tmp_path):
+    model = parse(
+        """(uint8[2,4] x) => (uint8[4,2] y) {
+            s = SplitToSequence<keepdims=0>(x)
+            y = ConcatFromSequence<axis=1, new_axis=1>(s)
+        }"""
+    )
+    graph = trt_fuse.check(saved(model, tmp_path)).checks[0]
+    assert "The repairs of SplitToSequence were not compared (2 in all" in graph.detail
