@@ -27,5 +27,6 @@ def run(model, feed):
 
 def converted(model, folder, precision, **options):
     output = folder / "converted.onnx"
-    trt_fuse.fuse(saved(model, folder), output, fusions="none", precision=precision, **options)
+    options |= {"fusions": "none", "precision": precision, "check": False}
+    trt_fuse.fuse(saved(model, folder), output, **options)
     return onnx.load(output)

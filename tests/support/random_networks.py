@@ -17,7 +17,7 @@ class RandomNetwork:
         self._tokens = tokens = self._pick(48, 400, 2300)  # BF16 counts to 256, FP16 to 2,048
         self._lines, self._constants = [], {}
         self.position_masks = []  # tensors that no rounding has an excuse to change
-        self.choices = []  # booleans and integers that a near tie may change
+        self.choices = []  # booleans and whole numbers that a near tie may change
         self.feed = {
             "x": rng.standard_normal((tokens, WIDTH), np.float32),
             "valid": rng.random((tokens, 1)) < 0.97,
@@ -108,8 +108,8 @@ class RandomNetwork:
     def _quantize(self, hidden):
         levels = self._pick(15.0, 255.0)
         scaled = self._op("Mul", self._op("Sigmoid", self._linear(hidden)), levels)
-        whole = self._choice(f"Cast<to={self._pick(2, 5, 7)}>", scaled)
-        return self._op("Add", hidden, self._op("Div", self._op("Cast<to=1>", whole), levels))
+        whole = self._choice("Cast<to=1>", self._op(f"Cast<to={self._pick(2, 5, 7)}>", scaled))
+        return self._op("Add", hidden, self._op("Div", whole, levels))
 
     def _running_count(self, hidden):
         is_positive = self._choice("Greater", self._linear(hidden), 0.0)
