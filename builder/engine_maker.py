@@ -18,10 +18,11 @@ from trt_fuse.builder.obstacles.survey import MAX_SHAPE_TENSOR_VALUES
 from trt_fuse.builder.prepare import Prepared
 from trt_fuse.builder.protos import plugin_nodes, serialize
 from trt_fuse.builder.signature import Tensors
-from trt_fuse.builder.tensorrt_jobs.build_plan import Binding, BuildJob, Built, Range, Rehearsal
+from trt_fuse.builder.tensorrt_jobs.build_plan import Binding, BuildJob, Built, Range
 from trt_fuse.builder.tensorrt_jobs.parse import Refused
+from trt_fuse.errors import TrtFuseError
 from trt_fuse.graph_passes.model_io import Model
-from trt_fuse.graph_passes.proto_walk import model_nodes, subgraphs
+from trt_fuse.graph_passes.proto_walk import model_nodes
 
 
 @dataclass(frozen=True)
@@ -42,48 +43,60 @@ class EngineMaker:
     timing_cache: bytes = b""
 
     def make(self, prepared: Prepared, plan: Path) -> Made:
-        _rehearse(self.backend, prepared, self.timing_cache, plan, self.progress)
+        order = (self.backend, prepared, self.timing_cache, plan, self.progress)
+        # Checks can take minutes, so a build that is likely to fail goes before them.
+        built = _build_plan(*order) if _is_likely_to_fail(*order) else None
         before = [self.checker.graph(prepared), self.checker.sites(prepared)]
         require_no_failure([*before, Check("engine", "not run", "no engine was built")])
-        built = _build_plan(self.backend, prepared, self.timing_cache, plan, self.progress)
+        built = built or _build_plan(*order)
         self.timing_cache = built.timing_cache
         checks = (*before, self.checker.engine(self.backend, plan))
         require_no_failure(checks)
         return Made(plan, prepared, built, checks)
 
 
-def _rehearse(
+def _is_likely_to_fail(
     backend: Backend, prepared: Prepared, timing_cache: bytes, plan: Path, progress: Progress
-) -> None:
-    """Raises most of a build's errors in seconds, so that they don't wait for the checks."""
-    nodes = list(model_nodes(prepared.expanded.proto))
-    # A branch that can't run at one end of the profile may never be taken there.
-    has_branches = any(any(subgraphs(node.attribute)) for node in nodes)
-    rehearsal: Rehearsal | None = "profile" if has_branches else "each end"
-    if any(parses_but_never_builds(node, backend) for node in nodes):
-        rehearsal = None  # only a whole build gets as far as that
-    _run_job(backend, prepared, timing_cache, plan, progress, rehearsal)
+) -> bool:
+    """Rehearses the build's first seconds. Only the build itself may refuse a model."""
+    model = _model_for(backend, prepared)
+    if any(parses_but_never_builds(node, backend) for node in model_nodes(model.proto)):
+        return True
+    try:
+        run_in_child(_job(backend, prepared, timing_cache, plan, is_rehearsal=True), progress)
+    except TrtFuseError:
+        return True
+    return False
 
 
 def _build_plan(
     backend: Backend, prepared: Prepared, timing_cache: bytes, plan: Path, progress: Progress
 ) -> Built:
-    built = _run_job(backend, prepared, timing_cache, plan, progress, None)
+    model, job = _model_for(backend, prepared), _job(backend, prepared, timing_cache, plan)
+    try:
+        built = run_in_child(job, progress)
+    except Refused as refusal:
+        raise explain_refusal(backend, prepared, model, job.values, refusal) from None
+    except ChildFailed as failure:
+        raise explain_failure(backend, prepared, model, failure) from failure
     changed = _changed_types(prepared.reference, built.bindings)
     return dataclasses.replace(built, warnings=(*changed, *built.warnings))
 
 
-def _run_job(
+def _model_for(backend: Backend, prepared: Prepared) -> Model:
+    return prepared.fused if backend.takes_plugins else prepared.expanded
+
+
+def _job(
     backend: Backend,
     prepared: Prepared,
     timing_cache: bytes,
     plan: Path,
-    progress: Progress,
-    rehearsal: Rehearsal | None,
-) -> Built:
-    model = prepared.fused if backend.takes_plugins else prepared.expanded
+    is_rehearsal: bool = False,
+) -> BuildJob:
+    model = _model_for(backend, prepared)
     profile = prepared.profile
-    job = BuildJob(
+    return BuildJob(
         backend=backend,
         model=serialize(model.proto),
         data_folder=model.folder,
@@ -95,14 +108,8 @@ def _run_job(
         values=_value_ranges(prepared.feeds),
         timing_cache=timing_cache,
         plan=plan,
-        rehearsal=rehearsal,
+        is_rehearsal=is_rehearsal,
     )
-    try:
-        return run_in_child(job, progress)
-    except Refused as refusal:
-        raise explain_refusal(backend, prepared, model, job.values, refusal) from None
-    except ChildFailed as failure:
-        raise explain_failure(backend, prepared, model, failure) from failure
 
 
 def _changed_types(model: Model, bindings: Sequence[Binding]) -> Iterator[str]:

@@ -64,8 +64,6 @@ def explain_failure(
     said = [*plain_messages(cause.splitlines()), *failure.reasons]
     explained = [obstacle.label for obstacle in obstacles]
     others = [f"{line}." for line in said if not any(_names(line, name) for name in explained)]
-    if obstacles:  # the bare end of the profile adds nothing to what the obstacle says
-        others = [line for line in others if not line.endswith(" shapes.")]
     lines = [*_lines(obstacles), *others, *finder.declined(" ".join(said))]
     heading = f"{backend.title} failed to build the engine for the profile ({profile}):"
     message = "\n  - ".join([heading, *(lines or ["It gives no reason."])])

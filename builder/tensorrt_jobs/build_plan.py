@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from trt_fuse.builder.backends import Backend
 from trt_fuse.builder.child import JobFailed, Progress, no_progress
@@ -18,7 +18,6 @@ from trt_fuse.builder.tensorrt_log import plain_messages
 from trt_fuse.errors import InputError, TrtFuseError
 
 Range = tuple[Sequence[int], Sequence[int], Sequence[int]]  # min, opt, max
-Rehearsal = Literal["profile", "each end"]
 _NUMPY_NAMES = {
     "FLOAT": "float32",
     "HALF": "float16",
@@ -65,12 +64,12 @@ class BuildJob:
     values: Mapping[str, Range]  # for the inputs that TensorRT finds to be shape tensors
     timing_cache: bytes
     plan: Path
-    rehearsal: Rehearsal | None = None  # stops the build after its first seconds
+    is_rehearsal: bool = False  # stops the build after its first seconds
 
     def __call__(self, progress: Progress) -> Built:
         trt, parsed, plugin_layers = self._parse(progress)
         bindings = _bindings(parsed.network)
-        if self.rehearsal:
+        if self.is_rehearsal:
             self._rehearse(trt, parsed)
             return Built(str(trt.__version__), plugin_layers, self.timing_cache, bindings)
         config = self._config(trt, parsed, progress_monitor(trt, progress))
@@ -95,18 +94,18 @@ class BuildJob:
     def _rehearse(self, trt: Any, parsed: Parsed) -> None:
         """Raises what the build would raise in its first seconds, and writes nothing.
 
-        For "each end", it also starts a build at each end of the profile alone. TensorRT would
+        It also starts a build at each end of the profile alone. TensorRT would
         otherwise find that an end can't run only after it has timed every tactic.
         """
         is_ranged = any(
             low != high for low, _, high in (*self.shapes.values(), *self.values.values())
         )
-        for end in (None, *_ENDS) if self.rehearsal == "each end" and is_ranged else (None,):
+        for end in (None, *_ENDS) if is_ranged else (None,):
             monitor = progress_monitor(trt, no_progress, FirstStepOnly)
             config = self._config(trt, parsed, monitor, end)
             self._attach_timing_cache(config)
             if _serialized_plan(parsed, config) is None and not monitor.has_cancelled:
-                raise JobFailed(f"It can't run at the profile's {end} shapes" if end else "")
+                raise JobFailed()
 
     def _parse(self, progress: Progress) -> tuple[Any, Parsed, list[str]]:
         """Returns TensorRT's module, the network, and the names of our plugin layers in it."""

@@ -10,7 +10,6 @@ import pytest
 import trt_fuse
 from support.builder_models import parse, saved
 from trt_fuse import InputError, TrtFuseError
-from trt_fuse.builder import engine_maker
 from trt_fuse.builder.backends import RTX, TENSORRT
 from trt_fuse.builder.checks import checker
 from trt_fuse.builder.obstacles import remedies
@@ -119,17 +118,22 @@ ENDS = {
 
 
 @pytest.mark.rtx
-@pytest.mark.parametrize("rehearsed", [True, False])
 @pytest.mark.parametrize(("graph", "opt", "end", "told"), ENDS.values(), ids=ENDS)
 def test_an_end_of_the_profile_that_cannot_run_fails_the_build(
-    tmp_path, monkeypatch, graph, opt, end, told, rehearsed
+    tmp_path, monkeypatch, graph, opt, end, told
 ):
-    if rehearsed:
-        monkeypatch.setattr(engine_maker, "_build_plan", lambda *_: pytest.fail("not rehearsed"))
-    else:
-        monkeypatch.setattr(engine_maker, "_rehearse", lambda *_: None)
-    message = failure(parse(graph), tmp_path, opt_shapes=opt, check=False, **end)
+    monkeypatch.setattr(checker, "run_baseline", lambda *_, **__: pytest.fail("the model ran"))
+    message = failure(parse(graph), tmp_path, opt_shapes=opt, **end)
     assert re.search(told, message, re.DOTALL)
+
+
+@pytest.mark.rtx
+def test_a_failed_rehearsal_alone_refuses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("trt_fuse.builder.engine_maker._is_likely_to_fail", lambda *_: True)
+    model = saved(parse("(float[2] x) => (float[2] y) { y = Neg(x) }"), tmp_path)
+    built = trt_fuse.build(model, backend="rtx")
+    assert built.engine.read_bytes().startswith(RTX.plan_magic)
+    assert built.checks[0].status == "passed"
 
 
 @pytest.mark.rtx
