@@ -31,6 +31,7 @@ def in_a_session(proto, folder):
 
 
 def as_a_unet(proto, _):
+    pytest.importorskip("sympy", reason="ONNX Runtime's transformers optimizer needs sympy")
     return optimize_by_fusion(proto, "unet").model
 
 
@@ -38,7 +39,7 @@ def as_a_unet(proto, _):
     ("optimize", "written"),
     [
         (in_a_session, {"QuickGelu", "FusedMatMul"}),
-        pytest.param(as_a_unet, {"NhwcConv", "SkipGroupNorm"}, marks=pytest.mark.slow),
+        pytest.param(as_a_unet, {"NhwcConv", "SkipLayerNormalization"}, marks=pytest.mark.slow),
     ],
 )
 def test_an_optimized_unet_keeps_its_values_and_its_sites(optimize, written, tmp_path):

@@ -123,4 +123,4 @@ def fixed_size(x: Value, axis: int) -> int:
 
 def largest_of(dtype: int) -> float:
     require(dtype in dtypes.FLOATS, "floating-point inputs")
-    return float(ml_dtypes.finfo(dtypes.to_numpy(dtype)).max)
+    return float(ml_dtypes.finfo(dtypes.to_numpy(dtype)).max)  # type: ignore[no-untyped-call]
