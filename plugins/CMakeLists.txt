@@ -44,33 +44,45 @@ function(trt_fuse_add_library target kind)
   endif()
 endfunction()
 
-set(trt_fuse_ops add_layernorm geglu groupnorm softmax softmax_cross_entropy transpose
-  transpose_layernorm CACHE INTERNAL "A folder for each")
-list(TRANSFORM trt_fuse_ops APPEND /kernel.cu OUTPUT_VARIABLE kernels)
+include(../cmake/FindCutlass.cmake)
+
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ops/ops.txt)
+file(STRINGS ops/ops.txt ops REGEX "^[a-z]")
+if(NOT CUTLASS_INCLUDE_DIR)
+  list(FILTER ops EXCLUDE REGEX " cutlass$")
+endif()
+list(TRANSFORM ops REPLACE " .*" "")
+
+# Lists the files of these names that the ops' folders have.
+function(trt_fuse_op_sources result)
+  set(found "")
+  foreach(op IN LISTS ops)
+    foreach(name IN LISTS ARGN)
+      set(path "${CMAKE_CURRENT_SOURCE_DIR}/ops/${op}/${name}")
+      if(EXISTS "${path}")
+        list(APPEND found "${path}")
+      endif()
+    endforeach()
+  endforeach()
+  set(${result} ${found} PARENT_SCOPE)
+endfunction()
 
 trt_fuse_add_library(trt_fuse_gpu STATIC device/gpu.cu)
-trt_fuse_add_library(trt_fuse_kernels STATIC ${kernels}
-  launch_rules/cross_entropy.cpp launch_rules/groupnorm.cpp launch_rules/layernorm.cpp
-  launch_rules/matmul.cpp launch_rules/softmax.cpp launch_rules/transpose.cpp)
+trt_fuse_op_sources(kernels kernel.cu launch_rule.cpp)
+trt_fuse_add_library(trt_fuse_kernels STATIC ${kernels} gemm/launch_rule.cpp)
 target_link_libraries(trt_fuse_kernels PUBLIC trt_fuse_gpu)
 
-include(../cmake/FindCutlass.cmake)
 if(CUTLASS_INCLUDE_DIR)
-  set(product_ops linear_cross_entropy matmul)
-  set(trt_fuse_ops ${trt_fuse_ops} ${product_ops} CACHE INTERNAL "A folder for each")
   add_library(trt_fuse_cutlass INTERFACE)
   target_include_directories(trt_fuse_cutlass SYSTEM INTERFACE ${CUTLASS_INCLUDE_DIR})
   target_compile_options(trt_fuse_cutlass INTERFACE
     $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
-  target_compile_definitions(trt_fuse_kernels PUBLIC TRT_FUSE_CUTLASS)
   target_link_libraries(trt_fuse_kernels PRIVATE trt_fuse_cutlass)
-  list(TRANSFORM product_ops APPEND /kernel.cu OUTPUT_VARIABLE kernels)
-  target_sources(trt_fuse_kernels PRIVATE ${kernels})
 
   # Code for sm_90a runs on no other GPU, so it is compiled apart, and only if Hopper is a target.
   if("${CMAKE_CUDA_ARCHITECTURES}" MATCHES "(^|;)(90|all|native)")
-    list(TRANSFORM product_ops APPEND /hopper.cu OUTPUT_VARIABLE kernels)
-    trt_fuse_add_library(trt_fuse_hopper STATIC ${kernels} matmul/tensor_map.cpp)
+    trt_fuse_op_sources(kernels hopper.cu)
+    trt_fuse_add_library(trt_fuse_hopper STATIC ${kernels} gemm/tensor_map.cpp)
     set_target_properties(trt_fuse_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
     target_compile_options(trt_fuse_hopper PRIVATE
       $<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a>)
@@ -80,14 +92,21 @@ if(CUTLASS_INCLUDE_DIR)
   endif()
 endif()
 
+list(TRANSFORM ops PREPEND make_ OUTPUT_VARIABLE factories)
+list(APPEND factories make_compiled_kernel)
+list(TRANSFORM factories APPEND "()" OUTPUT_VARIABLE declarations)
+list(JOIN factories ", " factories)
+list(JOIN declarations ", " declarations)
+configure_file(ops/library_ops.cpp.in library_ops.cpp @ONLY)
+
+trt_fuse_op_sources(sources op.cpp)
+foreach(name code formula op pointwise_convention tensor_convention)
+  list(APPEND sources ${CMAKE_CURRENT_SOURCE_DIR}/jit/plugin/${name}.cpp)
+endforeach()
+set(trt_fuse_plugin_sources ${sources} ${CMAKE_CURRENT_BINARY_DIR}/library_ops.cpp CACHE INTERNAL "")
+
 function(trt_fuse_add_our_plugins target)
-  set(sources ${trt_fuse_ops})
-  list(TRANSFORM sources APPEND /op.cpp)
-  list(APPEND sources ops.cpp compiled_kernel/code.cpp compiled_kernel/formula.cpp
-    compiled_kernel/op.cpp compiled_kernel/pointwise_convention.cpp
-    compiled_kernel/tensor_convention.cpp)
-  list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/)
-  trt_fuse_add_plugin_library(${target} NAMESPACE trt_fuse SOURCES ${sources})
+  trt_fuse_add_plugin_library(${target} NAMESPACE trt_fuse SOURCES ${trt_fuse_plugin_sources})
   target_link_libraries(${target} PRIVATE trt_fuse_kernels trt_fuse_options)
 endfunction()
 
@@ -97,7 +116,7 @@ add_library(trt_fuse::plugins ALIAS trt_fuse_plugins)
 set_target_properties(trt_fuse_plugins PROPERTIES
   EXPORT_NAME plugins INSTALL_RPATH "$ORIGIN/../../tensorrt_libs")
 
-trt_fuse_add_library(trt_fuse_layer STATIC plugin_host/layer.cpp plugin_host/plugin_library.cpp)
+trt_fuse_add_library(trt_fuse_layer STATIC harness/layer.cpp harness/plugin_library.cpp)
 target_link_libraries(trt_fuse_layer PUBLIC trt_fuse_tensorrt_headers)
-trt_fuse_add_library(trt_fuse_host SHARED plugin_host/c_api.cpp plugin_host/memory_floor.cu)
+trt_fuse_add_library(trt_fuse_host SHARED harness/c_api.cpp harness/memory_floor.cu)
 target_link_libraries(trt_fuse_host PRIVATE trt_fuse_layer trt_fuse_gpu)

@@ -1,4 +1,4 @@
-"""ctypes declarations for plugin_host/c_api.cpp, and the TensorRT structs that it takes."""
+"""ctypes declarations for harness/c_api.cpp, and the TensorRT structs that it takes."""
 
 import ctypes
 import functools

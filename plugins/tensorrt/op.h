@@ -61,7 +61,7 @@ std::unique_ptr<Op> make_op() {
   return std::make_unique<Declared>();
 }
 
-// The ops that a library offers. Each library defines it once; ours does in ops.cpp.
+// The ops that a library offers. Each library defines it once; ours follows from ops/ops.txt.
 std::vector<OpFactory> library_ops();
 
 }  // namespace trt_fuse

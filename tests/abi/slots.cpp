@@ -3,7 +3,7 @@
 #include <string_view>
 
 #include "../native/expect.h"
-#include "plugin_host/layer.h"
+#include "harness/layer.h"
 
 using namespace std::literals;
 using namespace trt_fuse;

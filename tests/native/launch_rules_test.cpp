@@ -8,12 +8,13 @@
 #include <tuple>
 
 #include "expect.h"
-#include "launch_rules/cross_entropy.h"
-#include "launch_rules/groupnorm.h"
-#include "launch_rules/layernorm.h"
-#include "launch_rules/matmul.h"
-#include "launch_rules/softmax.h"
-#include "launch_rules/transpose.h"
+#include "gemm/launch_rule.h"
+#include "ops/add_layernorm/launch_rule.h"
+#include "ops/groupnorm/launch_rule.h"
+#include "ops/softmax/launch_rule.h"
+#include "ops/softmax_cross_entropy/launch_rule.h"
+#include "ops/transpose/launch_rule.h"
+#include "ops/transpose_layernorm/launch_rule.h"
 
 using namespace trt_fuse;
 

@@ -63,7 +63,7 @@ def source_commit() -> str | None:
     """The commit of the checkout that this runs from, if it does."""
     command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
     checkout = Path(__file__).resolve().parents[3]
-    if not (checkout / "plugins/launch_rules").exists():
+    if not (checkout / "plugins/device").exists():
         return None
     try:
         return subprocess.check_output(
