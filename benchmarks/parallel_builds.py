@@ -12,7 +12,7 @@ from pathlib import Path
 
 from measured_cli import trt_fuse
 
-from trt_fuse.graph_passes.model_io import Model, save_model
+from trt_fuse.graph_passes.io.model_io import Model, save_model
 from trt_fuse.models import unet
 
 TARGET = 1.6

@@ -17,10 +17,10 @@ from pathlib import Path
 
 import numpy as np
 
-from trt_fuse.builder.compile_kernels import compile_programs
-from trt_fuse.builder.pointwise.programs import function_program
-from trt_fuse.builder.pool.local import usable_cores
-from trt_fuse.plugins.compiled.program import Program
+from trt_fuse.builder.kernels.compile import compile_programs
+from trt_fuse.builder.parallel.local import usable_cores
+from trt_fuse.graph_passes.pointwise.programs import function_program
+from trt_fuse.plugins.jit.program import Program
 
 UNARY = ["Sigmoid", "Tanh", "Relu", "Erf", "Exp", "Abs", "Sqrt", "Softplus"]
 BINARY = ["Add", "Mul", "Sub", "Max"]

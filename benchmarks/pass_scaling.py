@@ -13,8 +13,8 @@ import onnx.parser
 
 from trt_fuse.graph_passes import FUSIONS, expand, fuse, repair
 from trt_fuse.graph_passes.fusions import OPT_IN
-from trt_fuse.graph_passes.model_io import Model
-from trt_fuse.graph_passes.proto_walk import nested_nodes
+from trt_fuse.graph_passes.io.model_io import Model
+from trt_fuse.graph_passes.io.proto_walk import nested_nodes
 
 MAX_GROWTH = 2.0  # of the time for a node, from the smallest graph to the largest
 

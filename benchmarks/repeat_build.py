@@ -28,7 +28,7 @@ _CALL = """
 import sys, time
 import trt_fuse.builder.fresh_build
 from trt_fuse import build
-from trt_fuse.builder.backends import find_gpu
+from trt_fuse.builder.common.backends import find_gpu
 find_gpu()
 start = time.perf_counter()
 build(sys.argv[1], backend=sys.argv[2])

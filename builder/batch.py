@@ -6,28 +6,28 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from trt_fuse.builder.artifacts.triton import TritonModel
+from trt_fuse.builder.artifacts.triton_config import refuse_scalars
 from trt_fuse.builder.build import BuildResult
 from trt_fuse.builder.checks.user_inputs import read_inputs
-from trt_fuse.builder.child import Progress, no_progress
-from trt_fuse.builder.open_model import load_with_outputs, scratch_folder
-from trt_fuse.builder.paths import StrPath, as_paths, protect_inputs
-from trt_fuse.builder.pool.board import board_for
-from trt_fuse.builder.pool.builds import Outcome, run_builds, scratch_in
-from trt_fuse.builder.pool.destination import Destination, require_writable
-from trt_fuse.builder.pool.naming import Signature, engine_names, share_shapes
-from trt_fuse.builder.pool.options import BuildOptions
-from trt_fuse.builder.pool.orders import Order, model_files
-from trt_fuse.builder.pool.portable import anchored
-from trt_fuse.builder.pool.shared_files import find_shared_files
-from trt_fuse.builder.pool.venue import find_venue
-from trt_fuse.builder.profile import Shapes, resolve_profile
+from trt_fuse.builder.common.child import Progress, no_progress
+from trt_fuse.builder.common.open_model import load_with_outputs, scratch_folder
+from trt_fuse.builder.common.paths import StrPath, as_paths, protect_inputs
+from trt_fuse.builder.common.profile import Shapes, resolve_profile
+from trt_fuse.builder.common.shapes import ShapeSpec, parse_shapes
+from trt_fuse.builder.common.signature import model_inputs
+from trt_fuse.builder.kernels.loading import load_kernels
+from trt_fuse.builder.parallel.board import board_for
+from trt_fuse.builder.parallel.builds import BuildOutcome, run_builds, scratch_in
+from trt_fuse.builder.parallel.destination import Destination, require_writable
+from trt_fuse.builder.parallel.executor import find_venue
+from trt_fuse.builder.parallel.naming import Signature, engine_names, share_shapes
+from trt_fuse.builder.parallel.options import BuildOptions
+from trt_fuse.builder.parallel.orders import Order, model_files
+from trt_fuse.builder.parallel.portable import anchored
+from trt_fuse.builder.parallel.shared_files import find_shared_files
 from trt_fuse.builder.request import select_outputs
 from trt_fuse.builder.selection.search import DEFAULT_BUILDS
-from trt_fuse.builder.shapes import ShapeSpec, parse_shapes
-from trt_fuse.builder.signature import model_inputs
-from trt_fuse.builder.triton import TritonModel
-from trt_fuse.builder.triton_config import refuse_scalars
-from trt_fuse.builder.user_kernels.loading import load_kernels
 from trt_fuse.errors import InputError, TrtFuseError
 
 _Refuse = Callable[[str, InputError], None]
@@ -74,13 +74,13 @@ def build_all(
     distinct = {engine.name: engine for engine in wanted}
     venue = find_venue(backend, jobs, ray, progress)
     shared = find_shared_files(inputs, timing_cache, kernel_files, loaded_kernels, travel=bool(ray))
-    board, outcomes = board_for(progress), dict[str, Outcome]()
+    board, outcomes = board_for(progress), dict[str, BuildOutcome]()
 
     def refuse(name: str, error: InputError) -> None:
         outcomes[name] = error
         board.ended(name, f"refused: {error}")
 
-    def deliver(order: Order, built: Outcome) -> Outcome:
+    def deliver(order: Order, built: BuildOutcome) -> BuildOutcome:
         try:
             destination = distinct[order.name].destination
             return built if isinstance(built, TrtFuseError) else destination.write(built)

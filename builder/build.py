@@ -7,17 +7,17 @@ import functools
 from collections.abc import Iterable
 from pathlib import Path
 
+from trt_fuse.builder.artifacts.outputs import Keep, Outputs
 from trt_fuse.builder.cache import engines
-from trt_fuse.builder.cache.description import describe
+from trt_fuse.builder.cache.key import describe
 from trt_fuse.builder.cache.store import open_cache
-from trt_fuse.builder.child import Progress, no_progress
-from trt_fuse.builder.outputs import Keep, Outputs
-from trt_fuse.builder.paths import StrPath, as_paths
+from trt_fuse.builder.common.child import Progress, no_progress
+from trt_fuse.builder.common.paths import StrPath, as_paths
+from trt_fuse.builder.common.results import BuildResult
+from trt_fuse.builder.common.shapes import ShapeSpec
+from trt_fuse.builder.kernels.loading import load_kernels
 from trt_fuse.builder.request import Request, read_options, select_outputs
-from trt_fuse.builder.results import BuildResult
 from trt_fuse.builder.selection.search import DEFAULT_BUILDS
-from trt_fuse.builder.shapes import ShapeSpec
-from trt_fuse.builder.user_kernels.loading import load_kernels
 
 __all__ = ["BuildResult", "build", "read_options"]
 

@@ -3,26 +3,26 @@
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from trt_fuse.builder.bindings import require_bindings_of
-from trt_fuse.builder.caveats import require_sound_conversion
+from trt_fuse.builder.artifacts.bindings import require_bindings_of
+from trt_fuse.builder.artifacts.caveats import require_sound_conversion
+from trt_fuse.builder.artifacts.record import Origin, read_origin
 from trt_fuse.builder.checks.checker import Checker
 from trt_fuse.builder.checks.compare import Tolerance
 from trt_fuse.builder.checks.result import Check, require_no_failure
-from trt_fuse.builder.child import Progress, no_progress
-from trt_fuse.builder.open_model import open_model, scratch_folder
-from trt_fuse.builder.paths import StrPath
-from trt_fuse.builder.precision.formats import select_format
+from trt_fuse.builder.common.child import Progress, no_progress
+from trt_fuse.builder.common.open_model import open_model, scratch_folder
+from trt_fuse.builder.common.paths import StrPath
+from trt_fuse.builder.common.profile import Profile
+from trt_fuse.builder.common.results import CheckResult, each_once
+from trt_fuse.builder.common.shapes import ShapeSpec
+from trt_fuse.builder.common.signature import model_inputs
+from trt_fuse.builder.kernels.loading import load_kernels
 from trt_fuse.builder.prepare import Precision, Prepared, ShapeSpecs, prepare
-from trt_fuse.builder.profile import Profile
-from trt_fuse.builder.record import Origin, read_origin
 from trt_fuse.builder.request import select_outputs
-from trt_fuse.builder.results import CheckResult, each_once
 from trt_fuse.builder.rewrite import select_fusions
-from trt_fuse.builder.shapes import ShapeSpec
-from trt_fuse.builder.signature import model_inputs
-from trt_fuse.builder.user_kernels.loading import load_kernels
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes.model_io import Model
+from trt_fuse.graph_passes.io.model_io import Model
+from trt_fuse.graph_passes.precision.formats import select_format
 
 
 def check(

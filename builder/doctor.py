@@ -4,13 +4,13 @@ import ctypes
 import functools
 import platform
 
-from trt_fuse.builder.backends import BACKENDS, Backend, find_gpu, select_backend
-from trt_fuse.builder.child import run_in_child
-from trt_fuse.builder.tensorrt_jobs.load_backend import tensorrt_version
-from trt_fuse.builder.versions import package_versions
+from trt_fuse.builder.common.backends import BACKENDS, Backend, find_gpu, select_backend
+from trt_fuse.builder.common.child import run_in_child
+from trt_fuse.builder.common.versions import package_versions
+from trt_fuse.builder.trt.load_backend import tensorrt_version
 from trt_fuse.errors import TrtFuseError
-from trt_fuse.plugins.compiled import nvrtc
 from trt_fuse.plugins.gpu import Gpu, require_driver
+from trt_fuse.plugins.jit import nvrtc
 from trt_fuse.plugins.library import library_path
 
 

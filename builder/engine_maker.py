@@ -8,28 +8,28 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from trt_fuse.builder.backends import Backend
 from trt_fuse.builder.checks.checker import Checker
 from trt_fuse.builder.checks.result import Check, require_no_failure
-from trt_fuse.builder.child import ChildFailed, HeadedProgress, Progress, run_in_child
+from trt_fuse.builder.common.backends import Backend
+from trt_fuse.builder.common.child import ChildFailed, HeadedProgress, Progress, run_in_child
+from trt_fuse.builder.common.protos import plugin_nodes, serialize
+from trt_fuse.builder.common.signature import Tensors
 from trt_fuse.builder.obstacles.explain import explain_failure, explain_refusal
 from trt_fuse.builder.obstacles.remedies import parses_but_never_builds
 from trt_fuse.builder.obstacles.survey import MAX_SHAPE_TENSOR_VALUES
 from trt_fuse.builder.prepare import Prepared
-from trt_fuse.builder.protos import plugin_nodes, serialize
-from trt_fuse.builder.signature import Tensors
-from trt_fuse.builder.tensorrt_jobs.build_plan import Binding, BuildJob, Built, Range
-from trt_fuse.builder.tensorrt_jobs.parse import Refused
+from trt_fuse.builder.trt.build_plan import Binding, BuildJob, PlanInfo, Range
+from trt_fuse.builder.trt.parse import Refused
 from trt_fuse.errors import TrtFuseError
-from trt_fuse.graph_passes.model_io import Model
-from trt_fuse.graph_passes.proto_walk import model_nodes
+from trt_fuse.graph_passes.io.model_io import Model
+from trt_fuse.graph_passes.io.proto_walk import model_nodes
 
 
 @dataclass(frozen=True)
-class Made:
+class CheckedEngine:
     plan: Path
     prepared: Prepared
-    built: Built
+    built: PlanInfo
     checks: tuple[Check, ...]
 
 
@@ -42,7 +42,7 @@ class EngineMaker:
     progress: HeadedProgress
     timing_cache: bytes = b""
 
-    def make(self, prepared: Prepared, plan: Path) -> Made:
+    def make(self, prepared: Prepared, plan: Path) -> CheckedEngine:
         order = (self.backend, prepared, self.timing_cache, plan, self.progress)
         # Checks can take minutes, so a build that is likely to fail goes before them.
         built = _build_plan(*order) if _is_likely_to_fail(*order) else None
@@ -52,7 +52,7 @@ class EngineMaker:
         self.timing_cache = built.timing_cache
         checks = (*before, self.checker.engine(self.backend, plan))
         require_no_failure(checks)
-        return Made(plan, prepared, built, checks)
+        return CheckedEngine(plan, prepared, built, checks)
 
 
 def _is_likely_to_fail(
@@ -71,7 +71,7 @@ def _is_likely_to_fail(
 
 def _build_plan(
     backend: Backend, prepared: Prepared, timing_cache: bytes, plan: Path, progress: Progress
-) -> Built:
+) -> PlanInfo:
     model, job = _model_for(backend, prepared), _job(backend, prepared, timing_cache, plan)
     try:
         built = run_in_child(job, progress)

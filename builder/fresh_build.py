@@ -4,19 +4,19 @@ import dataclasses
 import json
 import shutil
 
-from trt_fuse.builder.backends import Backend, select_backend
-from trt_fuse.builder.caveats import require_sound_conversion
+from trt_fuse.builder.artifacts.caveats import require_sound_conversion
+from trt_fuse.builder.artifacts.outputs import BuildArtifacts, Keep, Outputs
+from trt_fuse.builder.artifacts.record import record_text
+from trt_fuse.builder.artifacts.triton_config import refuse_scalars
 from trt_fuse.builder.checks.checker import Checker
-from trt_fuse.builder.child import HeadedProgress, Progress
+from trt_fuse.builder.common.backends import Backend, select_backend
+from trt_fuse.builder.common.child import HeadedProgress, Progress
+from trt_fuse.builder.common.open_model import open_model, scratch_folder
+from trt_fuse.builder.common.results import BuildResult, each_once
 from trt_fuse.builder.engine_maker import EngineMaker
-from trt_fuse.builder.open_model import open_model, scratch_folder
-from trt_fuse.builder.outputs import Keep, Outputs, Product
 from trt_fuse.builder.prepare import Precision, prepare
-from trt_fuse.builder.record import record_text
 from trt_fuse.builder.request import Request, is_auto, read_options
-from trt_fuse.builder.results import BuildResult, each_once
-from trt_fuse.builder.selection.trials import Outcome, fastest_engine, has_rivals
-from trt_fuse.builder.triton_config import refuse_scalars
+from trt_fuse.builder.selection.trials import Selection, fastest_engine, has_rivals
 
 
 def build_afresh(
@@ -54,7 +54,7 @@ def build_afresh(
                 outcome = fastest_engine(maker, prepared, request.max_builds, scratch())
                 shutil.copyfile(outcome.made.plan, drafts.plan)
             else:
-                outcome = Outcome(maker.make(prepared, drafts.plan))
+                outcome = Selection(maker.make(prepared, drafts.plan))
 
             product = _product(request, backend, outcome, maker)
             result = drafts.finish(product)
@@ -63,7 +63,9 @@ def build_afresh(
     return dataclasses.replace(result, warnings=(*result.warnings, *warnings))
 
 
-def _product(request: Request, backend: Backend, outcome: Outcome, maker: EngineMaker) -> Product:
+def _product(
+    request: Request, backend: Backend, outcome: Selection, maker: EngineMaker
+) -> BuildArtifacts:
     made = outcome.made
     warnings = each_once(made.prepared.warnings, maker.checker.warnings, made.built.warnings)
     result = BuildResult(
@@ -78,4 +80,4 @@ def _product(request: Request, backend: Backend, outcome: Outcome, maker: Engine
         repairs=made.prepared.repairs,
     )
     record = record_text(backend, outcome, request.outputs, warnings)
-    return Product(result, json.loads(record), maker.timing_cache)
+    return BuildArtifacts(result, json.loads(record), maker.timing_cache)

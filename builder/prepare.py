@@ -7,25 +7,29 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trt_fuse import graph_passes
-from trt_fuse.builder.caveats import conversion_warnings, graph_failure, require_repaired_for
+from trt_fuse.builder.artifacts.caveats import (
+    conversion_warnings,
+    graph_failure,
+    require_repaired_for,
+)
 from trt_fuse.builder.checks.baseline import Baseline, run_baseline
 from trt_fuse.builder.checks.result import CheckError
 from trt_fuse.builder.checks.user_inputs import read_inputs
-from trt_fuse.builder.child import Progress, no_progress
-from trt_fuse.builder.embed_code import embed_code
-from trt_fuse.builder.paths import StrPath
-from trt_fuse.builder.precision.convert import Converted, convert
-from trt_fuse.builder.precision.formats import Format
-from trt_fuse.builder.profile import Profile, profile_around, require_within, resolve_profile
-from trt_fuse.builder.shapes import ShapeSpec
-from trt_fuse.builder.signature import Tensors, model_inputs
-from trt_fuse.builder.user_kernels.kernel import Kernel
+from trt_fuse.builder.common.child import Progress, no_progress
+from trt_fuse.builder.common.paths import StrPath
+from trt_fuse.builder.common.profile import Profile, profile_around, require_within, resolve_profile
+from trt_fuse.builder.common.shapes import ShapeSpec
+from trt_fuse.builder.common.signature import Tensors, model_inputs
+from trt_fuse.builder.kernels.embed_code import embed_code
+from trt_fuse.builder.kernels.kernel import Kernel
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes import FUSIONS, Report
 from trt_fuse.graph_passes.custom_calls import write_out_calls
 from trt_fuse.graph_passes.fusing import CHOICES, carried_fusions
 from trt_fuse.graph_passes.fusions import pointwise
-from trt_fuse.graph_passes.model_io import Model
+from trt_fuse.graph_passes.io.model_io import Model
+from trt_fuse.graph_passes.precision.convert import Converted, convert
+from trt_fuse.graph_passes.precision.formats import Format
 from trt_fuse.graph_passes.repairs.driver import repair_for_tensorrt
 from trt_fuse.graph_passes.report import Repair, Unrepaired
 

@@ -12,9 +12,9 @@ from trt_fuse.errors import InputError
 
 if TYPE_CHECKING:
     from trt_fuse.builder.checks.compare import Tolerance
-    from trt_fuse.builder.precision.formats import Format
+    from trt_fuse.builder.kernels.kernel import Kernel
     from trt_fuse.builder.prepare import ShapeSpecs
-    from trt_fuse.builder.user_kernels.kernel import Kernel
+    from trt_fuse.graph_passes.precision.formats import Format
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,8 @@ def read_options(
 ) -> tuple[tuple[str, ...], Format | None, Tolerance]:
     """Refuses what is wrong whatever the model."""
     from trt_fuse.builder.checks.compare import Tolerance
-    from trt_fuse.builder.precision.formats import select_format
     from trt_fuse.builder.rewrite import select_fusions
+    from trt_fuse.graph_passes.precision.formats import select_format
 
     if max_builds < 2:
         raise InputError(

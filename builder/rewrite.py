@@ -5,17 +5,21 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from trt_fuse import graph_passes
-from trt_fuse.builder.caveats import conversion_warnings, note_conversion, note_profile
+from trt_fuse.builder.artifacts.caveats import conversion_warnings, note_conversion, note_profile
 from trt_fuse.builder.checks.baseline import Baseline, NoBaseline
 from trt_fuse.builder.checks.checker import Checker
 from trt_fuse.builder.checks.compare import Tolerance
 from trt_fuse.builder.checks.result import Check
-from trt_fuse.builder.child import Progress, no_progress
-from trt_fuse.builder.embed_code import embed_code
-from trt_fuse.builder.open_model import open_model, scratch_folder, stored_like
-from trt_fuse.builder.paths import StrPath, as_paths, beside, protect_inputs
-from trt_fuse.builder.precision.convert import convert
-from trt_fuse.builder.precision.formats import select_format
+from trt_fuse.builder.common.child import Progress, no_progress
+from trt_fuse.builder.common.open_model import open_model, scratch_folder, stored_like
+from trt_fuse.builder.common.paths import StrPath, as_paths, beside, protect_inputs
+from trt_fuse.builder.common.profile import Profile
+from trt_fuse.builder.common.results import FuseResult, each_once
+from trt_fuse.builder.common.shapes import ShapeSpec
+from trt_fuse.builder.common.signature import model_inputs
+from trt_fuse.builder.kernels.embed_code import embed_code
+from trt_fuse.builder.kernels.kernel import Kernel
+from trt_fuse.builder.kernels.loading import load_kernels
 from trt_fuse.builder.prepare import (
     Precision,
     Prepared,
@@ -23,18 +27,14 @@ from trt_fuse.builder.prepare import (
     prepare,
     settle_inputs,
 )
-from trt_fuse.builder.profile import Profile
 from trt_fuse.builder.request import fusion_names, select_outputs
-from trt_fuse.builder.results import FuseResult, each_once
-from trt_fuse.builder.shapes import ShapeSpec
-from trt_fuse.builder.signature import model_inputs
-from trt_fuse.builder.user_kernels.kernel import Kernel
-from trt_fuse.builder.user_kernels.loading import load_kernels
 from trt_fuse.errors import InputError
 from trt_fuse.files import staged_files
 from trt_fuse.graph_passes import FUSIONS
 from trt_fuse.graph_passes.fusing import CHOICES
-from trt_fuse.graph_passes.model_io import Model, load_model, save_model, stage_model
+from trt_fuse.graph_passes.io.model_io import Model, load_model, save_model, stage_model
+from trt_fuse.graph_passes.precision.convert import convert
+from trt_fuse.graph_passes.precision.formats import select_format
 from trt_fuse.graph_passes.repairs.driver import repair_for_tensorrt
 
 _NO_SHAPES = "the model's shapes are dynamic; pass --opt-shapes or --inputs"

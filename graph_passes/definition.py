@@ -9,11 +9,11 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from trt_fuse.errors import InputError
+from trt_fuse.graph_passes.io.proto_walk import all_tensors, all_text, subgraphs
 from trt_fuse.graph_passes.ir.graph import Fault, Graph, Node, Value, require
 from trt_fuse.graph_passes.ir.inference import schema_of
 from trt_fuse.graph_passes.ir.load import function_body, load_call, standard_opset
 from trt_fuse.graph_passes.ir.writer import Writer
-from trt_fuse.graph_passes.proto_walk import all_tensors, all_text, subgraphs
 
 _FORMAT = "onnx-function-1:"  # then a FunctionProto in base64, as ONNX's text rounds floats
 # The opsets at which an op kept its signature, and changed its meaning.

@@ -2,13 +2,13 @@
 
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.fusion import OLDEST_OPSET
+from trt_fuse.graph_passes.io.model_io import Model
+from trt_fuse.graph_passes.io.proto_walk import model_nodes
 from trt_fuse.graph_passes.ir.commit import commit
 from trt_fuse.graph_passes.ir.graph import DOMAIN
 from trt_fuse.graph_passes.ir.inline import inline
 from trt_fuse.graph_passes.ir.order import arrange
 from trt_fuse.graph_passes.ir.writer import Writer
-from trt_fuse.graph_passes.model_io import Model
-from trt_fuse.graph_passes.proto_walk import model_nodes
 from trt_fuse.graph_passes.view import PLUGINS, copy_of, is_plugin, open_view
 
 

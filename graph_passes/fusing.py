@@ -9,12 +9,12 @@ from trt_fuse.errors import InputError
 from trt_fuse.graph_passes import guards, loss_nodes
 from trt_fuse.graph_passes.fusion import OLDEST_OPSET, VERSION, Decline, Fusion, Site, functions_of
 from trt_fuse.graph_passes.fusions import ALL, OPT_IN, pointwise, single_ops
+from trt_fuse.graph_passes.io.model_io import Model
+from trt_fuse.graph_passes.io.proto_walk import model_nodes, nested_nodes
 from trt_fuse.graph_passes.ir.commit import commit
 from trt_fuse.graph_passes.ir.graph import DOMAIN, Graph
 from trt_fuse.graph_passes.ir.inline import Call, inline
 from trt_fuse.graph_passes.ir.writer import Writer
-from trt_fuse.graph_passes.model_io import Model
-from trt_fuse.graph_passes.proto_walk import model_nodes, nested_nodes
 from trt_fuse.graph_passes.report import Fused, Report, Skipped
 from trt_fuse.graph_passes.view import (
     copy_of,

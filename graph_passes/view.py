@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import onnx
 
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes import compiled_node, fusions, loss_nodes, quantize_ops
+from trt_fuse.graph_passes import compiled_node, fusions, loss_nodes
 from trt_fuse.graph_passes.fusion import VERSION, Fusion, functions_of
+from trt_fuse.graph_passes.io.model_io import Model
+from trt_fuse.graph_passes.ir import quantize_ops
 from trt_fuse.graph_passes.ir.folding import MAX_ELEMENTS
 from trt_fuse.graph_passes.ir.graph import DOMAIN, Graph
 from trt_fuse.graph_passes.ir.load import load_graph
-from trt_fuse.graph_passes.model_io import Model
 from trt_fuse.graph_passes.repairs.onnx_runtime import definitions as onnx_runtime_ops
 
 _COMPILED = compiled_node.compiled_fusion("compiled", match=lambda _: ())

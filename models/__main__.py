@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from trt_fuse.errors import InputError, TrtFuseError
-from trt_fuse.graph_passes.model_io import Model, save_model
+from trt_fuse.graph_passes.io.model_io import Model, save_model
 from trt_fuse.models import language_model, unet
 
 

@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from trt_fuse.errors import InputError
-from trt_fuse.plugins import host_api
+from trt_fuse.plugins.harness import host_api
 from trt_fuse.plugins.library import library_path
 
 Attributes = Mapping[str, Any]

@@ -16,10 +16,10 @@ from support.lean_runtimes import DLOPEN, IMPORT, LOAD
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.plugins import reference
 from trt_fuse.plugins.gpu import current_gpu
+from trt_fuse.plugins.harness.host_api import PluginDeclined
+from trt_fuse.plugins.harness.numpy_run import run_plugin
 from trt_fuse.plugins.host import Layer, TensorSpec
-from trt_fuse.plugins.host_api import PluginDeclined
 from trt_fuse.plugins.library import COMPILED_OP, PLUGIN_OPS, library_path
-from trt_fuse.plugins.numpy_run import run_plugin
 
 ROOT = Path(__file__).parents[1]
 

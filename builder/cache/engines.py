@@ -9,13 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trt_fuse.builder.cache.description import Described
+from trt_fuse.builder.artifacts.outputs import BuildArtifacts, Outputs
+from trt_fuse.builder.cache.key import CacheKey
 from trt_fuse.builder.cache.store import Claim
 from trt_fuse.builder.cache.timings import CannotMerge, merged_timings
 from trt_fuse.builder.checks.result import Check
-from trt_fuse.builder.child import Progress
-from trt_fuse.builder.outputs import Outputs, Product
-from trt_fuse.builder.results import BuildResult, Conversion
+from trt_fuse.builder.common.child import Progress
+from trt_fuse.builder.common.results import BuildResult, Conversion
 from trt_fuse.builder.selection.search import Candidate
 from trt_fuse.graph_passes.report import Fused, Repair, Report, Skipped
 
@@ -29,7 +29,7 @@ _SOFTWARE_CHANGED = (
 
 
 def keep(
-    claim: Claim, described: Described, plan: Path, product: Product, first_timings: bytes
+    claim: Claim, described: CacheKey, plan: Path, product: BuildArtifacts, first_timings: bytes
 ) -> tuple[str, ...]:
     """Stores the build, unless it may not be the one that was described. Returns warnings."""
     if changed := described.changed_file():
@@ -50,7 +50,7 @@ def keep(
 
 
 def restore(
-    folder: Path, described: Described, outputs: Outputs, progress: Progress
+    folder: Path, described: CacheKey, outputs: Outputs, progress: Progress
 ) -> BuildResult | None:
     """Writes what the build wrote. With None, nothing is written and the build has to run."""
     progress("Copying the engine from the cache", None)
@@ -68,7 +68,7 @@ def restore(
         with drafts.plan.open("wb") as copy:
             shutil.copyfileobj(plan, copy)
         result = _result(build["result"], drafts.plan)
-        return drafts.finish(Product(result, build["record"], timings))
+        return drafts.finish(BuildArtifacts(result, build["record"], timings))
     return None
 
 

@@ -2,9 +2,9 @@
 
 import functools
 
-from trt_fuse.builder.backends import Backend
-from trt_fuse.builder.child import ChildFailed, Progress, run_in_child
-from trt_fuse.builder.tensorrt_jobs.load_backend import import_tensorrt
+from trt_fuse.builder.common.backends import Backend
+from trt_fuse.builder.common.child import ChildFailed, Progress, run_in_child
+from trt_fuse.builder.trt.load_backend import import_tensorrt
 from trt_fuse.errors import TrtFuseError
 
 _MAGIC_BYTES = 4

@@ -15,14 +15,14 @@ from trt_fuse.builder.checks.flow import downstream, joined_into
 from trt_fuse.builder.checks.generated_inputs import InputGenerator
 from trt_fuse.builder.checks.reference import EndlessLoop, EvaluationError, Evaluator
 from trt_fuse.builder.checks.result import Check
-from trt_fuse.builder.profile import Profile
-from trt_fuse.builder.shapes import spell_shapes
-from trt_fuse.builder.signature import ModelInput, Tensors, is_float, model_inputs
+from trt_fuse.builder.common.profile import Profile
+from trt_fuse.builder.common.shapes import spell_shapes
+from trt_fuse.builder.common.signature import ModelInput, Tensors, is_float, model_inputs
 from trt_fuse.errors import InputError
+from trt_fuse.graph_passes.io.model_io import Model
+from trt_fuse.graph_passes.io.proto_walk import model_nodes
 from trt_fuse.graph_passes.ir import dtypes
-from trt_fuse.graph_passes.model_io import Model
-from trt_fuse.graph_passes.proto_walk import model_nodes
-from trt_fuse.graph_passes.quantize_ops import QUANTIZE, TRT_QUANTIZE
+from trt_fuse.graph_passes.ir.quantize_ops import QUANTIZE, TRT_QUANTIZE
 from trt_fuse.graph_passes.view import open_view
 
 MAX_GENERATED_VALUES = 2**30

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from pathlib import Path
 
-from trt_fuse.builder.backends import Backend, find_gpu
 from trt_fuse.builder.checks.baseline import Baseline, NoBaseline, rerun_baseline, run_baseline
 from trt_fuse.builder.checks.compare import Tolerance
 from trt_fuse.builder.checks.engine import check_engine
@@ -16,11 +15,12 @@ from trt_fuse.builder.checks.repairs import check_repairs, repair_results
 from trt_fuse.builder.checks.result import Check
 from trt_fuse.builder.checks.rounding import check_rounding, first_divergence
 from trt_fuse.builder.checks.sites import PluginRunner, check_sites
-from trt_fuse.builder.child import Progress
-from trt_fuse.builder.precision.formats import FORMATS
+from trt_fuse.builder.common.backends import Backend, find_gpu
+from trt_fuse.builder.common.child import Progress
+from trt_fuse.builder.common.protos import plugin_nodes
 from trt_fuse.builder.prepare import Prepared
-from trt_fuse.builder.protos import plugin_nodes
 from trt_fuse.errors import InputError, TrtFuseError
+from trt_fuse.graph_passes.precision.formats import FORMATS
 
 
 class Checker:
@@ -235,7 +235,8 @@ def gpu_plugin_runner() -> PluginRunner | str:
     gpu = find_gpu()
     if isinstance(gpu, str):
         return gpu
-    from trt_fuse.plugins import library, numpy_run
+    from trt_fuse.plugins import library
+    from trt_fuse.plugins.harness import numpy_run
 
     try:
         library.library_path()

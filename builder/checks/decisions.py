@@ -15,10 +15,10 @@ from trt_fuse.builder.checks.baseline import Baseline
 from trt_fuse.builder.checks.compare import ACCUMULATED, MASK_FILL, Tolerance
 from trt_fuse.builder.checks.flow import downstream
 from trt_fuse.builder.checks.reference import Evaluator
-from trt_fuse.builder.signature import Tensors, is_float
+from trt_fuse.builder.common.signature import Tensors, is_float
+from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
-from trt_fuse.graph_passes.model_io import Model
 from trt_fuse.graph_passes.view import copy_of, open_view
 
 _DISCRETE = (dtypes.BOOL, *dtypes.INTEGERS)

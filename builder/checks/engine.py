@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from trt_fuse.builder.backends import Backend
 from trt_fuse.builder.checks.baseline import Baseline
 from trt_fuse.builder.checks.compare import Comparison, Tolerance, counted
 from trt_fuse.builder.checks.result import Check
-from trt_fuse.builder.child import ChildFailed, run_in_child
-from trt_fuse.builder.tensorrt_jobs.run_plan import CannotRunHere, RunJob
+from trt_fuse.builder.common.backends import Backend
+from trt_fuse.builder.common.child import ChildFailed, run_in_child
+from trt_fuse.builder.trt.run_plan import CannotRunHere, RunJob
 
 
 def check_engine(backend: Backend, plan: Path, baseline: Baseline, tolerance: Tolerance) -> Check:

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from trt_fuse.graph_passes.model_io import Model, read_tensor
-from trt_fuse.graph_passes.proto_walk import nested_nodes, subgraphs
+from trt_fuse.graph_passes.io.model_io import Model, read_tensor
+from trt_fuse.graph_passes.io.proto_walk import nested_nodes, subgraphs
 
 # Operators that pass on the values of their first input, and of any input.
 _MOVES_FIRST = {

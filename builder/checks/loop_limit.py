@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 from onnx.helper import make_node
 
+from trt_fuse.graph_passes.io.proto_walk import nested_nodes, subgraphs
 from trt_fuse.graph_passes.ir.inline import inline
-from trt_fuse.graph_passes.proto_walk import nested_nodes, subgraphs
 
 LIMIT = "loop::limit"  # the name of the new input, and of the nodes that fail at it
 FIRST_LIMIT = 1000

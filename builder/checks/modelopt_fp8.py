@@ -3,10 +3,10 @@
 import onnx
 import onnx.parser
 
+from trt_fuse.graph_passes.io.proto_walk import model_nodes, subgraphs
 from trt_fuse.graph_passes.ir.load import standard_opset
 from trt_fuse.graph_passes.ir.order import arrange
-from trt_fuse.graph_passes.proto_walk import model_nodes, subgraphs
-from trt_fuse.graph_passes.quantize_ops import TRT_DEQUANTIZE, TRT_DOMAIN, TRT_QUANTIZE
+from trt_fuse.graph_passes.ir.quantize_ops import TRT_DEQUANTIZE, TRT_DOMAIN, TRT_QUANTIZE
 
 _FIRST_IR_WITH_DEFAULT_ATTRIBUTES = 9
 

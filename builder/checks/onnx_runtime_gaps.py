@@ -3,9 +3,9 @@
 import onnx
 
 from trt_fuse.builder.checks.modelopt_fp8 import define_fp8_ops
+from trt_fuse.graph_passes.io.model_io import Model
+from trt_fuse.graph_passes.io.proto_walk import model_nodes
 from trt_fuse.graph_passes.ir.graph import Graph, Node
-from trt_fuse.graph_passes.model_io import Model
-from trt_fuse.graph_passes.proto_walk import model_nodes
 from trt_fuse.graph_passes.repairs.driver import repair_for_tensorrt
 from trt_fuse.graph_passes.repairs.function_body import inline_body
 from trt_fuse.graph_passes.repairs.profile_shapes import ProfileShapes

@@ -8,11 +8,11 @@ from trt_fuse.builder.checks.baseline import Baseline
 from trt_fuse.builder.checks.compare import Tolerance
 from trt_fuse.builder.checks.reference import EvaluationError, Evaluator
 from trt_fuse.builder.checks.rounding import compare_rounded, first_divergence, narrow_tensors
-from trt_fuse.builder.precision.formats import FP16
-from trt_fuse.builder.precision.summaries import with_summaries
+from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.ir.graph import Node, Value
 from trt_fuse.graph_passes.ir.inline import inline
-from trt_fuse.graph_passes.model_io import Model
+from trt_fuse.graph_passes.precision.formats import FP16
+from trt_fuse.graph_passes.precision.summaries import with_summaries
 from trt_fuse.graph_passes.view import copy_of, open_view
 
 _KEEP_A_FILL = ("Add", "Cast", "Expand", "Max", "Mul", "Reshape", "Slice", "Unsqueeze", "Where")

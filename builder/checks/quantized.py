@@ -10,12 +10,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from trt_fuse.builder.prepare import Prepared
+from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.ir.commit import commit
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
+from trt_fuse.graph_passes.ir.quantize_ops import DEQUANTIZE, QUANTIZE
 from trt_fuse.graph_passes.ir.stored import stored_values
 from trt_fuse.graph_passes.ir.writer import Writer
-from trt_fuse.graph_passes.model_io import Model
-from trt_fuse.graph_passes.quantize_ops import DEQUANTIZE, QUANTIZE
 from trt_fuse.graph_passes.view import copy_of, open_view
 
 

@@ -12,10 +12,10 @@ import onnxruntime
 from trt_fuse.builder.checks import loop_limit
 from trt_fuse.builder.checks.onnx_runtime_gaps import fill_gaps
 from trt_fuse.builder.checks.widen import round_again, widen
-from trt_fuse.builder.protos import serialize
-from trt_fuse.builder.signature import Tensors
-from trt_fuse.graph_passes.model_io import Model
-from trt_fuse.graph_passes.proto_walk import model_nodes
+from trt_fuse.builder.common.protos import serialize
+from trt_fuse.builder.common.signature import Tensors
+from trt_fuse.graph_passes.io.model_io import Model
+from trt_fuse.graph_passes.io.proto_walk import model_nodes
 
 # ONNX Runtime refuses a number newer than itself, though later ones add only types and hints.
 _NEWEST_IR_VERSION = 10

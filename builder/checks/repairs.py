@@ -9,11 +9,11 @@ from trt_fuse.builder.checks.baseline import Baseline
 from trt_fuse.builder.checks.compare import ROUNDING, Comparison, Tolerance
 from trt_fuse.builder.checks.reference import EvaluationError, Evaluator
 from trt_fuse.builder.checks.result import Check
+from trt_fuse.graph_passes.io.model_io import Model
+from trt_fuse.graph_passes.io.proto_walk import nested_nodes
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import callee_of, id_of, label_of
 from trt_fuse.graph_passes.ir.order import arrange, given_names, names_read, with_dependencies
-from trt_fuse.graph_passes.model_io import Model
-from trt_fuse.graph_passes.proto_walk import nested_nodes
 from trt_fuse.graph_passes.view import copy_of, open_view
 
 

@@ -8,10 +8,10 @@ from trt_fuse.builder.checks.compare import ACCUMULATED, Comparison, Defaults, T
 from trt_fuse.builder.checks.decisions import decision_faults
 from trt_fuse.builder.checks.reference import EvaluationError, Evaluator
 from trt_fuse.builder.checks.result import Check
-from trt_fuse.builder.precision.formats import NARROW_TYPES
-from trt_fuse.builder.precision.summaries import with_summaries
+from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.ir import dtypes
-from trt_fuse.graph_passes.model_io import Model
+from trt_fuse.graph_passes.precision.formats import NARROW_TYPES
+from trt_fuse.graph_passes.precision.summaries import with_summaries
 from trt_fuse.graph_passes.view import open_view
 
 

@@ -13,11 +13,11 @@ from trt_fuse.builder.checks.baseline import Baseline, Case
 from trt_fuse.builder.checks.compare import ROUNDING, Comparison, Tolerance, counted
 from trt_fuse.builder.checks.reference import EvaluationError, Evaluator
 from trt_fuse.builder.checks.result import Check
-from trt_fuse.builder.protos import plugin_nodes
-from trt_fuse.builder.signature import Tensors
+from trt_fuse.builder.common.protos import plugin_nodes
+from trt_fuse.builder.common.signature import Tensors
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.graph_passes import DOMAIN, compiled_node, expand
-from trt_fuse.graph_passes.model_io import Model, read_tensor
+from trt_fuse.graph_passes.io.model_io import Model, read_tensor
 
 Attributes = dict[str, int | float | str]
 Arrays = list[NDArray[Any]]
@@ -25,7 +25,7 @@ Arrays = list[NDArray[Any]]
 
 @dataclass(frozen=True)
 class PluginRunner:
-    """The two functions of `trt_fuse.plugins.numpy_run`."""
+    """The two functions of `trt_fuse.plugins.harness.numpy_run`."""
 
     accepted_formats: Callable[[str, Attributes, Arrays], Sequence[Any]]
     run_plugin: Callable[[str, Attributes, Arrays, Any], Arrays]

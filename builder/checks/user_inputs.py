@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trt_fuse.builder.paths import input_files
-from trt_fuse.builder.signature import ModelInput, Tensors, is_float, spell_shape
+from trt_fuse.builder.common.paths import input_files
+from trt_fuse.builder.common.signature import ModelInput, Tensors, is_float, spell_shape
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes.file_formats import LFS_POINTER, LFS_REMEDY
+from trt_fuse.graph_passes.io.file_formats import LFS_POINTER, LFS_REMEDY
 
 _FORMATS = "Pass an .npz file from numpy.savez, or JSON from `polygraphy run --save-inputs`."
 

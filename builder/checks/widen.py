@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 import onnx
 
-from trt_fuse.graph_passes.external_data import is_external
+from trt_fuse.graph_passes.io.external_data import is_external
+from trt_fuse.graph_passes.io.model_io import Model, read_tensor
+from trt_fuse.graph_passes.io.proto_walk import model_nodes, nested_nodes, subgraphs
 from trt_fuse.graph_passes.ir.order import arrange
-from trt_fuse.graph_passes.model_io import Model, read_tensor
-from trt_fuse.graph_passes.proto_walk import model_nodes, nested_nodes, subgraphs
 
 _FLOAT = onnx.TensorProto.FLOAT
 _NARROW = {onnx.TensorProto.BFLOAT16: "bfloat16", onnx.TensorProto.FLOAT16: "float16"}

@@ -6,20 +6,20 @@ from dataclasses import dataclass
 
 import onnx
 
-from trt_fuse.builder.backends import Backend
-from trt_fuse.builder.child import ChildFailed
+from trt_fuse.builder.common.backends import Backend
+from trt_fuse.builder.common.child import ChildFailed
+from trt_fuse.builder.common.signature import is_float
+from trt_fuse.builder.common.tensorrt_log import plain, plain_messages
 from trt_fuse.builder.obstacles import remedies
 from trt_fuse.builder.obstacles.probes import refused_nodes
 from trt_fuse.builder.obstacles.survey import MAX_SHAPE_TENSOR_VALUES, MAX_TOP_K, Survey, is_small
 from trt_fuse.builder.prepare import Prepared
-from trt_fuse.builder.signature import is_float
-from trt_fuse.builder.tensorrt_jobs.parse import ParserError, Refused
-from trt_fuse.builder.tensorrt_log import plain, plain_messages
+from trt_fuse.builder.trt.parse import ParserError, Refused
 from trt_fuse.errors import InputError, TrtFuseError
 from trt_fuse.graph_passes.fusions.pointwise import is_unparsable
+from trt_fuse.graph_passes.io.model_io import Model
+from trt_fuse.graph_passes.io.proto_walk import model_nodes
 from trt_fuse.graph_passes.ir.graph import Node, label_of
-from trt_fuse.graph_passes.model_io import Model
-from trt_fuse.graph_passes.proto_walk import model_nodes
 
 _COMPUTED_SHAPE = re.compile(r"isInFlight|is a shape tensor and must have type")
 _UNKNOWN_TYPE = re.compile(r"convertDtype|Unsupported ONNX data type")

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import onnx
 from onnx import helper, numpy_helper
 
-from trt_fuse.builder.backends import Backend
-from trt_fuse.builder.child import ChildFailed, run_in_child
+from trt_fuse.builder.common.backends import Backend
+from trt_fuse.builder.common.child import ChildFailed, run_in_child
 from trt_fuse.builder.obstacles.survey import Survey
-from trt_fuse.builder.tensorrt_jobs.parse import ParserError, first_errors
+from trt_fuse.builder.trt.parse import ParserError, first_errors
+from trt_fuse.graph_passes.io.proto_walk import subgraphs
 from trt_fuse.graph_passes.ir.graph import Node, Value
-from trt_fuse.graph_passes.proto_walk import subgraphs
 
 # A lone node's inputs are network inputs, where the real ones may be computed from shapes.
 _ABOUT_SHAPE_TENSORS = re.compile(r"isInFlight|shape tensor", re.IGNORECASE)

@@ -4,7 +4,7 @@ import re
 
 import onnx
 
-from trt_fuse.builder.backends import Backend
+from trt_fuse.builder.common.backends import Backend
 from trt_fuse.graph_passes.fusions.pointwise import is_unparsable
 from trt_fuse.graph_passes.ir.graph import Node
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 
 import onnx
 
-from trt_fuse.builder.signature import Shape
+from trt_fuse.builder.common.signature import Shape
 from trt_fuse.errors import InputError
+from trt_fuse.graph_passes.io.model_io import Model
+from trt_fuse.graph_passes.io.proto_walk import subgraphs
 from trt_fuse.graph_passes.ir.graph import DOMAIN, Graph, Node, Value, callee_of
 from trt_fuse.graph_passes.ir.inline import inline
-from trt_fuse.graph_passes.model_io import Model
-from trt_fuse.graph_passes.proto_walk import subgraphs
 from trt_fuse.graph_passes.view import copy_of, open_view
 
 MAX_SHAPE_TENSOR_VALUES = 64  # TensorRT's limits

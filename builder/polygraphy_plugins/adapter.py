@@ -11,7 +11,7 @@ from trt_fuse import graph_passes
 from trt_fuse.builder.polygraphy_plugins.live_graph import LiveGraph, before_next_use, model_of
 from trt_fuse.builder.polygraphy_plugins.sites import OFFERED, SiteId, fuse_sites
 from trt_fuse.errors import InputError, TrtFuseError
-from trt_fuse.graph_passes.model_io import Model
+from trt_fuse.graph_passes.io.model_io import Model
 
 Instance = dict[str, Any]  # an entry of config.yaml: inputs, outputs and attributes
 

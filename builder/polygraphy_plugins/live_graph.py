@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 import onnx_graphsurgeon as gs
 
-from trt_fuse.graph_passes.model_io import Model
+from trt_fuse.graph_passes.io.model_io import Model
 
 
 def model_of(graph: gs.Graph) -> Model:

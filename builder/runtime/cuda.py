@@ -7,8 +7,8 @@ from typing import Any
 from cuda.bindings import driver
 
 from trt_fuse.errors import InputError
-from trt_fuse.plugins.device_memory import checked
 from trt_fuse.plugins.gpu import Gpu, GpuUnavailable, require_driver
+from trt_fuse.plugins.harness.device_memory import checked
 
 DEFAULT_STREAM = 1  # CU_STREAM_LEGACY. The meaning of 0 depends on how the caller was compiled.
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from trt_fuse.builder.paths import StrPath
+from trt_fuse.builder.common.paths import StrPath
 from trt_fuse.builder.runtime.cuda import Context, stream_handle
 from trt_fuse.builder.runtime.plan import Input
 from trt_fuse.builder.runtime.provenance import read_provenance

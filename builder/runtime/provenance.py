@@ -5,9 +5,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from trt_fuse.builder.backends import TENSORRT, Backend
-from trt_fuse.builder.paths import record_path
-from trt_fuse.builder.record import read_origin
+from trt_fuse.builder.artifacts.record import read_origin
+from trt_fuse.builder.common.backends import TENSORRT, Backend
+from trt_fuse.builder.common.paths import record_path
 from trt_fuse.errors import InputError
 from trt_fuse.plugins.gpu import Gpu
 

@@ -10,7 +10,7 @@ from trt_fuse.builder.runtime.arrays import View, empty_like, view_of
 from trt_fuse.builder.runtime.cuda import DEFAULT_STREAM, Context, Stream
 from trt_fuse.builder.runtime.launcher import Launcher
 from trt_fuse.builder.runtime.plan import Plan, Shape
-from trt_fuse.plugins.device_memory import DeviceMemory
+from trt_fuse.plugins.harness.device_memory import DeviceMemory
 
 _ALIGNMENT = 256  # what TensorRT asks of a tensor's address
 

@@ -9,10 +9,10 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from trt_fuse.builder.backends import Backend
+from trt_fuse.builder.common.backends import Backend
+from trt_fuse.builder.common.shapes import spell_shapes
 from trt_fuse.builder.runtime.plan import Input, Shape
 from trt_fuse.builder.runtime.provenance import Provenance
-from trt_fuse.builder.shapes import spell_shapes
 from trt_fuse.errors import InputError, TrtFuseError
 from trt_fuse.plugins.gpu import Gpu
 from trt_fuse.plugins.library import register

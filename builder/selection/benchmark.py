@@ -3,19 +3,19 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from trt_fuse.builder.backends import select_backend
 from trt_fuse.builder.checks.checker import Checker
 from trt_fuse.builder.checks.compare import Tolerance
-from trt_fuse.builder.child import HeadedProgress, Progress
+from trt_fuse.builder.common.backends import select_backend
+from trt_fuse.builder.common.child import HeadedProgress, Progress
+from trt_fuse.builder.common.open_model import open_model, scratch_folder
+from trt_fuse.builder.common.paths import StrPath, as_paths, protect_inputs
 from trt_fuse.builder.engine_maker import EngineMaker
-from trt_fuse.builder.open_model import open_model, scratch_folder
-from trt_fuse.builder.paths import StrPath, as_paths, protect_inputs
-from trt_fuse.builder.precision.formats import select_format
+from trt_fuse.builder.kernels.loading import load_kernels
 from trt_fuse.builder.prepare import Precision, ShapeSpecs, prepare
 from trt_fuse.builder.rewrite import select_fusions
-from trt_fuse.builder.selection.trials import Outcome, fastest_engine, kinds_with_sites
-from trt_fuse.builder.user_kernels.loading import load_kernels
+from trt_fuse.builder.selection.trials import Selection, fastest_engine, kinds_with_sites
 from trt_fuse.errors import InputError
+from trt_fuse.graph_passes.precision.formats import select_format
 
 _STOCK_AND_FUSED = 2
 
@@ -33,7 +33,7 @@ def stock_against_fused(
     progress: Progress,
     kernels: Iterable[StrPath] = (),
     cache: bool = True,
-) -> Outcome:
+) -> Selection:
     """`outputs` are the files that the caller means to write."""
     files = as_paths(kernels)
     own = load_kernels(files)

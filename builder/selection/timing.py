@@ -4,13 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
-from trt_fuse.builder.backends import Backend
 from trt_fuse.builder.checks.generated_inputs import InputGenerator
 from trt_fuse.builder.checks.reference import EvaluationError
-from trt_fuse.builder.child import run_in_child
+from trt_fuse.builder.common.backends import Backend
+from trt_fuse.builder.common.child import run_in_child
+from trt_fuse.builder.common.signature import Tensors, model_inputs
 from trt_fuse.builder.prepare import Prepared
-from trt_fuse.builder.signature import Tensors, model_inputs
-from trt_fuse.builder.tensorrt_jobs.time_plans import TimeJob
+from trt_fuse.builder.trt.time_plans import TimeJob
 
 
 def time_plans(

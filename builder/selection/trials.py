@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trt_fuse.builder.engine_maker import EngineMaker, Made
+from trt_fuse.builder.engine_maker import CheckedEngine, EngineMaker
 from trt_fuse.builder.prepare import Prepared, apply_fusions
 from trt_fuse.builder.selection import timing
 from trt_fuse.builder.selection.search import Candidate, Fusions, choose, reference, search
@@ -16,14 +16,14 @@ _OPT_IN = tuple(fusion.name for fusion in OPT_IN)
 
 
 @dataclass(frozen=True)
-class Outcome:
-    made: Made  # the engine to keep
+class Selection:
+    made: CheckedEngine  # the engine to keep
     candidates: tuple[Candidate, ...] = ()
 
 
 def fastest_engine(
     maker: EngineMaker, prepared: Prepared, builds: int, folder: Path, named_only: bool = False
-) -> Outcome:
+) -> Selection:
     """Searches among the fusions of `prepared`, and the opt-in ones too unless `named_only`.
 
     The plan that it keeps lies in `folder`.
@@ -77,7 +77,7 @@ class _Trials:
         self._needed = tuple(carried_fusions(prepared.fused) & {pointwise.NEEDED})
         self._feed = timing.timing_feed(prepared)
         self._candidates: list[Candidate] = []
-        self._made: dict[Fusions, Made] = {}
+        self._made: dict[Fusions, CheckedEngine] = {}
         self._errors: list[TrtFuseError] = []
 
     def __call__(self, fusions: Fusions) -> Candidate:
@@ -92,12 +92,12 @@ class _Trials:
         self._discard_losers()
         return candidate
 
-    def outcome(self, candidates: list[Candidate]) -> Outcome:
+    def outcome(self, candidates: list[Candidate]) -> Selection:
         """Raises the stock engine's error if no candidate passed."""
         chosen = choose(candidates)
         if chosen is None:
             raise self._errors[0]
-        return Outcome(self._made[chosen.fusions], tuple(candidates))
+        return Selection(self._made[chosen.fusions], tuple(candidates))
 
     def _try(self, fusions: Fusions, plan: Path) -> Candidate:
         prepared = self._prepared.with_fusions((*fusions, *self._needed))

@@ -12,19 +12,19 @@ LayerNorm  next residual
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
-from trt_fuse.graph_passes.canonical.layer_norm import LayerNorm, layer_norms
-from trt_fuse.graph_passes.canonical.patterns import (
+from trt_fuse.graph_passes.fusion import Decline, Fusion, Site, add_plugin, attempt, require_flags
+from trt_fuse.graph_passes.fusions import norms, precision
+from trt_fuse.graph_passes.ir import dims, dtypes
+from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
+from trt_fuse.graph_passes.ir.writer import Writer
+from trt_fuse.graph_passes.match.layer_norm import LayerNorm, layer_norms
+from trt_fuse.graph_passes.match.patterns import (
     RESHAPES,
     is_vector_along,
     is_view,
     only_reader,
     trace,
 )
-from trt_fuse.graph_passes.fusion import Decline, Fusion, Site, add_plugin, attempt, require_flags
-from trt_fuse.graph_passes.fusions import norms, precision
-from trt_fuse.graph_passes.ir import dims, dtypes
-from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
-from trt_fuse.graph_passes.ir.writer import Writer
 
 _OP = "AddLayerNorm"
 _RANKS = range(2, 9)

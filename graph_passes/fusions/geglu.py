@@ -12,9 +12,6 @@ value    Gelu             |
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trt_fuse.graph_passes.canonical import gated_gelu
-from trt_fuse.graph_passes.canonical.gated_gelu import GatedGelu
-from trt_fuse.graph_passes.canonical.patterns import origin
 from trt_fuse.graph_passes.fusion import (
     Decline,
     Fusion,
@@ -28,6 +25,9 @@ from trt_fuse.graph_passes.fusions import precision
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
+from trt_fuse.graph_passes.match import gated_gelu
+from trt_fuse.graph_passes.match.gated_gelu import GatedGelu
+from trt_fuse.graph_passes.match.patterns import origin
 
 _OP = "GeGLU"
 _RANKS = range(1, 9)

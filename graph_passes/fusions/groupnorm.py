@@ -16,10 +16,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trt_fuse.graph_passes.canonical.group_norm import GroupNorm, group_norms
-from trt_fuse.graph_passes.canonical.layer_norm import layer_norms
-from trt_fuse.graph_passes.canonical.patterns import RESHAPES, is_sealed, is_view, trace
-from trt_fuse.graph_passes.canonical.silu import silu_after
 from trt_fuse.graph_passes.fusion import (
     Decline,
     Fusion,
@@ -33,6 +29,10 @@ from trt_fuse.graph_passes.fusions import norms, precision
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
+from trt_fuse.graph_passes.match.group_norm import GroupNorm, group_norms
+from trt_fuse.graph_passes.match.layer_norm import layer_norms
+from trt_fuse.graph_passes.match.patterns import RESHAPES, is_sealed, is_view, trace
+from trt_fuse.graph_passes.match.silu import silu_after
 
 _OP = "GroupNorm"
 _RANKS = range(3, 9)

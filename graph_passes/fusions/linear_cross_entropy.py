@@ -14,10 +14,6 @@ Slice, Reshape  labels                  LinearCrossEntropy
 from collections.abc import Iterator, Sequence
 
 from trt_fuse.graph_passes import loss_formula
-from trt_fuse.graph_passes.canonical.cross_entropy import losses
-from trt_fuse.graph_passes.canonical.loss import Loss
-from trt_fuse.graph_passes.canonical.patterns import casts_from, origin
-from trt_fuse.graph_passes.canonical.projection import Projection, Stage, projection_of, route_to
 from trt_fuse.graph_passes.fusion import (
     Decline,
     Fusion,
@@ -31,6 +27,10 @@ from trt_fuse.graph_passes.fusions.precision import checked_shape, require_float
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
+from trt_fuse.graph_passes.match.cross_entropy import losses
+from trt_fuse.graph_passes.match.loss import Loss
+from trt_fuse.graph_passes.match.patterns import casts_from, origin
+from trt_fuse.graph_passes.match.projection import Projection, Stage, projection_of, route_to
 
 _OP = "LinearCrossEntropy"
 

@@ -10,14 +10,14 @@ a   Transpose            a   b
 from collections.abc import Iterator
 from functools import partial
 
-from trt_fuse.graph_passes.canonical.patterns import only_reader
-from trt_fuse.graph_passes.canonical.product import PRODUCTS, last_two_swapped, product_of
 from trt_fuse.graph_passes.fusion import Decline, Fusion, Site, add_plugin, require_flags
 from trt_fuse.graph_passes.fusions.precision import require_floats
 from trt_fuse.graph_passes.fusions.single_ops import known_shape, match_each
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
+from trt_fuse.graph_passes.match.patterns import only_reader
+from trt_fuse.graph_passes.match.product import PRODUCTS, last_two_swapped, product_of
 
 _DENSE, _BATCHED = "DenseMatMul", "BatchedMatMul"
 _RANKS = range(2, 9)

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Collection, Iterator
 
-from trt_fuse.graph_passes.canonical.attention import attention_nodes
-from trt_fuse.graph_passes.folded import constant_tensors, shape_tensors
 from trt_fuse.graph_passes.fusion import Decline, Site, attempt
 from trt_fuse.graph_passes.ir import dims
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
-from trt_fuse.graph_passes.quantize_ops import DEQUANTIZE
+from trt_fuse.graph_passes.ir.quantize_ops import DEQUANTIZE
+from trt_fuse.graph_passes.match.attention import attention_nodes
+from trt_fuse.graph_passes.pointwise.folded import constant_tensors, shape_tensors
 
 
 def match_each(

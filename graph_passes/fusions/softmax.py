@@ -11,14 +11,14 @@ import math
 from collections.abc import Iterator
 
 from trt_fuse.graph_passes import loss_formula
-from trt_fuse.graph_passes.canonical.log_probs import constant_factor
-from trt_fuse.graph_passes.canonical.patterns import CASTS, MAX_STEPS, only_reader
 from trt_fuse.graph_passes.fusion import Decline, Fusion, Site, add_plugin, require_flags
 from trt_fuse.graph_passes.fusions.precision import checked_shape, ends, require_floats
 from trt_fuse.graph_passes.fusions.single_ops import known_shape, match_each
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
+from trt_fuse.graph_passes.match.log_probs import constant_factor
+from trt_fuse.graph_passes.match.patterns import CASTS, MAX_STEPS, only_reader
 
 _OP = "AxisSoftmax"
 _RANKS = range(1, 9)

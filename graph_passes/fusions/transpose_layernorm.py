@@ -12,20 +12,20 @@ LayerNorm  residual                        residual
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trt_fuse.graph_passes.canonical import layer_norm
-from trt_fuse.graph_passes.canonical.layer_norm import LayerNorm
-from trt_fuse.graph_passes.canonical.patterns import (
+from trt_fuse.graph_passes.fusion import Decline, Fusion, Site, add_plugin, attempt, require_flags
+from trt_fuse.graph_passes.fusions import norms, precision
+from trt_fuse.graph_passes.ir import dtypes
+from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
+from trt_fuse.graph_passes.ir.writer import Writer
+from trt_fuse.graph_passes.match import layer_norm
+from trt_fuse.graph_passes.match.layer_norm import LayerNorm
+from trt_fuse.graph_passes.match.patterns import (
     CASTS,
     RESHAPES,
     is_exact_cast,
     is_view,
     trace,
 )
-from trt_fuse.graph_passes.fusion import Decline, Fusion, Site, add_plugin, attempt, require_flags
-from trt_fuse.graph_passes.fusions import norms, precision
-from trt_fuse.graph_passes.ir import dtypes
-from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
-from trt_fuse.graph_passes.ir.writer import Writer
 
 _OP = "TransposeLayerNorm"
 _RANKS = range(3, 9)

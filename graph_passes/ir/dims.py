@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable
 from urllib.parse import quote, unquote
 
-from trt_fuse.graph_passes.axis_names import is_placeholder
+from trt_fuse.graph_passes.io.axis_names import is_placeholder
 
 Dim = int | str
 Shape = tuple[Dim, ...]

@@ -15,10 +15,10 @@ import numpy as np
 import onnx
 from onnx import AttributeProto
 
+from trt_fuse.graph_passes.io.model_io import read_tensor
 from trt_fuse.graph_passes.ir import dims, dtypes, evaluation
 from trt_fuse.graph_passes.ir.folding import MAX_ELEMENTS, fold
 from trt_fuse.graph_passes.ir.graph import Context, DoubtfulShapes, Fault, Node, Value, require
-from trt_fuse.graph_passes.model_io import read_tensor
 
 _REQUIRED = onnx.defs.OpSchema.FormalParameterOption.Single
 _TO_THE_END = 2**31 - 1

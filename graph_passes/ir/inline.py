@@ -10,11 +10,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 import onnx
 
 from trt_fuse.errors import InputError
+from trt_fuse.graph_passes.io.proto_walk import nested_nodes, subgraphs
 from trt_fuse.graph_passes.ir.graph import DOMAIN, FunctionId, Names, callee_of, id_of, label_of
 from trt_fuse.graph_passes.ir.inference import schema_of
 from trt_fuse.graph_passes.ir.load import all_names, function_body, standard_opset
 from trt_fuse.graph_passes.ir.order import arrange, given_names
-from trt_fuse.graph_passes.proto_walk import nested_nodes, subgraphs
 
 # Names a call by its place in each graph, body and function that leads to it.
 Call = tuple[int, ...]

@@ -8,6 +8,8 @@ from types import MappingProxyType
 import onnx
 
 from trt_fuse.errors import InputError
+from trt_fuse.graph_passes.io.model_io import Model
+from trt_fuse.graph_passes.io.proto_walk import nested_nodes, subgraphs
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.graph import (
     Context,
@@ -23,8 +25,6 @@ from trt_fuse.graph_passes.ir.graph import (
 )
 from trt_fuse.graph_passes.ir.inference import infer, read_constant, read_type, schema_of
 from trt_fuse.graph_passes.ir.order import given_names, names_read, with_dependencies
-from trt_fuse.graph_passes.model_io import Model
-from trt_fuse.graph_passes.proto_walk import nested_nodes, subgraphs
 
 _FIRST_IR_WITH_DEFAULT_INPUTS = 4  # before it, every initializer had to be listed as an input
 

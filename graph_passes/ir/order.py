@@ -6,8 +6,8 @@ from typing import Any
 import onnx
 
 from trt_fuse.errors import InputError
+from trt_fuse.graph_passes.io.proto_walk import subgraphs
 from trt_fuse.graph_passes.ir.graph import label_of
-from trt_fuse.graph_passes.proto_walk import subgraphs
 
 
 def arrange(field: Any, items: Sequence[Any]) -> None:

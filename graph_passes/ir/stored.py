@@ -4,8 +4,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from trt_fuse.graph_passes.io.model_io import read_tensor
 from trt_fuse.graph_passes.ir.graph import Graph, Value
-from trt_fuse.graph_passes.model_io import read_tensor
 
 
 def stored_values(graph: Graph, value: Value) -> NDArray[Any] | None:

@@ -7,8 +7,7 @@ from functools import partial
 import onnx
 
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes import quantize_ops
-from trt_fuse.graph_passes.ir import dims, dtypes
+from trt_fuse.graph_passes.ir import dims, dtypes, quantize_ops
 from trt_fuse.graph_passes.ir.commit import value_info
 from trt_fuse.graph_passes.ir.graph import Graph, Value
 from trt_fuse.graph_passes.ir.inference import read_type

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from trt_fuse.graph_passes import repairs
+from trt_fuse.graph_passes.io.model_io import Model
+from trt_fuse.graph_passes.io.proto_walk import nested_nodes
 from trt_fuse.graph_passes.ir.commit import commit
 from trt_fuse.graph_passes.ir.graph import Graph, Node
 from trt_fuse.graph_passes.ir.inline import Call, inline
-from trt_fuse.graph_passes.model_io import Model
-from trt_fuse.graph_passes.proto_walk import nested_nodes
 from trt_fuse.graph_passes.repairs.opset import drop_unused_domains, raise_opset
 from trt_fuse.graph_passes.repairs.profile_shapes import ProfileShapes, ShapeRange
 from trt_fuse.graph_passes.repairs.rule import Decline, Fix, GraphRule, Rule, Stage

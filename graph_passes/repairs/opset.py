@@ -3,11 +3,11 @@
 import onnx
 import onnx.version_converter
 
+from trt_fuse.graph_passes.io.proto_walk import model_nodes
 from trt_fuse.graph_passes.ir.inference import schema_of
 from trt_fuse.graph_passes.ir.inline import inline
 from trt_fuse.graph_passes.ir.load import standard_opset
 from trt_fuse.graph_passes.ir.order import arrange
-from trt_fuse.graph_passes.proto_walk import model_nodes
 from trt_fuse.graph_passes.view import without_weights
 
 _CONVERTER_ERRORS = (

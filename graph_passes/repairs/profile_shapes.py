@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
+from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.ir.graph import Graph, Value
-from trt_fuse.graph_passes.model_io import Model
 from trt_fuse.graph_passes.view import open_view, without_weights
 
 Shapes = Mapping[str, Sequence[int]]

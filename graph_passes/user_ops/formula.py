@@ -9,10 +9,10 @@ from onnx import AttributeProto
 
 from trt_fuse.graph_passes import definition
 from trt_fuse.graph_passes.fusion import OLDEST_OPSET
+from trt_fuse.graph_passes.io.proto_walk import subgraphs
 from trt_fuse.graph_passes.ir.graph import DOMAIN, Graph, Value
 from trt_fuse.graph_passes.ir.inference import schema_of
 from trt_fuse.graph_passes.ir.load import load_call, standard_opset
-from trt_fuse.graph_passes.proto_walk import subgraphs
 
 # The values of a function's attributes, such as an epsilon.
 Parameters = Mapping[str, int | float]

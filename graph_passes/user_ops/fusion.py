@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import onnx
 
 from trt_fuse.graph_passes import compiled_node, definition
-from trt_fuse.graph_passes.canonical.patterns import origin, trace
 from trt_fuse.graph_passes.fusion import Decline, Fusion, Site, attempt
 from trt_fuse.graph_passes.fusions.precision import narrowed
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Fault, Graph, Node, Value, callee_of, id_of
 from trt_fuse.graph_passes.ir.writer import Writer
+from trt_fuse.graph_passes.match.patterns import origin, trace
 from trt_fuse.graph_passes.user_ops.agreement import Mismatch, captured, compare, with_defaults
 from trt_fuse.graph_passes.user_ops.formula import Parameters, defaults_of, instantiate
 from trt_fuse.graph_passes.user_ops.structure import Overlay, Pattern

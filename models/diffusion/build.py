@@ -8,24 +8,24 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from trt_fuse.builder.artifacts.triton import TritonModel
+from trt_fuse.builder.artifacts.triton_config import refuse_scalars
 from trt_fuse.builder.build import BuildResult
-from trt_fuse.builder.child import ChildFailed, Progress, no_progress, run_in_child
-from trt_fuse.builder.paths import StrPath, as_paths, protect_inputs
-from trt_fuse.builder.pool.board import Board, board_for
-from trt_fuse.builder.pool.builds import Outcome, run_builds, scratch_in, with_warnings
-from trt_fuse.builder.pool.destination import Destination, require_writable
-from trt_fuse.builder.pool.options import BuildOptions
-from trt_fuse.builder.pool.orders import Order, model_files
-from trt_fuse.builder.pool.shared_files import find_shared_files
-from trt_fuse.builder.pool.venue import find_venue
+from trt_fuse.builder.common.child import ChildFailed, Progress, no_progress, run_in_child
+from trt_fuse.builder.common.paths import StrPath, as_paths, protect_inputs
+from trt_fuse.builder.common.signature import model_inputs
+from trt_fuse.builder.kernels.loading import load_kernels
+from trt_fuse.builder.parallel.board import Board, board_for
+from trt_fuse.builder.parallel.builds import BuildOutcome, run_builds, scratch_in, with_warnings
+from trt_fuse.builder.parallel.destination import Destination, require_writable
+from trt_fuse.builder.parallel.executor import find_venue
+from trt_fuse.builder.parallel.options import BuildOptions
+from trt_fuse.builder.parallel.orders import Order, model_files
+from trt_fuse.builder.parallel.shared_files import find_shared_files
 from trt_fuse.builder.selection.search import DEFAULT_BUILDS
-from trt_fuse.builder.signature import model_inputs
-from trt_fuse.builder.triton import TritonModel
-from trt_fuse.builder.triton_config import refuse_scalars
-from trt_fuse.builder.user_kernels.loading import load_kernels
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.files import staged_files
-from trt_fuse.graph_passes.model_io import load_model
+from trt_fuse.graph_passes.io.model_io import load_model
 from trt_fuse.models.diffusion import manifest
 from trt_fuse.models.diffusion.fingerprint import Fingerprint
 from trt_fuse.models.diffusion.other_parts import unbuilt_parts, unbuilt_warning
@@ -109,7 +109,7 @@ def build_pipeline(
             protect_inputs(outputs, model, kernel_files)
             orders.append(Order(part, model_files(model), keywords))
 
-        def deliver(order: Order, built: Outcome) -> Outcome:
+        def deliver(order: Order, built: BuildOutcome) -> BuildOutcome:
             part = order.name
             shutil.rmtree(scratch / part, ignore_errors=True)  # its export, if it has one
             if isinstance(built, BuildResult):
@@ -148,7 +148,9 @@ def _keeps_type(part: str, source: Source, precision: str | None) -> bool:
     return part == VAE_DECODER and precision == "fp16" and source.vae_overflows_fp16
 
 
-def _require_all_built(outcomes: Mapping[str, Outcome], cached: bool) -> dict[str, BuildResult]:
+def _require_all_built(
+    outcomes: Mapping[str, BuildOutcome], cached: bool
+) -> dict[str, BuildResult]:
     """Raises the first part's error, with notes on the other parts."""
     built = {part: result for part, result in outcomes.items() if isinstance(result, BuildResult)}
     failed = [(part, error) for part, error in outcomes.items() if isinstance(error, TrtFuseError)]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from trt_fuse.builder.profile import Profile
-from trt_fuse.builder.signature import ModelInput, spell_shape
+from trt_fuse.builder.common.profile import Profile
+from trt_fuse.builder.common.signature import ModelInput, spell_shape
 from trt_fuse.errors import InputError
 from trt_fuse.models.diffusion.source import TEXT_ENCODERS, UNET, VAE_DECODER, Source
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trt_fuse.builder.child import Progress, run_in_child
+from trt_fuse.builder.common.child import Progress, run_in_child
 from trt_fuse.errors import InputError
 from trt_fuse.install import install_command
 

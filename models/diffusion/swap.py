@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from trt_fuse.builder.paths import StrPath
+from trt_fuse.builder.common.paths import StrPath
 from trt_fuse.builder.runtime.engine import Engine
 from trt_fuse.errors import InputError
 from trt_fuse.models.diffusion.fingerprint import Fingerprint, changed_weight

@@ -40,11 +40,11 @@ if TYPE_CHECKING:
     from trt_fuse.builder.build import build
     from trt_fuse.builder.check import check
     from trt_fuse.builder.checks.result import Check, CheckError
+    from trt_fuse.builder.common.results import BuildResult, CheckResult, FuseResult
     from trt_fuse.builder.doctor import doctor
-    from trt_fuse.builder.results import BuildResult, CheckResult, FuseResult
+    from trt_fuse.builder.kernels.kernel import Kernel
     from trt_fuse.builder.rewrite import expand, fuse
     from trt_fuse.builder.runtime.engine import Engine
-    from trt_fuse.builder.user_kernels.kernel import Kernel
     from trt_fuse.models.diffusion.build import build_pipeline
     from trt_fuse.models.diffusion.swap import use_engines
 else:
@@ -55,10 +55,10 @@ else:
         "builder.check": ("check",),
         "builder.checks.result": ("Check", "CheckError"),
         "builder.doctor": ("doctor",),
-        "builder.results": ("BuildResult", "CheckResult", "FuseResult"),
+        "builder.common.results": ("BuildResult", "CheckResult", "FuseResult"),
         "builder.rewrite": ("expand", "fuse"),
         "builder.runtime.engine": ("Engine",),
-        "builder.user_kernels.kernel": ("Kernel",),
+        "builder.kernels.kernel": ("Kernel",),
         "models.diffusion.build": ("build_pipeline",),
         "models.diffusion.swap": ("use_engines",),
     }

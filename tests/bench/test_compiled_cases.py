@@ -14,8 +14,8 @@ from trt_fuse.bench.pointwise_cases import POINTWISE_CASES
 from trt_fuse.bench.workload import inputs_of
 from trt_fuse.cli.commands import app
 from trt_fuse.errors import InputError, TrtFuseError
+from trt_fuse.plugins.harness.numpy_run import specs_of
 from trt_fuse.plugins.host import Layer, TensorSpec
-from trt_fuse.plugins.numpy_run import specs_of
 
 SMALL = ('("float16", 2048, 768)', '("float16", 5, 24)')
 GROUPS = {

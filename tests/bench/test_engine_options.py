@@ -4,7 +4,7 @@ from typer.testing import CliRunner
 from support.builder_models import saved
 from support.heads import loss_and_logits
 from support.user_kernels import edited_example
-from trt_fuse.builder.child import no_progress
+from trt_fuse.builder.common.child import no_progress
 from trt_fuse.builder.selection import benchmark
 from trt_fuse.cli.commands import app
 from trt_fuse.errors import InputError

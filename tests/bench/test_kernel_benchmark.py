@@ -21,9 +21,9 @@ from trt_fuse.bench.workload import inputs_of
 from trt_fuse.cli.commands import app
 from trt_fuse.errors import InputError, TrtFuseError
 from trt_fuse.plugins import reference
+from trt_fuse.plugins.harness.numpy_run import specs_of
 from trt_fuse.plugins.host import Format, Layer
 from trt_fuse.plugins.library import PLUGIN_OPS
-from trt_fuse.plugins.numpy_run import specs_of
 
 NORM = transpose_layernorm((2, 8, 4, 4), FP16, Format.HWC8)
 RESULTS = [

@@ -19,10 +19,10 @@ from support.builder_models import (
     with_attribute,
 )
 from trt_fuse import CheckError, InputError, TrtFuseError
-from trt_fuse.builder.backends import BACKENDS, RTX
-from trt_fuse.builder.child import run_in_child
-from trt_fuse.builder.tensorrt_jobs.build_plan import BuildJob
-from trt_fuse.builder.tensorrt_jobs.parse import require_plugin_layers
+from trt_fuse.builder.common.backends import BACKENDS, RTX
+from trt_fuse.builder.common.child import run_in_child
+from trt_fuse.builder.trt.build_plan import BuildJob
+from trt_fuse.builder.trt.parse import require_plugin_layers
 from trt_fuse.models import unet
 
 

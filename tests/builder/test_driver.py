@@ -7,7 +7,7 @@ from cuda.bindings import driver
 
 import trt_fuse
 from support.builder_models import layer_norm, saved
-from trt_fuse.builder.backends import find_gpu
+from trt_fuse.builder.common.backends import find_gpu
 from trt_fuse.builder.doctor import doctor
 from trt_fuse.plugins.gpu import Gpu
 

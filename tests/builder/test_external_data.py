@@ -10,8 +10,8 @@ import pytest
 
 import trt_fuse
 from support.builder_models import each_backend, layer_norm, parse, saved
-from trt_fuse.builder import open_model
-from trt_fuse.graph_passes.model_io import read_tensor
+from trt_fuse.builder.common import open_model
+from trt_fuse.graph_passes.io.model_io import read_tensor
 
 
 @each_backend

@@ -10,11 +10,11 @@ import pytest
 import trt_fuse
 from support.builder_models import parse, saved
 from trt_fuse import InputError, TrtFuseError
-from trt_fuse.builder.backends import RTX, TENSORRT
 from trt_fuse.builder.checks import checker
+from trt_fuse.builder.common.backends import RTX, TENSORRT
 from trt_fuse.builder.obstacles import remedies
 from trt_fuse.builder.obstacles.survey import Survey
-from trt_fuse.graph_passes.model_io import Model
+from trt_fuse.graph_passes.io.model_io import Model
 
 RAW = re.compile(r"Assertion|Exception|Error\b|DLA|\.cpp|cudaError|cancel")
 

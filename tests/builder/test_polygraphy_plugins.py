@@ -20,8 +20,8 @@ from trt_fuse.builder import polygraphy_plugins
 from trt_fuse.builder.polygraphy_plugins import adapter
 from trt_fuse.builder.polygraphy_plugins.sites import OFFERED, fuse_sites
 from trt_fuse.graph_passes import DOMAIN, expand, fuse, repair
-from trt_fuse.graph_passes.model_io import Model, load_model
-from trt_fuse.graph_passes.proto_walk import model_nodes
+from trt_fuse.graph_passes.io.model_io import Model, load_model
+from trt_fuse.graph_passes.io.proto_walk import model_nodes
 
 ROOT = Path(__file__).parents[2]
 FOLDER = Path(polygraphy_plugins.__file__).parent

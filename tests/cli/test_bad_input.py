@@ -8,8 +8,8 @@ import onnx
 import pytest
 
 from support.builder_models import contents, each_backend, layer_norm, parse, saved
-from trt_fuse.builder.backends import RTX, Backend
-from trt_fuse.builder.record import Origin, read_origin
+from trt_fuse.builder.artifacts.record import Origin, read_origin
+from trt_fuse.builder.common.backends import RTX, Backend
 
 WHOLE = layer_norm().SerializeToString()
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 3438167540\n"

@@ -13,7 +13,7 @@ from support.builder_models import (
     saved,
     with_attribute,
 )
-from trt_fuse.builder.backends import Backend
+from trt_fuse.builder.common.backends import Backend
 from trt_fuse.install import install_command
 from trt_fuse.models import language_model
 

@@ -11,7 +11,7 @@ from support.builder_models import saved
 from support.graphs import model_of, ops_of, vector
 from support.heads import LOSS, head, loss_and_logits
 from support.timed_builds import inject_latencies
-from trt_fuse.graph_passes.pruning import keep_outputs
+from trt_fuse.graph_passes.ir.pruning import keep_outputs
 
 SHAPES = "--opt-shapes=x:2x4x8"
 LINEAR, PLAIN = "linear_cross_entropy", "softmax_cross_entropy"

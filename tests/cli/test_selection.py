@@ -11,13 +11,14 @@ import trt_fuse
 from support.builder_models import contents, layer_norm, parse, saved
 from support.timed_builds import LOSS, NORM, inject_latencies, norm_and_loss
 from trt_fuse import InputError, graph_passes
-from trt_fuse.builder import backends, engine_maker
-from trt_fuse.builder.backends import RTX, Backend
-from trt_fuse.builder.child import ChildFailed, run_in_child
+from trt_fuse.builder import engine_maker
+from trt_fuse.builder.common import backends
+from trt_fuse.builder.common.backends import RTX, Backend
+from trt_fuse.builder.common.child import ChildFailed, run_in_child
 from trt_fuse.builder.prepare import prepare
 from trt_fuse.builder.selection.timing import timing_feed
-from trt_fuse.builder.tensorrt_jobs.time_plans import TimeJob
-from trt_fuse.graph_passes.model_io import load_model
+from trt_fuse.builder.trt.time_plans import TimeJob
+from trt_fuse.graph_passes.io.model_io import load_model
 from trt_fuse.plugins import gpu
 
 pytestmark = pytest.mark.rtx

@@ -15,8 +15,8 @@ from support import engine_jobs
 from support.builder_models import contents
 from support.engine_jobs import scaled
 from support.pool_jobs import PATIENCE_SECONDS, is_running, wait_until
-from trt_fuse.builder.pool import builds
-from trt_fuse.builder.record import read_origin
+from trt_fuse.builder.artifacts.record import read_origin
+from trt_fuse.builder.parallel import builds
 from trt_fuse.cli.build import _folder_or_engines
 
 pytestmark = pytest.mark.rtx
@@ -25,7 +25,7 @@ QUICK = ("--backend=rtx", "--no-check")
 MISBEHAVING_CLI = """
 import signal
 from support.engine_jobs import Misbehaving
-from trt_fuse.builder.pool import builds
+from trt_fuse.builder.parallel import builds
 from trt_fuse.cli import main, progress
 builds.EngineJob = Misbehaving
 progress._SECONDS_BETWEEN_LINES = 0.2

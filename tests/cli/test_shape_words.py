@@ -1,7 +1,7 @@
 import pytest
 
 from trt_fuse import InputError
-from trt_fuse.builder.shapes import parse_shapes
+from trt_fuse.builder.common.shapes import parse_shapes
 from trt_fuse.cli.arguments import with_shapes_joined
 
 

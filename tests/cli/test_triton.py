@@ -11,10 +11,10 @@ from google.protobuf import text_format
 import trt_fuse
 from support.builder_models import contents, each_backend, layer_norm, loss, parse, saved
 from trt_fuse import InputError
-from trt_fuse.builder.profile import Profile
-from trt_fuse.builder.tensorrt_jobs.build_plan import Binding
-from trt_fuse.builder.triton import recorded_config
-from trt_fuse.builder.triton_config import config_text
+from trt_fuse.builder.artifacts.triton import recorded_config
+from trt_fuse.builder.artifacts.triton_config import config_text
+from trt_fuse.builder.common.profile import Profile
+from trt_fuse.builder.trt.build_plan import Binding
 
 
 @pytest.fixture(scope="module")

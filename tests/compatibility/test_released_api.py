@@ -221,7 +221,7 @@ def test_the_plugin_host():
 
 
 def test_the_graph_passes():
-    from trt_fuse.graph_passes.model_io import load_model
+    from trt_fuse.graph_passes.io.model_io import load_model
 
     repaired, warnings = graph_passes.repair(load_model(MODEL))
     fused, report = graph_passes.fuse(repaired, graph_passes.FUSIONS)

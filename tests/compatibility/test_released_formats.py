@@ -11,9 +11,9 @@ import onnxruntime
 import pytest
 
 import trt_fuse
+from trt_fuse.builder.artifacts.record import read_origin
 from trt_fuse.builder.cache.settings import cache_folder
 from trt_fuse.builder.cache.store import open_cache
-from trt_fuse.builder.record import read_origin
 from trt_fuse.builder.runtime.provenance import read_provenance
 from trt_fuse.plugins.host import Layer, TensorSpec
 

@@ -7,7 +7,7 @@ import pytest
 
 from support.graphs import fuse_checked
 from trt_fuse.graph_passes import repair
-from trt_fuse.graph_passes.model_io import load_model
+from trt_fuse.graph_passes.io.model_io import load_model
 
 DATA = Path(__file__).parents[1] / "data"
 

@@ -7,7 +7,7 @@ import pytest
 from support.graphs import fuse_checked, model_of, ops_of, vector
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes import DOMAIN, expand, fuse, repair
-from trt_fuse.graph_passes.model_io import Model
+from trt_fuse.graph_passes.io.model_io import Model
 
 HEADER = '<domain: "local", opset_import: ["" : 17, "local" : 1]>'
 FUNCTIONS = f"""

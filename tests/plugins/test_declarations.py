@@ -21,8 +21,8 @@ from support.kernels import (
 )
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.plugins.gpu import GpuUnavailable, current_gpu
+from trt_fuse.plugins.harness.host_api import PluginDeclined
 from trt_fuse.plugins.host import Format, Layer, TensorSpec
-from trt_fuse.plugins.host_api import PluginDeclined
 
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 

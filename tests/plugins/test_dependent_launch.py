@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 PROGRAM = """
 import numpy as np
 from cuda.bindings import driver
-from trt_fuse.plugins.device_memory import DeviceMemory, checked
+from trt_fuse.plugins.harness.device_memory import DeviceMemory, checked
 from trt_fuse.plugins.gpu import current_gpu
 from trt_fuse.plugins.host import Layer, TensorSpec
 

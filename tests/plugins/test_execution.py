@@ -27,10 +27,10 @@ from support.kernels import (
     normal,
     softmax_inputs,
 )
-from trt_fuse.plugins.cuda_graph import CapturedGraph
-from trt_fuse.plugins.device_memory import DeviceMemory
+from trt_fuse.plugins.harness.cuda_graph import CapturedGraph
+from trt_fuse.plugins.harness.device_memory import DeviceMemory
+from trt_fuse.plugins.harness.numpy_run import specs_of
 from trt_fuse.plugins.host import Format, Layer, TensorSpec
-from trt_fuse.plugins.numpy_run import specs_of
 
 pytestmark = pytest.mark.gpu
 

@@ -5,8 +5,8 @@ import pytest
 
 from support.kernels import FP16, GROUP_NORM, LAYER_NORM, assert_outputs, layer_norm_inputs, normal
 from trt_fuse.errors import TrtFuseError
+from trt_fuse.plugins.harness.numpy_run import run_plugin, specs_of
 from trt_fuse.plugins.host import Format, Layer
-from trt_fuse.plugins.numpy_run import run_plugin, specs_of
 
 
 def padded(inputs, channels=16):

@@ -6,7 +6,7 @@ import onnx.parser
 import pytest
 
 from trt_fuse import graph_passes
-from trt_fuse.graph_passes.model_io import Model
+from trt_fuse.graph_passes.io.model_io import Model
 
 each_backend = pytest.mark.parametrize(
     "backend",

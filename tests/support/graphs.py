@@ -11,8 +11,8 @@ import onnxruntime as ort
 from trt_fuse.builder.checks.reference import Evaluator
 from trt_fuse.builder.checks.sites import plugin_attributes
 from trt_fuse.graph_passes import DOMAIN, FUSIONS, Report, expand, fuse
-from trt_fuse.graph_passes.model_io import Model
-from trt_fuse.graph_passes.proto_walk import model_nodes
+from trt_fuse.graph_passes.io.model_io import Model
+from trt_fuse.graph_passes.io.proto_walk import model_nodes
 from trt_fuse.plugins.host import Layer, TensorSpec
 
 LOSS_OPS = {"SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"}

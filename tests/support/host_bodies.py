@@ -6,9 +6,9 @@ from unittest import mock
 
 import numpy as np
 
-from trt_fuse.builder.pointwise import formulas
-from trt_fuse.builder.pointwise.lowering import lower
 from trt_fuse.graph_passes.ir import dtypes
+from trt_fuse.graph_passes.pointwise import formulas
+from trt_fuse.graph_passes.pointwise.lowering import lower
 
 _CUDA_ON_THE_HOST = """
 #include <math.h>

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from trt_fuse.plugins import reference
-from trt_fuse.plugins.device_memory import DeviceMemory
+from trt_fuse.plugins.harness.device_memory import DeviceMemory
+from trt_fuse.plugins.harness.numpy_run import logical, run_plugin, specs_of, stored
 from trt_fuse.plugins.host import Format, Layer
-from trt_fuse.plugins.numpy_run import logical, run_plugin, specs_of, stored
 
 FP32, FP16, BF16 = map(np.dtype, (np.float32, np.float16, ml_dtypes.bfloat16))
 FLOATS = [FP32, FP16, BF16]

@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 
 from support.graphs import run
+from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.ir.commit import value_info
-from trt_fuse.graph_passes.model_io import Model
 from trt_fuse.graph_passes.repairs.driver import repair_for_tensorrt
 from trt_fuse.graph_passes.view import open_view
 

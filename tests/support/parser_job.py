@@ -1,6 +1,6 @@
 """A job for `run_in_child` that asks a real ONNX parser about models."""
 
-from trt_fuse.builder.tensorrt_jobs.load_backend import import_tensorrt
+from trt_fuse.builder.trt.load_backend import import_tensorrt
 
 
 def parsed(backend, models, progress):

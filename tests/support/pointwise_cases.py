@@ -13,9 +13,9 @@ import onnx.defs
 import pytest
 
 from support.graphs import model_of
-from trt_fuse.builder.pointwise.programs import function_structure
 from trt_fuse.graph_passes.ir.dtypes import to_numpy
 from trt_fuse.graph_passes.pointwise.candidates import is_inlined
+from trt_fuse.graph_passes.pointwise.programs import function_structure
 from trt_fuse.graph_passes.pointwise.structure import canonical
 from trt_fuse.graph_passes.view import open_view
 

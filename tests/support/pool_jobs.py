@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from support import builder_jobs
-from trt_fuse.builder.child import run_in_child
-from trt_fuse.builder.pool.portable import under
+from trt_fuse.builder.common.child import run_in_child
+from trt_fuse.builder.parallel.portable import under
 from trt_fuse.errors import InputError
 
 PATIENCE_SECONDS = 60
@@ -67,7 +67,7 @@ def stall_deafly(progress):
 
 
 def gpus_seen(progress):
-    from trt_fuse.builder.pool.gpus import visible_gpu_models
+    from trt_fuse.builder.parallel.gpus import visible_gpu_models
 
     return visible_gpu_models()
 

@@ -39,7 +39,7 @@ def hide(event, arguments):
 sys.addaudithook(hide)
 
 if MODELS := {gpus!r}:
-    from trt_fuse.builder.pool import node
+    from trt_fuse.builder.parallel import node
 
     def visible_models():
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")

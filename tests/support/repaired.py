@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 
 from support.graphs import feed_for, run
-from trt_fuse.builder.backends import RTX
-from trt_fuse.builder.child import run_in_child
-from trt_fuse.builder.tensorrt_jobs.load_backend import import_tensorrt
+from trt_fuse.builder.common.backends import RTX
+from trt_fuse.builder.common.child import run_in_child
+from trt_fuse.builder.trt.load_backend import import_tensorrt
 from trt_fuse.graph_passes.repairs.driver import repair_for_tensorrt
 
 

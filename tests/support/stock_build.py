@@ -3,9 +3,9 @@
 import contextlib
 import functools
 
-from trt_fuse.builder.backends import RTX
-from trt_fuse.builder.child import Child, ChildFailed, Phase
-from trt_fuse.builder.tensorrt_jobs.load_backend import import_tensorrt
+from trt_fuse.builder.common.backends import RTX
+from trt_fuse.builder.common.child import Child, ChildFailed, Phase
+from trt_fuse.builder.trt.load_backend import import_tensorrt
 from trt_fuse.errors import TrtFuseError
 
 

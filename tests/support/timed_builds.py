@@ -4,7 +4,7 @@ import numpy as np
 
 from support.builder_models import parse
 from trt_fuse.builder import engine_maker
-from trt_fuse.builder.backends import Backend
+from trt_fuse.builder.common.backends import Backend
 from trt_fuse.builder.selection import timing, trials
 
 NORM, LOSS = "transpose_layernorm", "softmax_cross_entropy"

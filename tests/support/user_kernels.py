@@ -8,7 +8,7 @@ import onnx
 
 import trt_fuse
 from support.graphs import Outcome, assert_same_results, feed_for, model_of, vector
-from trt_fuse.builder.user_kernels.loading import load_kernels
+from trt_fuse.builder.kernels.loading import load_kernels
 from trt_fuse.graph_passes import expand, fuse
 
 EXAMPLE = Path(__file__).parents[2] / "examples/user_kernel"

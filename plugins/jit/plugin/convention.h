@@ -21,7 +21,7 @@ class Convention {
                       cudaStream_t stream) const = 0;
 };
 
-// The kernels of compiled/pointwise.cuh.
+// The kernels of jit/pointwise.cuh.
 std::unique_ptr<Convention> make_pointwise_convention(int inputs, int outputs);
 
 // Formulas are separated by commas, and groups of them by semicolons.
@@ -32,7 +32,7 @@ struct TensorCall {
   std::string requirements;  // pairs that must be equal
 };
 
-// One kernel that takes each input and output as a Tensor of compiled/prelude.cuh.
+// One kernel that takes each input and output as a Tensor of jit/prelude.cuh.
 std::unique_ptr<Convention> make_tensor_convention(TensorCall const& call,
                                                    std::span<int const> input_ranks, int outputs);
 

@@ -1,4 +1,4 @@
-// An integer formula over the inputs' shapes, in the postfix form that compiled/extent.py writes.
+// An integer formula over the inputs' shapes, in the postfix form that jit/extent.py writes.
 #pragma once
 
 #include <optional>

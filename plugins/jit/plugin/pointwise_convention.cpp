@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "compiled/pointwise_arguments.h"
 #include "device/divisor.h"
 #include "jit/plugin/convention.h"
+#include "jit/pointwise_arguments.h"
 #include "tensorrt/op.h"
 
 namespace trt_fuse {

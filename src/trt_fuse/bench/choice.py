@@ -7,7 +7,7 @@ from trt_fuse.bench.cases import CASES, Case
 from trt_fuse.bench.compiled import cases_of
 from trt_fuse.bench.pointwise_cases import POINTWISE_CASES
 from trt_fuse.bench.product_cases import PRODUCT_CASES
-from trt_fuse.builder.user_kernels.loading import load_kernels
+from trt_fuse.builder.kernels.loading import load_kernels
 from trt_fuse.errors import InputError
 
 

@@ -12,16 +12,16 @@ from trt_fuse import graph_passes
 from trt_fuse.bench.cases import Array, Case, Plugin
 from trt_fuse.builder.checks.compare import ROUNDING, Comparison, Tolerance
 from trt_fuse.builder.checks.reference import EvaluationError, Evaluator
-from trt_fuse.builder.embed_code import embed_code
-from trt_fuse.builder.signature import is_float
-from trt_fuse.builder.user_kernels.examples import Example
-from trt_fuse.builder.user_kernels.kernel import Kernel
+from trt_fuse.builder.common.signature import is_float
+from trt_fuse.builder.kernels.embed_code import embed_code
+from trt_fuse.builder.kernels.examples import Example
+from trt_fuse.builder.kernels.kernel import Kernel
 from trt_fuse.errors import InputError, TrtFuseError
 from trt_fuse.graph_passes import compiled_node, definition
-from trt_fuse.graph_passes.model_io import Model
+from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.user_ops.formula import call_of, defaults_of
-from trt_fuse.plugins.compiled.program import PLUGIN_FIELDS
 from trt_fuse.plugins.host import TensorSpec
+from trt_fuse.plugins.jit.program import PLUGIN_FIELDS
 
 _IR_VERSION = 10
 

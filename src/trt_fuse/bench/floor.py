@@ -7,8 +7,8 @@ import numpy as np
 
 from trt_fuse.bench.timing import time_as_graph
 from trt_fuse.bench.workload import Workload
-from trt_fuse.plugins import host_api
-from trt_fuse.plugins.device_memory import DeviceMemory
+from trt_fuse.plugins.harness import host_api
+from trt_fuse.plugins.harness.device_memory import DeviceMemory
 
 _PADDING = 16  # the kernels move whole vectors
 

@@ -11,7 +11,7 @@ from trt_fuse.bench.timing import Replay, graph_of, median_microseconds, medians
 from trt_fuse.bench.torch_ops import Peer, peers_of
 from trt_fuse.bench.workload import Workload
 from trt_fuse.errors import TrtFuseError
-from trt_fuse.plugins.device_memory import DeviceMemory
+from trt_fuse.plugins.harness.device_memory import DeviceMemory
 from trt_fuse.plugins.host import Format, TensorSpec
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from cuda.core import Device, Stream
 
-from trt_fuse.plugins.cuda_graph import CapturedGraph
+from trt_fuse.plugins.harness.cuda_graph import CapturedGraph
 
 Replay = Callable[[], object]
 Launches = Sequence[Callable[[int], None]]  # each takes a stream's handle

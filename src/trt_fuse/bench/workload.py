@@ -9,9 +9,9 @@ import numpy as np
 from trt_fuse.bench.cases import DISTINCT_ELEMENTS, Array, Case
 from trt_fuse.bench.timing import Launches, time_as_graph
 from trt_fuse.errors import TrtFuseError
-from trt_fuse.plugins.device_memory import DeviceMemory
+from trt_fuse.plugins.harness.device_memory import DeviceMemory
+from trt_fuse.plugins.harness.numpy_run import logical, specs_of, stored
 from trt_fuse.plugins.host import Layer, TensorSpec
-from trt_fuse.plugins.numpy_run import logical, specs_of, stored
 
 _ROTATED_BYTES = 300e6  # six times an H100's L2
 _FEWEST_SETS, _MOST_SETS = 2, 64

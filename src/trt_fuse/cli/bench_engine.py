@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from trt_fuse.builder.results import each_once
+from trt_fuse.builder.common.results import each_once
 from trt_fuse.cli import options, summary
 from trt_fuse.cli.progress import shown_progress
 from trt_fuse.errors import TrtFuseError
@@ -32,8 +32,8 @@ def engine(
     verbose: options.Verbose = False,
 ) -> None:
     """Build a model's stock engine and its fused one, and time them in turns."""
-    from trt_fuse.builder.paths import protect_inputs
-    from trt_fuse.builder.record import FORMAT_VERSION, candidate_records
+    from trt_fuse.builder.artifacts.record import FORMAT_VERSION, candidate_records
+    from trt_fuse.builder.common.paths import protect_inputs
     from trt_fuse.builder.selection.benchmark import stock_against_fused
     from trt_fuse.plugins.gpu import current_gpu
 

@@ -9,8 +9,8 @@ from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
-from trt_fuse.builder.pool.board import Board
-from trt_fuse.builder.tensorrt_log import LOGGER
+from trt_fuse.builder.common.tensorrt_log import LOGGER
+from trt_fuse.builder.parallel.board import Board
 
 _SECONDS_BETWEEN_LINES = 15.0
 

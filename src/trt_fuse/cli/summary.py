@@ -74,14 +74,14 @@ def _name_of(candidate: Candidate) -> str:
 
 
 def show_triton_repository(repository: Path, result: trt_fuse.BuildResult) -> None:
-    from trt_fuse.builder.triton import serve_command
+    from trt_fuse.builder.artifacts.triton import serve_command
 
     print(f"Wrote the Triton model {repository / result.engine.stem}. To serve it:")
     print(f"  {serve_command(repository)}")
 
 
 def show_serve_command(repository: Path) -> None:
-    from trt_fuse.builder.triton import serve_command
+    from trt_fuse.builder.artifacts.triton import serve_command
 
     print(f"To serve them: {serve_command(repository)}")
 

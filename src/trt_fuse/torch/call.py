@@ -10,8 +10,8 @@ import torch
 
 from trt_fuse.errors import InputError
 from trt_fuse.plugins import reference
+from trt_fuse.plugins.harness.host_api import MAX_RANK
 from trt_fuse.plugins.host import Attributes
-from trt_fuse.plugins.host_api import MAX_RANK
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 INDICES = (torch.int32, torch.int64)

@@ -12,16 +12,16 @@ import onnx
 import onnx.parser
 import torch
 
-from trt_fuse.builder.compile_kernels import compile_programs
-from trt_fuse.builder.pointwise.programs import function_program, read_function
-from trt_fuse.builder.user_kernels.kernel import Kernel
+from trt_fuse.builder.kernels.compile import compile_programs
+from trt_fuse.builder.kernels.kernel import Kernel
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes import definition
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Fault, Value
+from trt_fuse.graph_passes.pointwise.programs import function_program, read_function
 from trt_fuse.graph_passes.user_ops.formula import call_of, defaults_of
-from trt_fuse.plugins.compiled.program import Program
 from trt_fuse.plugins.host import Attributes
+from trt_fuse.plugins.jit.program import Program
 from trt_fuse.plugins.library import COMPILED_OP
 from trt_fuse.plugins.reference import Array
 from trt_fuse.torch.call import FLOATS, INDICES, NUMPY_TYPES, Call, Shape, TensorType

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trt_fuse.plugins.host_api import MAX_RANK
+from trt_fuse.plugins.harness.host_api import MAX_RANK
 from trt_fuse.torch.call import FLOATS
 from trt_fuse.torch.swaps.swap import Fusions, Rule, Swapper, is_plain
 

@@ -1,0 +1,105 @@
+"""Lays an engine out as a model repository of Triton Inference Server."""
+
+import os
+import shlex
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from trt_fuse.builder.artifacts.record import read_origin
+from trt_fuse.builder.artifacts.triton_config import config_text
+from trt_fuse.builder.common.paths import record_path
+from trt_fuse.errors import InputError
+from trt_fuse.plugins.library import library_path
+
+_VERSION = 1
+
+NOT_FOR_RTX = (
+    "Triton can't load a plan from TensorRT-RTX. To serve this repository, write it again with "
+    "--backend tensorrt, on the kind of GPU and with the version of TensorRT that the server has."
+)
+
+
+@dataclass(frozen=True)
+class TritonModel:
+    """Where one model's files go in a repository."""
+
+    repository: Path
+    name: str
+
+    @property
+    def files(self) -> tuple[Path, Path, Path]:
+        """The config, the plan and the plugin library, which a repository's models share."""
+        folder = self.repository / self.name
+        plan = folder / str(_VERSION) / "model.plan"
+        return folder / "config.pbtxt", plan, _library_in(self.repository)
+
+    @contextmanager
+    def folders(self) -> Iterator[None]:
+        """Makes those that are missing, and removes them again if the block fails."""
+        missing = [folder for folder in self.files[1].parents if not os.path.lexists(folder)]
+        try:
+            try:
+                self._require_servable_place()
+                self.files[1].parent.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise InputError(
+                    f"Cannot write a Triton repository in {self.repository}: {error.strerror}. "
+                    "Choose another folder."
+                ) from error
+            yield
+        except BaseException:
+            for folder in missing:
+                with suppress(OSError):
+                    folder.rmdir()
+            raise
+
+    def staged(self, stage: Callable[[Path], Path]) -> Callable[[Path, str], None]:
+        """Claims the files. What it returns fills them, given the plan and the config's text."""
+        config, plan, library = map(stage, self.files)
+
+        def fill(engine: Path, text: str) -> None:
+            config.write_text(text, encoding="utf-8")
+            shutil.copyfile(engine, plan)
+            shutil.copyfile(library_path(), library)
+
+        return fill
+
+    def _require_servable_place(self) -> None:
+        if not self.name or self.name.startswith(".") or not self.name.isprintable():
+            raise InputError(f"Triton can't name a model {self.name!r}. Choose another name.")
+        if "/" in self.name or ";" in str(self.repository.absolute()):
+            raise InputError(
+                f"Triton can't serve {self.name!r} from {self.repository}: it takes no slash in a "
+                "model's name and no semicolon in a library's path. Choose others."
+            )
+        folder = self.repository / self.name
+        versions = [int(path.name) for path in folder.glob("*") if path.name.isdecimal()]
+        if max(versions, default=_VERSION) > _VERSION:
+            raise InputError(
+                f"{folder} holds version {max(versions)}, which Triton would serve in place of "
+                f"the new version {_VERSION}. Remove it, or choose another folder."
+            )
+
+
+def recorded_config(name: str, engine: Path) -> str:
+    """The text of config.pbtxt, from the engine's record."""
+    origin = read_origin(engine)
+    if origin.bindings is None or origin.profile is None:
+        raise InputError(
+            f"Triton's config needs the inputs and outputs that {record_path(engine)} should "
+            "list. Build the engine again."
+        )
+    return config_text(name, origin.bindings, origin.profile)
+
+
+def serve_command(repository: Path) -> str:
+    folder = repository.absolute()
+    plugins = f"--backend-config=tensorrt,plugins={_library_in(folder)}"
+    return shlex.join(["tritonserver", f"--model-repository={folder}", plugins])
+
+
+def _library_in(repository: Path) -> Path:
+    return repository / library_path().name  # Triton takes only folders for models

@@ -1,0 +1,116 @@
+"""Loads a model so that its weights stay out of memory.
+
+A build keeps several rewrites of a model at once, and hands copies to ONNX Runtime and TensorRT.
+They can all share one file of weights, where each would otherwise hold its own.
+"""
+
+import functools
+import tempfile
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import onnx
+from onnx.numpy_helper import from_array, to_array
+
+from trt_fuse.errors import InputError
+from trt_fuse.graph_passes.io.external_data import (
+    byte_size,
+    extent_of,
+    inline,
+    is_external,
+    refer_to,
+)
+from trt_fuse.graph_passes.io.model_io import Model, load_model
+from trt_fuse.graph_passes.io.proto_walk import all_tensors, model_nodes, subgraphs
+from trt_fuse.graph_passes.ir.pruning import keep_outputs
+from trt_fuse.graph_passes.view import copy_of
+
+_WORTH_A_FILE_BYTES = 32 << 20
+_PAGE_BYTES = 4096  # ONNX Runtime maps a tensor that starts on a page
+_FILE_NAME = "weights"
+
+
+class _Moved(Model):
+    """A model whose file held its weights, which now lie in a temporary one."""
+
+
+def load_with_outputs(path: Path, outputs: Collection[str] | None) -> Model:
+    model = load_model(path)
+    keep_outputs(model.proto, outputs)
+    return model
+
+
+@contextmanager
+def open_model(path: Path, outputs: Collection[str] | None = None) -> Iterator[Model]:
+    """The model, with only `outputs` if they are given, is usable until the block ends."""
+    model = load_with_outputs(path, outputs)
+    with ExitStack() as cleanup:
+        if _is_worth_moving(model.proto):
+            with suppress(OSError):  # without room for the file, it only takes more memory
+                folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="trt-fuse-"))
+                model = _moved_to(Path(folder), model.proto)
+        yield model
+
+
+def stored_like(opened: Model, rewritten: Model) -> Model:
+    """Returns `rewritten` ready to save: with its weights inline, if the user's file had them so.
+
+    `opened` is what `open_model` gave.
+    """
+    if not isinstance(opened, _Moved):
+        return rewritten
+    model = copy_of(rewritten)
+    for tensor in filter(is_external, all_tensors(model.proto)):
+        inline(tensor, extent_of(tensor, model.folder))
+    return model
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Callable[[], Path]]:
+    """The folder is made on first use: most commands work on a machine that has none to give."""
+    with ExitStack() as cleanup:
+
+        @functools.cache
+        def folder() -> Path:
+            try:
+                return Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="trt-fuse-")))
+            except OSError as error:
+                raise InputError(
+                    f"Cannot make a temporary folder: {error.strerror}. Set TMPDIR to another."
+                ) from error
+
+        yield folder
+
+
+def _is_worth_moving(proto: onnx.ModelProto) -> bool:
+    """A model has one folder, so one that has external data already is left as it is."""
+    is_large = sum(map(byte_size, _large_weights(proto))) >= _WORTH_A_FILE_BYTES
+    return is_large and not any(map(is_external, all_tensors(proto)))
+
+
+def _large_weights(proto: onnx.ModelProto) -> list[onnx.TensorProto]:
+    nodes = list(model_nodes(proto))
+    graphs = [proto.graph, *(body for node in nodes for body in subgraphs(node.attribute))]
+    tensors = [tensor for graph in graphs for tensor in graph.initializer]
+    constants = (node for node in nodes if node.op_type == "Constant")
+    tensors += [a.t for node in constants for a in node.attribute if a.HasField("t")]
+    numbers = (tensor for tensor in tensors if tensor.data_type != onnx.TensorProto.STRING)
+    return [tensor for tensor in numbers if byte_size(tensor) > _PAGE_BYTES]
+
+
+def _moved_to(folder: Path, proto: onnx.ModelProto) -> Model:
+    weights, offsets = _large_weights(proto), []
+    try:
+        with (folder / _FILE_NAME).open("wb") as file:
+            for tensor in weights:
+                offsets.append(file.seek(file.tell() + -file.tell() % _PAGE_BYTES))
+                is_raw = tensor.HasField("raw_data")
+                file.write((tensor if is_raw else from_array(to_array(tensor))).raw_data)
+    except OSError:
+        (folder / _FILE_NAME).unlink(missing_ok=True)  # the engine may need the room
+        raise
+    for tensor, offset in zip(weights, offsets, strict=True):
+        refer_to(tensor, _FILE_NAME, offset)
+    # Protobuf frees a message's memory only all at once.
+    return _Moved(onnx.ModelProto.FromString(proto.SerializeToString()), folder)

@@ -1,0 +1,74 @@
+"""Reads and writes shapes as trtexec and Polygraphy spell them."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from trt_fuse.errors import InputError
+
+if TYPE_CHECKING:
+    from trt_fuse.builder.common.signature import Shape
+
+ShapeSpec = str | Mapping[str, Sequence[int]]
+
+MAX_DIM = 2**31 - 1
+
+# The name is as short as it can be, and may hold colons, as TensorFlow's "input:0" does.
+_ENTRY = re.compile(
+    r"""
+    (?P<name> '[^']+' | "[^"]+" | [^,\s][^,]*? ) \s* [:=] \s*
+    (?P<dims> [\[(] \s* (?: -?\d+ (?: (?: \s* [,xX] \s* | \s+ ) -?\d+ )* \s* (?: , \s* )? )? [\])]
+            | -?\d+ (?: (?: [xX*\u00d7] | \s+ [xX*\u00d7] \s+ ) -?\d+ )*
+            | scalar )
+    (?: [,;\s]+ | $ )
+    """,
+    re.VERBOSE | re.ASCII,
+)
+
+
+def parse_shapes(spec: ShapeSpec | None, flag: str) -> dict[str, Shape]:
+    """Reads "a:2x3,b:2", "a:[2,3] b:[2]" or a mapping. `flag` names the option in errors."""
+    if spec is None:
+        return {}
+    shapes = _parse_text(spec, flag) if isinstance(spec, str) else _parse_mapping(spec, flag)
+    for name, shape in shapes.items():
+        if not all(0 <= size <= MAX_DIM for size in shape):
+            raise InputError(
+                f"{flag} gives {name!r} the shape {list(shape)}. "
+                f"Each size must be a number from 0 to {MAX_DIM:,}."
+            )
+    return shapes
+
+
+def spell_shapes(shapes: Mapping[str, Sequence[int | str]]) -> str:
+    return ",".join(
+        f"{name}:{'x'.join(map(str, shape)) or 'scalar'}" for name, shape in shapes.items()
+    )
+
+
+def _parse_text(text: str, flag: str) -> dict[str, Shape]:
+    shapes: dict[str, Shape] = {}
+    rest = text.replace("\N{NO-BREAK SPACE}", " ").strip()  # as pasted from a web page
+    while rest:
+        entry = _ENTRY.match(rest)
+        if entry is None:
+            raise InputError(
+                f"{flag}: cannot read {rest!r}. Write shapes as sample:2x4x64x64,timestep:2 "
+                "or as sample:[2,4,64,64],timestep:[2]."
+            )
+        name = entry["name"].strip("'\"")
+        shape = tuple(map(int, re.findall(r"-?\d{1,30}", entry["dims"])))
+        if shapes.setdefault(name, shape) != shape:
+            raise InputError(f"{flag} gives {name!r} two different shapes. Keep one.")
+        rest = rest[entry.end() :]
+    return shapes
+
+
+def _parse_mapping(spec: Mapping[str, Sequence[int]], flag: str) -> dict[str, Shape]:
+    try:
+        return {name: tuple(map(operator.index, shape)) for name, shape in spec.items()}
+    except (AttributeError, TypeError) as error:
+        raise InputError(f"{flag} must map each input's name to a list of integers.") from error

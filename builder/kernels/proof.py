@@ -1,0 +1,79 @@
+"""Holds a kernel's formulas against what a graph knows of its shapes before it runs."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+
+from trt_fuse.builder.kernels.plan import Plan
+from trt_fuse.graph_passes.ir import dims
+from trt_fuse.graph_passes.ir.dims import Dim, Shape
+from trt_fuse.plugins.jit.extent import postfix_of
+from trt_fuse.plugins.jit.program import Size
+
+_MOST_THREADS = 1024
+_ON_NUMBERS: dict[str, Callable[[int, int], int]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "floor_div": operator.floordiv,
+    "ceil_div": lambda a, b: -(-a // b),
+    "min": min,
+    "max": max,
+}
+
+
+def objection(plan: Plan, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> str | None:
+    """Why the plan isn't proven right for tensors of these shapes, if it isn't."""
+    apply = functools.cache(_apply)  # so that a size which can't be worked out equals itself
+
+    def evaluate(sizes: Iterable[Size]) -> Shape:
+        return tuple(_evaluate(size, inputs, apply) for size in sizes)
+
+    for requirement in plan.requirements:
+        if doubt := _doubt(evaluate(requirement.left), evaluate(requirement.right)):
+            return f"the kernel needs {requirement.need}, and {doubt}"
+    for index, (declared, actual) in enumerate(zip(plan.output_shapes, outputs, strict=True)):
+        if doubt := _doubt(evaluate(declared), actual):
+            return f"the kernel's output {index} must have the graph's shape, and {doubt}"
+    (threads,) = evaluate([plan.threads])
+    if isinstance(threads, int) and not 0 < threads <= _MOST_THREADS:
+        return f"the kernel asks for {threads} threads a block, and CUDA has 1 to {_MOST_THREADS}"
+    return None
+
+
+def _doubt(left: Shape, right: Shape) -> str | None:
+    verb = "is not" if dims.conflict(left, right) else "isn't known to be"
+    return None if left == right else f"{dims.describe(left)} {verb} {dims.describe(right)}"
+
+
+def _evaluate(size: Size, shapes: Sequence[Shape], apply: Callable[[str, Dim, Dim], Dim]) -> Dim:
+    stack: list[Dim] = []
+    for word in postfix_of(size).split():
+        if word in _ON_NUMBERS:
+            stack[-2:] = [apply(word, *stack[-2:])]
+        elif word.startswith("x"):
+            index, axis = map(int, word[1:].split("."))
+            stack.append(shapes[index][axis])
+        else:
+            stack.append(int(word))
+    return stack[0]
+
+
+def _apply(word: str, a: Dim, b: Dim) -> Dim:
+    if word.endswith("_div") and b == 0:
+        return dims.unknown()
+    if isinstance(a, int) and isinstance(b, int):
+        return _ON_NUMBERS[word](a, b)
+    if any(isinstance(size, int) and size < 0 for size in (a, b)):
+        return dims.unknown()
+    if word == "*":
+        return dims.product([a, b])
+    if word.endswith("_div") and (exact := dims.quotient(a, b)) is not None:
+        return exact
+    if word == "+" and 0 in (a, b):
+        return a or b
+    if word == "-" and isinstance(b, int):
+        return dims.shortened(a, b)
+    if a == b:
+        return {"+": dims.product([2, a]), "-": 0}.get(word, a)
+    return dims.unknown()

@@ -1,0 +1,134 @@
+"""Runs jobs in a pool of child processes."""
+
+import os
+import selectors
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import TypeVar
+
+from trt_fuse.builder.common.child import (
+    SECONDS_TO_UNWIND,
+    Child,
+    ChildFailed,
+    Phase,
+    Progress,
+    Returned,
+)
+from trt_fuse.errors import InputError, TrtFuseError
+
+T = TypeVar("T")
+
+# Takes a job's index, and then what a Progress takes.
+JobProgress = Callable[[int, str, float | None], None]
+
+_THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+def ignore(*news: object) -> None:
+    pass
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def run_all(
+    jobs: Sequence[Callable[[Progress], T]],
+    workers: int,
+    *,
+    progress: JobProgress = ignore,
+    finished: Callable[[int, T | TrtFuseError], None] = ignore,
+    environments: Sequence[Mapping[str, str]] = (),
+) -> list[T | TrtFuseError]:
+    """Returns each job's result or its error, which for a crash is ChildFailed.
+
+    Jobs and results must be picklable. Jobs start in order, and a process runs one after another,
+    so that it pays for its imports once. Both callbacks run on the caller's thread. Worker i
+    also gets the variables in `environments[i]`, if there is one.
+    """
+    if workers < 1:
+        raise ValueError(f"A pool needs a worker, and {workers} were asked for.")
+    count = min(workers, len(jobs))
+    own = [*environments, *[{}] * count]
+    pool = [_Worker({**_thread_limits(count), **variables}) for variables in own[:count]]
+    waiting, idle = deque(range(len(jobs))), deque(pool)
+    running: dict[_Worker, int] = {}
+    results: dict[int, T | TrtFuseError] = {}
+    try:
+        for worker in pool:  # all at once: sending a large job waits for its reader
+            worker.child()
+        while waiting or running:
+            while waiting and idle:
+                worker, index = idle.popleft(), waiting.popleft()
+                worker.child().start(jobs[index])
+                running[worker] = index
+            for worker in _with_news(running):
+                news = worker.child().receive()
+                if isinstance(news, Phase):
+                    progress(running[worker], *news)
+                    continue
+                index = running.pop(worker)
+                results[index] = news.value if isinstance(news, Returned) else news
+                if isinstance(news, ChildFailed) or not waiting:
+                    worker.close()  # its state is unknown, or the others can use its memory
+                idle.append(worker)
+                finished(index, results[index])
+    finally:
+        _stop(pool, list(running))
+    return [results[index] for index in range(len(jobs))]
+
+
+class _Worker:
+    """A place in the pool. Its process has a TMPDIR of its own, so a crash leaves no litter."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._environment = environment
+        self._child: Child | None = None
+        self._opened = ExitStack()
+
+    def child(self) -> Child:
+        if self._child is None:
+            try:
+                scratch = self._opened.enter_context(
+                    tempfile.TemporaryDirectory(prefix="trt-fuse-", ignore_cleanup_errors=True)
+                )
+                self._child = Child({"TMPDIR": scratch, **self._environment})
+            except OSError as error:
+                raise InputError(
+                    f"Cannot start a worker: {error.strerror}. Check TMPDIR, or run fewer at once."
+                ) from error
+            self._opened.callback(self._child.close)
+        return self._child
+
+    def close(self) -> None:
+        self._child = None
+        self._opened.close()
+
+
+def _with_news(workers: Iterable[_Worker]) -> list[_Worker]:
+    with selectors.DefaultSelector() as selector:
+        for worker in workers:
+            selector.register(worker.child(), selectors.EVENT_READ, worker)
+        return [key.data for key, _ in selector.select()]
+
+
+def _thread_limits(workers: int) -> dict[str, str]:
+    """Each library would otherwise start a thread for every core, in every worker."""
+    share = max(usable_cores() // max(workers, 1), 1)
+    return {name: str(share) for name in _THREAD_COUNTS if name not in os.environ}
+
+
+def _stop(pool: Sequence[_Worker], busy: Sequence[_Worker]) -> None:
+    """Busy workers get a moment to end their own children and remove their drafts."""
+    with ExitStack() as closing:  # closes every worker, even on a second Ctrl-C
+        for worker in pool:
+            closing.callback(worker.close)
+        children = [worker.child() for worker in busy]
+        for child in children:
+            child.interrupt()
+        deadline = time.monotonic() + SECONDS_TO_UNWIND
+        for child in children:
+            child.wait(max(deadline - time.monotonic(), 0))

@@ -1,1 +1,0 @@
-"""Lowers a pointwise group to the CUDA source of its kernel."""

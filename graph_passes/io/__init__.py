@@ -1,0 +1,1 @@
+"""Reads and writes ONNX files, and walks what they hold."""

@@ -1,0 +1,100 @@
+"""Layer normalisation, as one node or as the chain of ops that came before opset 17."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
+from trt_fuse.graph_passes.match.patterns import (
+    Pattern,
+    casts_from,
+    channel_operand,
+    either,
+    find,
+    number,
+    op,
+    scalar,
+    tensor,
+)
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    """output = (input - mean) / sqrt(variance + epsilon) * gamma + beta, over `axes`."""
+
+    anchor: Node
+    nodes: tuple[Node, ...]
+    input: Value
+    output: Value
+    axes: tuple[int, ...]
+    epsilon: float
+    gamma: Value | None = None
+    beta: Value | None = None
+    # The exact casts through which `nodes` read `input`.
+    input_casts: tuple[Node, ...] = ()
+
+
+_x = tensor("x")
+_mean = op("ReduceMean", _x)
+_centred = op("Sub", _x, _mean)
+
+
+def _square(base: Pattern) -> Pattern:
+    return either(op("Pow", base, number(2)), op("Mul", base, base))
+
+
+_variance = either(
+    op("ReduceMean", _square(_centred)),
+    op("Sub", op("ReduceMean", _square(_x)), _square(_mean)),
+)
+_padded = op("Add", _variance, scalar("epsilon"))
+_deviation = either(op("Sqrt", _padded), op("Pow", _padded, number(0.5)))
+_inverse = either(
+    op("Reciprocal", _deviation), op("Div", number(1), _deviation), op("Pow", _padded, number(-0.5))
+)
+_NORMALISED = either(op("Div", _centred, _deviation), op("Mul", _centred, _inverse))
+
+
+def layer_norms(graph: Graph) -> Iterator[LayerNorm]:
+    for node in graph.nodes:
+        if node.fault:
+            continue
+        if node.op == "LayerNormalization" and (norm := _from_node(node)):
+            yield norm
+        elif node.op in ("Div", "Mul") and (norm := _from_chain(node)):
+            yield _with_operand(_with_operand(norm, "Mul", "gamma"), "Add", "beta")
+
+
+def _from_node(node: Node) -> LayerNorm | None:
+    if not node.input(1) or not node.outputs:
+        return None
+    axis, rank = node.attrs.get("axis", -1), node.inputs[0].rank
+    axes = tuple(range(axis % rank, rank)) if rank else (axis,)
+    epsilon = node.attrs.get("epsilon", 1e-5)
+    x, gamma, beta = node.inputs[0], node.input(1), node.input(2)
+    return LayerNorm(node, (node,), x, node.output, axes, epsilon, gamma, beta)
+
+
+def _from_chain(last: Node) -> LayerNorm | None:
+    match = find(_NORMALISED, last.output)
+    if match is None:
+        return None
+    x = match.bound["x"]
+    means = {(n.axes, n.attrs["keepdims"]) for n in match.nodes if n.op == "ReduceMean"}
+    axes, keepdims = means.pop()
+    # A constant of higher rank would shift the axes under the later reduction.
+    if means or not axes or not keepdims or last.output.rank != x.rank:
+        return None
+    nodes = tuple(sorted(set(match.nodes), key=lambda node: node.position))
+    epsilon = match.bound["epsilon"].scalar
+    return LayerNorm(last, nodes, x, last.output, axes, epsilon, input_casts=casts_from(x, nodes))
+
+
+def _with_operand(norm: LayerNorm, kind: str, role: str) -> LayerNorm:
+    """Takes in the Mul or Add that follows, if its other operand is one number a channel."""
+    found = channel_operand(norm.output, kind, norm.axes[0]) if len(norm.axes) == 1 else None
+    if found is None:
+        return norm
+    operand, nodes = found
+    changes = {"nodes": (*norm.nodes, *nodes), "output": nodes[-1].output, role: operand}
+    return dataclasses.replace(norm, **changes)  # type: ignore[arg-type]

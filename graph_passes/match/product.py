@@ -1,0 +1,37 @@
+"""The one form of a matrix product, whether it is a MatMul or a Gemm."""
+
+from dataclasses import dataclass
+
+from trt_fuse.graph_passes.fusion import Decline
+from trt_fuse.graph_passes.ir.graph import Node, Value
+from trt_fuse.graph_passes.match.patterns import permutation, trace
+
+PRODUCTS = ("MatMul", "Gemm")
+
+
+@dataclass(frozen=True)
+class Product:
+    """a @ b + addend, where b's last two axes are swapped first if `transpose_b`."""
+
+    a: Value
+    b: Value
+    transpose_b: bool
+    addend: Value | None
+    transpose: Node | None  # the node, if any, whose work `transpose_b` accounts for
+
+
+def product_of(node: Node) -> Product:
+    a, b, addend = node.inputs[0], node.inputs[1], node.input(2)
+    plain = {"transA": 0, "alpha": 1} | ({"beta": 1} if addend else {})
+    for name, wanted in plain.items():
+        if (given := node.attrs.get(name, wanted)) != wanted:
+            raise Decline(node, "operand", f"the Gemm's {name} is {given:g}, not {wanted}")
+    is_transposed = bool(node.attrs.get("transB"))
+    transpose = trace(b, lambda step: step.op == "Identity")[0].made_by("Transpose")
+    if transpose and b.rank and permutation(transpose) == last_two_swapped(b.rank):
+        return Product(a, transpose.inputs[0], not is_transposed, addend, transpose)
+    return Product(a, b, is_transposed, addend, None)
+
+
+def last_two_swapped(rank: int) -> tuple[int, ...]:
+    return (*range(rank - 2), rank - 1, rank - 2)

@@ -1,0 +1,47 @@
+"""SiLU, x * sigmoid(x), as one node or spelled out."""
+
+from trt_fuse.graph_passes.ir.graph import Node, Value
+from trt_fuse.graph_passes.match.patterns import (
+    MAX_STEPS,
+    casts_after,
+    casts_from,
+    either,
+    find,
+    is_sealed,
+    number,
+    op,
+    origin,
+    tensor,
+)
+
+_x = tensor("x")
+_denominator = op("Add", op("Exp", op("Neg", _x)), number(1))
+_sigmoid = either(
+    op("Sigmoid", _x), op("Reciprocal", _denominator), op("Div", number(1), _denominator)
+)
+_SILU = either(
+    op("Mul", _x, _sigmoid),
+    op("Div", _x, _denominator),
+    op("Swish", _x, where=lambda node: node.attrs.get("alpha") == 1),
+)
+
+
+def silu_after(value: Value) -> list[Node]:
+    """The nodes of a SiLU that is all that reads `value`, with its result last. Else none."""
+    casts = casts_after(value)
+    x = casts[-1].output if casts else value
+    for last in _near_readers(x):
+        if (match := find(_SILU, last.output, x=x)) and last.output.rank == x.rank:
+            found = {*casts, *casts_from(origin(x), match.nodes), *match.nodes}
+            nodes = sorted(found, key=lambda node: node.position)
+            is_alone = not value.escapes and found.issuperset(value.readers)
+            if is_alone and is_sealed(nodes, last.output):
+                return nodes
+    return []
+
+
+def _near_readers(x: Value) -> list[Node]:
+    """The last node of every spelling reads x, at most through a cast."""
+    readers = x.readers[:MAX_STEPS]
+    readers += [node for cast in readers if cast.op == "Cast" for node in cast.output.readers]
+    return [node for node in readers if node.op in ("Mul", "Div", "Swish") and not node.fault]

@@ -1,0 +1,132 @@
+"""The conversion: measure, decide, retype, store."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from trt_fuse.builder.checks.baseline import Baseline, NoBaseline
+from trt_fuse.builder.common.protos import plugin_nodes
+from trt_fuse.builder.common.results import Conversion
+from trt_fuse.errors import InputError
+from trt_fuse.graph_passes.custom_calls import write_out_calls
+from trt_fuse.graph_passes.fusion import Fusion, functions_of
+from trt_fuse.graph_passes.io.model_io import Model
+from trt_fuse.graph_passes.ir import dtypes
+from trt_fuse.graph_passes.ir.graph import Graph
+from trt_fuse.graph_passes.ir.inline import inline
+from trt_fuse.graph_passes.precision.formats import BF16, NARROW_TYPES, Format, peak_of
+from trt_fuse.graph_passes.precision.ops import MOVES
+from trt_fuse.graph_passes.precision.policy import narrow_nodes, operands
+from trt_fuse.graph_passes.precision.retype import retype
+from trt_fuse.graph_passes.precision.summaries import with_summaries
+from trt_fuse.graph_passes.precision.weights import constant_stats, fp32_constants, store
+from trt_fuse.graph_passes.view import copy_of, open_view
+
+_HEADROOM = 4  # other inputs give other peaks
+_FIRST_OPSET_WITH_BF16 = 13
+
+# Evaluates a model, and the named tensors in it, on the inputs to measure with.
+Run = Callable[[Model, Collection[str]], Baseline]
+
+
+@dataclass(frozen=True)
+class Converted:
+    model: Model
+    source: Model | None = None  # in FP32, with the same names. None if nothing changed
+    conversion: Conversion | None = None
+    warnings: tuple[str, ...] = ()
+
+
+def convert(
+    model: Model,
+    target: Format | None,
+    activations: Run | Collection[str],
+    scratch: Callable[[], Path],
+    extra: Sequence[Fusion] = (),
+) -> Converted:
+    """`activations` measures them, or names those that an earlier run found out of range.
+
+    The result's external data lies in `scratch()`. `model` is left as it is. A node that
+    names the op of one of `extra` stays in FP32.
+    """
+    if target is None:
+        return Converted(model)
+    if plugin_nodes(model):
+        raise InputError(
+            "The model is fused already, and --precision converts before fusing. Pass the original."
+        )
+    source = copy_of(model)
+    # Calls of one function may differ in type.
+    inline(source.proto, holding=lambda _: True, keep=functions_of(extra))
+    result = copy_of(source)
+    source = write_out_calls(source, extra)
+    graph = open_view(result, extra)
+    if _is_converted_already(graph, target):
+        return Converted(model, warnings=(f"The model computes in {target} already. Left it so.",))
+
+    if target == BF16 and graph.context.opset < _FIRST_OPSET_WITH_BF16:
+        raise InputError(
+            f"The model's opset is {graph.context.opset}, and BF16 needs {_FIRST_OPSET_WITH_BF16} "
+            "or later. Pass a newer export, or --precision fp16."
+        )
+
+    warnings, constants = [], constant_stats(graph)
+    try:
+        out_of_range = _out_of_range(source, graph, target, constants, activations)
+    except NoBaseline as error:
+        out_of_range = ()
+        warnings.append(f"The activations were not measured, and may overflow {target}: {error}.")
+    narrow = narrow_nodes(graph, target, constants, set(out_of_range))
+    if graph.bodies:
+        warnings.append("The bodies of If, Loop and Scan stay in FP32.")
+    if not narrow:
+        warnings.append(f"Nothing in the model can gain from {target}. Left it in FP32.")
+        return Converted(model, warnings=tuple(warnings))
+    kept = sum(
+        n not in narrow and n.op not in ("Shape", "Size") and bool(operands(n)) for n in graph.nodes
+    )
+    result = store(result, retype(graph, narrow, fp32_constants(graph), target), target, scratch())
+    conversion = Conversion(target.name, len(narrow), kept, out_of_range)
+    return Converted(result, source, conversion, tuple(warnings))
+
+
+def _is_converted_already(graph: Graph, target: Format) -> bool:
+    """Whoever exported such a model chose what stays in FP32."""
+    nodes = (n for part in graph.walk() for n in part.nodes if n.op not in MOVES and n.inputs)
+    types = {value.dtype for node in nodes for value in node.outputs} & NARROW_TYPES.keys()
+    if others := types - {target.onnx_type}:
+        raise InputError(
+            f"The model computes in {NARROW_TYPES[others.pop()]}, and --precision converts from "
+            "FP32. Pass an FP32 export, or leave the option out."
+        )
+    return bool(types)
+
+
+def _out_of_range(
+    model: Model,
+    graph: Graph,
+    target: Format,
+    constants: Collection[str],
+    activations: Run | Collection[str],
+) -> tuple[str, ...]:
+    if not callable(activations):
+        return tuple(activations)
+    if target == BF16:  # it has the range of FP32
+        return ()
+    computed = {v.name for n in graph.nodes for v in n.outputs if v.dtype == dtypes.FP32}
+    observed, summaries = with_summaries(model, computed - {"", *constants})
+    cases = activations(observed, list(summaries.values())).cases
+    peaks = {
+        name: [peak_of(case.feed[name]) for case in cases]
+        for name, value in graph.values.items()
+        if value.dtype == dtypes.FP32 and name in cases[0].feed
+    }
+    for name, summary in summaries.items():
+        extremes = (case.expected[summary] for case in cases)
+        peaks[name] = [peak_of(pair) for pair in extremes if not pair[0] > pair[1]]  # not empty
+    return tuple(
+        name
+        for name, seen in peaks.items()
+        if any(target.overflows(peak * _HEADROOM) for peak in seen)
+        or target.underflows(max(seen, default=0))
+    )

@@ -1,0 +1,106 @@
+"""Reads and converts constants one at a time, so that no model has to fit in memory."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from trt_fuse.errors import TrtFuseError
+from trt_fuse.graph_passes.io import external_data
+from trt_fuse.graph_passes.io.external_data import extent_of, is_external
+from trt_fuse.graph_passes.io.model_io import Model, read_tensor
+from trt_fuse.graph_passes.io.proto_walk import all_tensors
+from trt_fuse.graph_passes.ir import dtypes
+from trt_fuse.graph_passes.ir.graph import Graph
+from trt_fuse.graph_passes.precision.formats import Format
+
+_FILE_NAME = "converted_weights"
+_CHUNK = 1 << 16
+_PAGE_BYTES = 4096  # ONNX Runtime maps a tensor that starts on a page
+
+
+@dataclass(frozen=True)
+class ConstantStats:
+    lowest: float
+    highest: float
+    is_whole: bool  # no value has a fraction
+
+    @classmethod
+    def of(cls, values: NDArray[Any]) -> "ConstantStats":
+        if not values.size:
+            return cls(0, 0, is_whole=True)
+        flat = values.reshape(-1)
+        # In chunks, so that learned weights are ruled out by their first few values.
+        chunks = (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))
+        is_whole = all((np.floor(chunk) == chunk).all() for chunk in chunks)
+        return cls(float(flat.min()), float(flat.max()), is_whole)
+
+    @property
+    def peak(self) -> float:
+        """The largest magnitude, or NaN if there is one."""
+        return max(-self.lowest, self.highest)
+
+
+def fp32_constants(graph: Graph) -> dict[str, onnx.TensorProto]:
+    found = {tensor.name: tensor for tensor in graph.proto.initializer}
+    found |= {
+        n.output.name: n.attrs["value"]
+        for n in graph.nodes
+        if n.op == "Constant" and "value" in n.attrs
+    }
+    return {name: tensor for name, tensor in found.items() if tensor.data_type == dtypes.FP32}
+
+
+def constant_stats(graph: Graph) -> dict[str, ConstantStats]:
+    """Describes each FP32 tensor that is known before the model runs."""
+    tensors = fp32_constants(graph)
+    for node in graph.nodes:
+        if (
+            node.op == "ConstantOfShape"
+            and node.output.dtype == dtypes.FP32
+            and "value" in node.attrs
+        ):
+            tensors[node.output.name] = node.attrs["value"]
+    folder = graph.context.folder
+    stored = {name: ConstantStats.of(read_tensor(t, folder)) for name, t in tensors.items()}
+    return stored | {
+        name: ConstantStats.of(value.constant)
+        for name, value in graph.values.items()
+        if value.dtype == dtypes.FP32 and value.constant is not None
+    }
+
+
+def store(model: Model, tensors: Sequence[onnx.TensorProto], target: Format, folder: Path) -> Model:
+    """Converts `tensors`, which are part of `model`. A model has one folder, so all of its
+    external data goes to a file in `folder`."""
+    chosen = {id(tensor) for tensor in tensors}
+    try:
+        with (folder / _FILE_NAME).open("wb") as file:
+            for tensor in all_tensors(model.proto):
+                if is_external(tensor):
+                    offset = file.seek(-file.tell() % _PAGE_BYTES, os.SEEK_CUR)
+                    if id(tensor) in chosen:
+                        file.write(_converted(tensor, model.folder, target))
+                        tensor.data_type = target.onnx_type
+                    else:
+                        external_data.append(extent_of(tensor, model.folder), file)
+                    external_data.refer_to(tensor, _FILE_NAME, offset)
+                elif id(tensor) in chosen:
+                    tensor.raw_data = _converted(tensor, model.folder, target)
+                    tensor.ClearField("float_data")
+                    tensor.data_type = target.onnx_type
+    except OSError as error:
+        raise TrtFuseError(
+            f"Cannot keep the converted weights in {folder.parent}: {error.strerror}. "
+            "Free some space, or set TMPDIR to another folder."
+        ) from error
+    return Model(model.proto, folder)
+
+
+def _converted(tensor: onnx.TensorProto, folder: Path, target: Format) -> bytes:
+    return read_tensor(tensor, folder).astype(target.dtype).tobytes()

@@ -1,0 +1,1 @@
+"""The sample models, and the small tracer that writes them as ONNX."""

@@ -1,0 +1,1 @@
+"""Runs a plugin on the GPU without TensorRT, for tests, benchmarks and the site check."""

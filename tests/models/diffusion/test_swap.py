@@ -1,0 +1,278 @@
+"""Builds tiny pipelines, and compares their images with plain diffusers'.
+
+The plans are real but need a GPU, so ONNX Runtime runs the models that they were built from.
+"""
+
+import functools
+import json
+import runpy
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import trt_fuse
+from support.tiny_pipelines import tiny_pipeline
+from trt_fuse import InputError, TrtFuseError
+from trt_fuse.builder.artifacts.record import read_origin
+from trt_fuse.builder.common.signature import model_inputs
+from trt_fuse.builder.parallel.builds import run_builds
+from trt_fuse.builder.runtime.arguments import input_views
+from trt_fuse.builder.runtime.plan import Input
+from trt_fuse.graph_passes.io.model_io import load_model
+from trt_fuse.models.diffusion import build as build_module
+from trt_fuse.models.diffusion import swap
+
+REASON = "the diffusion extra is not installed (scripts/setup diffusion)"
+torch = pytest.importorskip("torch", reason=REASON)
+diffusers = pytest.importorskip("diffusers", reason=REASON)
+
+pytestmark = [pytest.mark.slow, pytest.mark.rtx]
+
+SIZES = {"batch": (1, 1, 2), "height": "16:32:48", "width": "24:32:40"}
+TOLERANCE = 1e-4  # of pixels from 0 to 1
+
+
+class OnnxRuntimeEngine:
+    """Has Engine's checks of its arguments, with the profile that the plan was built for."""
+
+    def __init__(self, path, device):
+        model, profile = path.with_suffix(".onnx"), read_origin(path).profile
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1  # each session's idle threads would spin
+        self.session = onnxruntime.InferenceSession(model, options)
+        self.inputs = {
+            i.name: Input(i.dtype, profile.min[i.name], profile.max[i.name])
+            for i in model_inputs(load_model(model).proto.graph)
+        }
+        self.outputs = [output.name for output in self.session.get_outputs()]
+        self.addresses = []
+
+    def run(self, arrays):
+        views = input_views(arrays, self.inputs)
+        self.addresses.append({name: view.address for name, view in views.items()})
+        results = self.session.run(None, {name: view.owner for name, view in views.items()})
+        return dict(zip(self.outputs, results, strict=True))
+
+
+@pytest.fixture(autouse=True)
+def onnx_runtime_for_engines(monkeypatch):
+    monkeypatch.setattr(swap, "Engine", OnnxRuntimeEngine)
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """Builds a kind of pipeline once. Beside each engine is its model, fused and expanded."""
+
+    @functools.cache
+    def build_once(kind, precision):
+        root = tmp_path_factory.mktemp(kind)
+        weights, engines = root / "weights", root / "engines"
+        tiny_pipeline(kind).save_pretrained(weights)
+
+        def keep_and_build(orders, *others):
+            for order in orders:
+                shared = ("precision", "min_shapes", "opt_shapes", "max_shapes")
+                options = order.options
+                conversion = {name: options[name] for name in shared if options["precision"]}
+                trt_fuse.fuse(order.model.path, root / "fused.onnx", **conversion)
+                trt_fuse.expand(root / "fused.onnx", engines / f"{order.name}.onnx")
+            return run_builds(orders, *others)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(build_module, "run_builds", keep_and_build)
+            results = trt_fuse.build_pipeline(
+                weights, engines, backend="rtx", precision=precision, **SIZES
+            )
+        return SimpleNamespace(weights=weights, engines=engines, results=results)
+
+    return lambda kind, precision=None: build_once(kind, precision)  # one key for each build
+
+
+def swapped(built, kind, precision=None):
+    pipeline = tiny_pipeline(kind)
+    trt_fuse.use_engines(pipeline, built(kind, precision).engines)
+    return pipeline
+
+
+def images(pipeline, prompt="a red fox", seed=0, **options):
+    generator = torch.Generator().manual_seed(seed)
+    options = {"num_inference_steps": 4, "output_type": "np"} | options
+    return pipeline(prompt, generator=generator, **options).images
+
+
+def assert_same(actual, expected, tolerance=TOLERANCE):
+    assert expected.std() > 0.05  # a flat image would agree with anything
+    print(f"largest difference: {np.abs(actual - expected).max():.1e}")
+    np.testing.assert_allclose(actual, expected, atol=tolerance, rtol=0, strict=True)
+
+
+@pytest.mark.parametrize("kind", ["sd15", "sd2", "sdxl"])
+def test_each_part_is_fused_checked_and_built(built, kind):
+    results = built(kind).results
+    encoders = ["text_encoder", "text_encoder_2"][: 1 + (kind == "sdxl")]
+    assert list(results) == [*encoders, "unet", "vae_decoder"]
+    for result in results.values():
+        assert result.report.fused
+        assert result.checks[0].status == "passed"
+    fusions = {site.fusion for site in results["unet"].report.fused}
+    assert fusions >= {"groupnorm", "add_layernorm", "geglu"}
+    assert ("transpose_layernorm" in fusions) == (kind == "sd15")
+    profile = read_origin(results["unet"].engine).profile
+    assert (profile.min["sample"], profile.max["sample"]) == ((1, 4, 8, 12), (4, 4, 24, 20))
+
+
+@pytest.mark.parametrize("kind", ["sd15", "sd2", "sdxl"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"prompt": ["a fox", "two owls"], "height": 48, "width": 40},
+        {"guidance_scale": 1, "height": 16, "width": 24},
+        {"num_images_per_prompt": 2, "negative_prompt": "blur", "height": 24, "width": 32},
+    ],
+    ids=["usual", "largest", "smallest", "between"],
+)
+def test_the_same_seed_gives_the_same_image(built, kind, options):
+    expected = images(tiny_pipeline(kind), **options)
+    pipeline = swapped(built, kind)
+    assert_same(images(pipeline, **options), expected)
+    assert sum(parameter.numel() for parameter in pipeline.unet.parameters()) == 0
+    # Steady addresses are what lets an Engine replay its CUDA graph.
+    assert pipeline.unet.engine.addresses == [pipeline.unet.engine.addresses[0]] * 4
+
+
+@pytest.mark.parametrize("kind", ["sd15", "sdxl"])
+def test_the_tolerance_would_notice_another_prompt(built, kind):
+    difference = images(swapped(built, kind), "two owls") - images(tiny_pipeline(kind))
+    assert np.abs(difference).max() > 100 * TOLERANCE
+
+
+@pytest.mark.parametrize("kind", ["sd15", "sdxl"])
+def test_clip_skip_reads_an_earlier_hidden_state(built, kind):
+    plain = tiny_pipeline(kind)
+    if not hasattr(plain.text_encoder, "text_model"):  # diffusers still looks for it
+        vars(plain.text_encoder)["text_model"] = plain.text_encoder
+    assert_same(images(swapped(built, kind), clip_skip=1), images(plain, clip_skip=1))
+
+
+def test_image_to_image_keeps_the_vaes_encoder_and_the_original_stays_whole(built):
+    original = tiny_pipeline("sd15")
+    plain, fast = (
+        diffusers.StableDiffusionImg2ImgPipeline(
+            **original.components, requires_safety_checker=False
+        )
+        for _ in range(2)
+    )
+    options = {"image": torch.rand(1, 3, 32, 32), "strength": 0.75}
+    trt_fuse.use_engines(fast, built("sd15").engines)
+    assert_same(images(fast, **options), images(plain, **options))
+    assert len(fast.vae.decoder.engine.addresses) == 1
+
+
+def test_a_pipeline_in_fp16_takes_the_engines_and_upcasts_its_vae(built):
+    pipeline = tiny_pipeline("sdxl").to(torch.float16)
+    trt_fuse.use_engines(pipeline, built("sdxl").engines)
+    latents = torch.randn(1, 4, 16, 16).half()
+    with torch.inference_mode():
+        first = images(pipeline, latents=latents)
+    assert_same(first, images(tiny_pipeline("sdxl"), latents=latents.float()), 0.05)
+    assert_same(images(pipeline, latents=latents), first, 0)
+    assert pipeline.unet.dtype == pipeline.vae.dtype == torch.float16
+
+
+def test_fp16_engines_give_nearly_the_same_image_and_leave_sdxls_vae_alone(built):
+    fp16 = built("sdxl", "fp16")
+    assert_same(images(swapped(built, "sdxl", "fp16")), images(tiny_pipeline("sdxl")), 0.05)
+    for part in fp16.results:
+        weights = load_model(fp16.engines / f"{part}.onnx").proto.graph.initializer
+        assert any(w.data_type == w.FLOAT16 for w in weights) == (part != "vae_decoder")
+    assert "overflows in FP16" in fp16.results["vae_decoder"].warnings[-1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"height": 64, "width": 32}, r"'sample' has the shape \[2,4,32,16\]"),
+        ({"num_images_per_prompt": 3}, r"takes \[1,4,8,12\] to \[4,4,24,20\]"),
+        ({"latents": torch.zeros(1, 4, 15, 16)}, "multiples of 2"),
+        ({"cross_attention_kwargs": {"temperature": 2}}, "doesn't take cross_attention_kwargs"),
+    ],
+)
+def test_a_call_that_the_engines_cannot_honour_is_refused(built, options, message):
+    with pytest.raises(InputError, match=message):
+        images(swapped(built, "sd15"), **options)
+
+
+def test_controlnet_residuals_and_new_tokens_are_refused_and_not_dropped(built):
+    pipeline = swapped(built, "sd15")
+    sample, states = torch.zeros(1, 4, 16, 16), torch.zeros(1, 16, 16)
+    with pytest.raises(InputError, match="doesn't take mid_block_additional_residual"):
+        pipeline.unet(sample, 1, states, mid_block_additional_residual=sample)
+    pipeline.tokenizer.add_tokens("<style>")
+    with pytest.raises(InputError, match="has a token that the engine"):
+        images(pipeline, "a fox <style>")
+
+
+def test_an_overflow_is_an_error_and_not_a_black_image(built):
+    with pytest.raises(TrtFuseError, match="the UNet or a text encoder overflowed"):
+        images(swapped(built, "sd15"), latents=torch.full((1, 4, 16, 16), torch.inf))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda p: p.unet.conv_in.weight.data.mul_(1.01), "unet is not the model.*conv_in"),
+        (lambda p: p.text_encoder.resize_token_embeddings(99), "text_encoder is not the model"),
+        (lambda p: p.enable_freeu(0.9, 0.2, 1.2, 1.4), "FreeU"),
+        (lambda p: setattr(p.unet, "peft_config", {"default": {}}), "has a LoRA"),
+        (lambda p: setattr(p, "vae", None), "has no vae"),
+    ],
+)
+def test_a_pipeline_that_the_engines_do_not_match_is_left_alone(built, change, message):
+    pipeline = tiny_pipeline("sd15")
+    change(pipeline)
+    before = pipeline.components
+    with pytest.raises(InputError, match=message):
+        trt_fuse.use_engines(pipeline, built("sd15").engines)
+    assert pipeline.components == before
+
+
+def test_a_second_swap_is_refused(built):
+    with pytest.raises(InputError, match="already uses an engine"):
+        trt_fuse.use_engines(swapped(built, "sd15"), built("sd15").engines)
+
+
+def test_the_example_writes_the_image_that_diffusers_does(built, tmp_path, monkeypatch):
+    from PIL import Image
+
+    sd15, png = built("sd15"), tmp_path / "fox.png"
+    words = [sd15.weights, sd15.engines, "a red fox", "-o", png, "--steps=4", "--device=cpu"]
+    monkeypatch.setattr(sys, "argv", ["text_to_image.py", *map(str, words)])
+    runpy.run_path(str(Path(__file__).parents[3] / "examples/text_to_image.py"))
+    expected = images(tiny_pipeline("sd15"))[0]
+    assert_same(np.asarray(Image.open(png), np.float32) / 255, expected, 0.5 / 255 + TOLERANCE)
+
+
+def test_a_hub_name_is_resolved_and_a_variant_read(tmp_path, monkeypatch):
+    """From the hub's cache, offline. The UNet also takes a guidance embedding, as LCM's does."""
+    repository, commit = tmp_path / "hub/models--tests--tiny", "0" * 40
+    pipeline = tiny_pipeline("sd15", time_cond_proj_dim=8).to(torch.float16)
+    pipeline.save_pretrained(repository / "snapshots" / commit, variant="fp16")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    build = functools.partial(trt_fuse.build_pipeline, output=tmp_path / "out", backend="rtx")
+
+    with pytest.raises(InputError, match="can't be had from the hub"):
+        build("tests/absent")
+    with pytest.raises(InputError, match="pass --variant fp16"):
+        build(repository / "snapshots" / commit)
+    assert not (tmp_path / "out").exists()
+    results = build("tests/tiny", variant="fp16")
+    assert read_origin(results["unet"].engine).profile.opt["timestep_cond"] == (2, 8)
+    assert json.loads((tmp_path / "out/pipeline.json").read_text())["source"] == "tests/tiny"
