@@ -8,7 +8,7 @@ from trt_fuse.builder.artifacts.caveats import require_sound_conversion
 from trt_fuse.builder.artifacts.record import Origin, read_origin
 from trt_fuse.builder.checks.checker import Checker
 from trt_fuse.builder.checks.compare import Tolerance
-from trt_fuse.builder.checks.result import Check, require_no_failure
+from trt_fuse.builder.common.check_result import Check, require_no_failure
 from trt_fuse.builder.common.child import Progress, no_progress
 from trt_fuse.builder.common.open_model import open_model, scratch_folder
 from trt_fuse.builder.common.paths import StrPath

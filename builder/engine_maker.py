@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 
 from trt_fuse.builder.checks.checker import Checker
-from trt_fuse.builder.checks.result import Check, require_no_failure
 from trt_fuse.builder.common.backends import Backend
+from trt_fuse.builder.common.check_result import Check, require_no_failure
 from trt_fuse.builder.common.child import ChildFailed, HeadedProgress, Progress, run_in_child
 from trt_fuse.builder.common.protos import plugin_nodes, serialize
 from trt_fuse.builder.common.signature import Tensors

@@ -12,9 +12,9 @@ from trt_fuse.builder.artifacts.caveats import (
     graph_failure,
     require_repaired_for,
 )
-from trt_fuse.builder.checks.baseline import Baseline, run_baseline
-from trt_fuse.builder.checks.result import CheckError
+from trt_fuse.builder.checks.baseline import measurer
 from trt_fuse.builder.checks.user_inputs import read_inputs
+from trt_fuse.builder.common.check_result import CheckError
 from trt_fuse.builder.common.child import Progress, no_progress
 from trt_fuse.builder.common.paths import StrPath
 from trt_fuse.builder.common.profile import Profile, profile_around, require_within, resolve_profile
@@ -154,11 +154,8 @@ def convert_within(
     """Measures the activations on the inputs that the checks use."""
     if precision.opt_shapes_only:
         profile = Profile(profile.opt, profile.opt, profile.opt)
-
-    def run(observed: Model, probes: Collection[str]) -> Baseline:
-        return run_baseline(observed, profile, feeds, probes, in_order=True)
-
-    activations = run if precision.out_of_range is None else precision.out_of_range
+    measure = measurer(profile, feeds)
+    activations = measure if precision.out_of_range is None else precision.out_of_range
     return convert(
         model, precision.target, activations, precision.scratch, [k.fusion for k in kernels]
     )

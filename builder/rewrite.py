@@ -3,13 +3,13 @@
 import json
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from trt_fuse import graph_passes
 from trt_fuse.builder.artifacts.caveats import conversion_warnings, note_conversion, note_profile
-from trt_fuse.builder.checks.baseline import Baseline, NoBaseline
 from trt_fuse.builder.checks.checker import Checker
 from trt_fuse.builder.checks.compare import Tolerance
-from trt_fuse.builder.checks.result import Check
+from trt_fuse.builder.common.check_result import Check
 from trt_fuse.builder.common.child import Progress, no_progress
 from trt_fuse.builder.common.open_model import open_model, scratch_folder, stored_like
 from trt_fuse.builder.common.paths import StrPath, as_paths, beside, protect_inputs
@@ -33,7 +33,7 @@ from trt_fuse.files import staged_files
 from trt_fuse.graph_passes import FUSIONS
 from trt_fuse.graph_passes.fusing import CHOICES
 from trt_fuse.graph_passes.io.model_io import Model, load_model, save_model, stage_model
-from trt_fuse.graph_passes.precision.convert import convert
+from trt_fuse.graph_passes.precision.convert import NotMeasured, convert
 from trt_fuse.graph_passes.precision.formats import select_format
 from trt_fuse.graph_passes.repairs.driver import repair_for_tensorrt
 
@@ -122,8 +122,8 @@ def _unchecked(
 ) -> tuple[Model, FuseResult]:
     """Rewrites a model without running it, which needs no shapes."""
 
-    def cannot_run(observed: Model, probes: Collection[str]) -> Baseline:
-        raise NoBaseline(_NO_SHAPES)
+    def cannot_run(observed: Model, probes: Collection[str]) -> NoReturn:
+        raise NotMeasured(_NO_SHAPES)
 
     repaired = repair_for_tensorrt(model, None if profile is None else (profile.min, profile.max))
     extra = [kernel.fusion for kernel in kernels]

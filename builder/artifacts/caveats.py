@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import onnx
 
-from trt_fuse.builder.checks.result import Check, CheckError
+from trt_fuse.builder.common.check_result import Check, CheckError
 from trt_fuse.builder.common.profile import Profile
 from trt_fuse.builder.common.shapes import parse_shapes, spell_shapes
 from trt_fuse.errors import InputError

@@ -14,7 +14,7 @@ from trt_fuse.builder.checks.compare import ACCUMULATED, QUANTIZED, SMALLEST_ATO
 from trt_fuse.builder.checks.flow import downstream, joined_into
 from trt_fuse.builder.checks.generated_inputs import InputGenerator
 from trt_fuse.builder.checks.reference import EndlessLoop, EvaluationError, Evaluator
-from trt_fuse.builder.checks.result import Check
+from trt_fuse.builder.common.check_result import Check
 from trt_fuse.builder.common.profile import Profile
 from trt_fuse.builder.common.shapes import spell_shapes
 from trt_fuse.builder.common.signature import ModelInput, Tensors, is_float, model_inputs
@@ -23,6 +23,7 @@ from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.io.proto_walk import model_nodes
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.quantize_ops import QUANTIZE, TRT_QUANTIZE
+from trt_fuse.graph_passes.precision.convert import Measure, NotMeasured
 from trt_fuse.graph_passes.view import open_view
 
 MAX_GENERATED_VALUES = 2**30
@@ -127,6 +128,19 @@ def run_baseline(
         varying=varying,
         joined=joined,
     )
+
+
+def measurer(profile: Profile, user_feeds: Sequence[Tensors]) -> Measure:
+    """Returns a function that measures activations on the inputs that the checks use."""
+
+    def measure(model: Model, probes: Collection[str]) -> list[Tensors]:
+        try:
+            baseline = run_baseline(model, profile, user_feeds, probes, in_order=True)
+        except NoBaseline as error:
+            raise NotMeasured(str(error)) from error
+        return [{**case.feed, **case.expected} for case in baseline.cases]
+
+    return measure
 
 
 def rerun_baseline(baseline: Baseline, model: Model, probes: Iterable[str]) -> Baseline:

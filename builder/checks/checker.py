@@ -12,10 +12,10 @@ from trt_fuse.builder.checks.overflow import Trouble, fp16_trouble
 from trt_fuse.builder.checks.quantized import without_quantization
 from trt_fuse.builder.checks.reference import EvaluationError
 from trt_fuse.builder.checks.repairs import check_repairs, repair_results
-from trt_fuse.builder.checks.result import Check
 from trt_fuse.builder.checks.rounding import check_rounding, first_divergence
 from trt_fuse.builder.checks.sites import PluginRunner, check_sites
 from trt_fuse.builder.common.backends import Backend, find_gpu
+from trt_fuse.builder.common.check_result import Check
 from trt_fuse.builder.common.child import Progress
 from trt_fuse.builder.common.protos import plugin_nodes
 from trt_fuse.builder.prepare import Prepared

@@ -8,8 +8,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from trt_fuse.builder.checks.result import Check
 from trt_fuse.builder.checks.scales import part_scales
+from trt_fuse.builder.common.check_result import Check
 from trt_fuse.builder.common.signature import is_float, spell_shape
 from trt_fuse.errors import InputError
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from trt_fuse.builder.checks.baseline import Baseline
 from trt_fuse.builder.checks.compare import Comparison, Tolerance, counted
-from trt_fuse.builder.checks.result import Check
 from trt_fuse.builder.common.backends import Backend
+from trt_fuse.builder.common.check_result import Check
 from trt_fuse.builder.common.child import ChildFailed, run_in_child
 from trt_fuse.builder.trt.run_plan import CannotRunHere, RunJob
 

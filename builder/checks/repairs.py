@@ -8,7 +8,7 @@ import onnx
 from trt_fuse.builder.checks.baseline import Baseline
 from trt_fuse.builder.checks.compare import ROUNDING, Comparison, Tolerance
 from trt_fuse.builder.checks.reference import EvaluationError, Evaluator
-from trt_fuse.builder.checks.result import Check
+from trt_fuse.builder.common.check_result import Check
 from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.io.proto_walk import nested_nodes
 from trt_fuse.graph_passes.ir import dtypes

@@ -7,7 +7,7 @@ from trt_fuse.builder.checks.baseline import Baseline, Case
 from trt_fuse.builder.checks.compare import ACCUMULATED, Comparison, Defaults, Tolerance
 from trt_fuse.builder.checks.decisions import decision_faults
 from trt_fuse.builder.checks.reference import EvaluationError, Evaluator
-from trt_fuse.builder.checks.result import Check
+from trt_fuse.builder.common.check_result import Check
 from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.precision.formats import NARROW_TYPES

@@ -12,7 +12,7 @@ from trt_fuse.builder.checks.allowance import allowance_for, explicit_roundings
 from trt_fuse.builder.checks.baseline import Baseline, Case
 from trt_fuse.builder.checks.compare import ROUNDING, Comparison, Tolerance, counted
 from trt_fuse.builder.checks.reference import EvaluationError, Evaluator
-from trt_fuse.builder.checks.result import Check
+from trt_fuse.builder.common.check_result import Check
 from trt_fuse.builder.common.protos import plugin_nodes
 from trt_fuse.builder.common.signature import Tensors
 from trt_fuse.errors import TrtFuseError

@@ -6,19 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from trt_fuse.builder.checks.result import Check
+from trt_fuse.builder.common.check_result import Check
 from trt_fuse.builder.selection.search import Candidate
+from trt_fuse.graph_passes.precision.result import Conversion
 from trt_fuse.graph_passes.report import Repair, Report
-
-
-@dataclass(frozen=True)
-class Conversion:
-    """What `--precision` did."""
-
-    precision: str
-    converted: int  # nodes
-    kept: int  # nodes that still compute in FP32
-    out_of_range: tuple[str, ...]  # the activations that were measured not to fit
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,24 @@
-"""The conversion: measure, decide, retype, store."""
+"""Converts a model: measures its activations, chooses the nodes, and retypes them."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from trt_fuse.builder.checks.baseline import Baseline, NoBaseline
-from trt_fuse.builder.common.protos import plugin_nodes
-from trt_fuse.builder.common.results import Conversion
+from numpy.typing import NDArray
+
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.custom_calls import write_out_calls
 from trt_fuse.graph_passes.fusion import Fusion, functions_of
 from trt_fuse.graph_passes.io.model_io import Model
+from trt_fuse.graph_passes.io.proto_walk import model_nodes
 from trt_fuse.graph_passes.ir import dtypes
-from trt_fuse.graph_passes.ir.graph import Graph
+from trt_fuse.graph_passes.ir.graph import DOMAIN, Graph
 from trt_fuse.graph_passes.ir.inline import inline
 from trt_fuse.graph_passes.precision.formats import BF16, NARROW_TYPES, Format, peak_of
 from trt_fuse.graph_passes.precision.ops import MOVES
 from trt_fuse.graph_passes.precision.policy import narrow_nodes, operands
+from trt_fuse.graph_passes.precision.result import Conversion
 from trt_fuse.graph_passes.precision.retype import retype
 from trt_fuse.graph_passes.precision.summaries import with_summaries
 from trt_fuse.graph_passes.precision.weights import constant_stats, fp32_constants, store
@@ -25,8 +27,12 @@ from trt_fuse.graph_passes.view import copy_of, open_view
 _HEADROOM = 4  # other inputs give other peaks
 _FIRST_OPSET_WITH_BF16 = 13
 
-# Evaluates a model, and the named tensors in it, on the inputs to measure with.
-Run = Callable[[Model, Collection[str]], Baseline]
+# Runs a model on sample inputs. For each set, it returns the inputs and the named tensors.
+Measure = Callable[[Model, Collection[str]], Sequence[Mapping[str, NDArray[Any]]]]
+
+
+class NotMeasured(Exception):
+    """Raised by a `Measure` that can't run the model. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -40,18 +46,18 @@ class Converted:
 def convert(
     model: Model,
     target: Format | None,
-    activations: Run | Collection[str],
+    activations: Measure | Collection[str],
     scratch: Callable[[], Path],
     extra: Sequence[Fusion] = (),
 ) -> Converted:
-    """`activations` measures them, or names those that an earlier run found out of range.
+    """Returns a copy of `model` that computes in `target` wherever that is safe.
 
-    The result's external data lies in `scratch()`. `model` is left as it is. A node that
-    names the op of one of `extra` stays in FP32.
+    `activations` measures the activations, or names those that an earlier run found out of range.
+    The copy's external data goes in `scratch()`. Nodes of the user ops in `extra` stay in FP32.
     """
     if target is None:
         return Converted(model)
-    if plugin_nodes(model):
+    if any(node.domain == DOMAIN for node in model_nodes(model.proto)):
         raise InputError(
             "The model is fused already, and --precision converts before fusing. Pass the original."
         )
@@ -73,7 +79,7 @@ def convert(
     warnings, constants = [], constant_stats(graph)
     try:
         out_of_range = _out_of_range(source, graph, target, constants, activations)
-    except NoBaseline as error:
+    except NotMeasured as error:
         out_of_range = ()
         warnings.append(f"The activations were not measured, and may overflow {target}: {error}.")
     narrow = narrow_nodes(graph, target, constants, set(out_of_range))
@@ -107,7 +113,7 @@ def _out_of_range(
     graph: Graph,
     target: Format,
     constants: Collection[str],
-    activations: Run | Collection[str],
+    activations: Measure | Collection[str],
 ) -> tuple[str, ...]:
     if not callable(activations):
         return tuple(activations)
@@ -115,14 +121,14 @@ def _out_of_range(
         return ()
     computed = {v.name for n in graph.nodes for v in n.outputs if v.dtype == dtypes.FP32}
     observed, summaries = with_summaries(model, computed - {"", *constants})
-    cases = activations(observed, list(summaries.values())).cases
+    cases = activations(observed, list(summaries.values()))
     peaks = {
-        name: [peak_of(case.feed[name]) for case in cases]
+        name: [peak_of(case[name]) for case in cases]
         for name, value in graph.values.items()
-        if value.dtype == dtypes.FP32 and name in cases[0].feed
+        if value.dtype == dtypes.FP32 and name in cases[0] and value.producer is None
     }
     for name, summary in summaries.items():
-        extremes = (case.expected[summary] for case in cases)
+        extremes = (case[summary] for case in cases)
         peaks[name] = [peak_of(pair) for pair in extremes if not pair[0] > pair[1]]  # not empty
     return tuple(
         name

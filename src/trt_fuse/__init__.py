@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from trt_fuse.builder.batch import build_all
     from trt_fuse.builder.build import build
     from trt_fuse.builder.check import check
-    from trt_fuse.builder.checks.result import Check, CheckError
+    from trt_fuse.builder.common.check_result import Check, CheckError
     from trt_fuse.builder.common.results import BuildResult, CheckResult, FuseResult
     from trt_fuse.builder.doctor import doctor
     from trt_fuse.builder.kernels.kernel import Kernel
@@ -53,7 +53,7 @@ else:
         "builder.batch": ("build_all",),
         "builder.build": ("build",),
         "builder.check": ("check",),
-        "builder.checks.result": ("Check", "CheckError"),
+        "builder.common.check_result": ("Check", "CheckError"),
         "builder.doctor": ("doctor",),
         "builder.common.results": ("BuildResult", "CheckResult", "FuseResult"),
         "builder.rewrite": ("expand", "fuse"),

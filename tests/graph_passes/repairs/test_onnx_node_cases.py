@@ -17,8 +17,8 @@ from support.stock_build import LastingChild
 from trt_fuse.builder import engine_maker
 from trt_fuse.builder.checks.checker import Checker
 from trt_fuse.builder.checks.compare import Tolerance
-from trt_fuse.builder.checks.result import require_no_failure
 from trt_fuse.builder.common.backends import RTX
+from trt_fuse.builder.common.check_result import require_no_failure
 from trt_fuse.builder.common.child import no_progress
 from trt_fuse.builder.prepare import prepare
 from trt_fuse.errors import TrtFuseError
