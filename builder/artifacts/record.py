@@ -10,11 +10,11 @@ from typing import Any
 
 from trt_fuse.builder.cache.manifest import file_digest
 from trt_fuse.builder.common.backends import BACKENDS, Backend, find_gpu
+from trt_fuse.builder.common.candidates import Candidate, choose, latency_of
 from trt_fuse.builder.common.paths import record_path
 from trt_fuse.builder.common.profile import Profile
 from trt_fuse.builder.common.shapes import parse_shapes
 from trt_fuse.builder.common.versions import package_versions
-from trt_fuse.builder.selection.search import Candidate, choose, latency_of
 from trt_fuse.builder.selection.trials import Selection
 from trt_fuse.builder.trt.build_plan import Binding
 from trt_fuse.errors import InputError

@@ -13,10 +13,10 @@ from trt_fuse.builder.artifacts.outputs import BuildArtifacts, Outputs
 from trt_fuse.builder.cache.key import CacheKey
 from trt_fuse.builder.cache.store import Claim
 from trt_fuse.builder.cache.timings import CannotMerge, merged_timings
+from trt_fuse.builder.common.candidates import Candidate
 from trt_fuse.builder.common.check_result import Check
 from trt_fuse.builder.common.child import Progress
 from trt_fuse.builder.common.results import BuildResult
-from trt_fuse.builder.selection.search import Candidate
 from trt_fuse.graph_passes.precision.result import Conversion
 from trt_fuse.graph_passes.report import Fused, Repair, Report, Skipped
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from trt_fuse.builder.common.candidates import Candidate
 from trt_fuse.builder.common.check_result import Check
-from trt_fuse.builder.selection.search import Candidate
 from trt_fuse.graph_passes.precision.result import Conversion
 from trt_fuse.graph_passes.report import Repair, Report
 

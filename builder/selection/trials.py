@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from trt_fuse.builder.common.candidates import Candidate, Fusions, choose, reference
 from trt_fuse.builder.engine_maker import CheckedEngine, EngineMaker
 from trt_fuse.builder.prepare import Prepared, apply_fusions
 from trt_fuse.builder.selection import timing
-from trt_fuse.builder.selection.search import Candidate, Fusions, choose, reference, search
+from trt_fuse.builder.selection.search import search
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.graph_passes.fusing import carried_fusions
 from trt_fuse.graph_passes.fusions import ALL, OPT_IN, pointwise

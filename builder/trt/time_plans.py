@@ -11,8 +11,8 @@ import numpy as np
 from trt_fuse.builder.common.backends import Backend
 from trt_fuse.builder.common.child import JobFailed, Progress
 from trt_fuse.builder.common.signature import Tensors
-from trt_fuse.builder.selection.rounds import Runs, time_in_turns
 from trt_fuse.builder.trt.load_backend import import_tensorrt
+from trt_fuse.builder.trt.rounds import Runs, time_in_turns
 from trt_fuse.builder.trt.run_plan import open_runner, raw_feed
 
 

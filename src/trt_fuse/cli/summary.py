@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import trt_fuse
-from trt_fuse.builder.selection.search import Candidate, choose, latency_of, reference
+from trt_fuse.builder.common.candidates import Candidate, choose, latency_of, reference
 from trt_fuse.graph_passes.report import Repair
 
 

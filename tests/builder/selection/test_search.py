@@ -7,15 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trt_fuse.builder.selection.rounds import ROUNDS, time_in_turns
-from trt_fuse.builder.selection.search import (
-    DEFAULT_BUILDS,
-    STOCK,
-    Candidate,
-    choose,
-    latency_of,
-    search,
-)
+from trt_fuse.builder.common.candidates import Candidate, choose, latency_of
+from trt_fuse.builder.selection.search import DEFAULT_BUILDS, STOCK, search
+from trt_fuse.builder.trt.rounds import ROUNDS, time_in_turns
 
 KINDS = tuple("abcde")
 

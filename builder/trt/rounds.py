@@ -1,4 +1,4 @@
-"""Times two engines in turns."""
+"""Times two engines in alternation."""
 
 import math
 import time
@@ -15,7 +15,7 @@ _TURN_SECONDS = 0.02  # for one wait on the GPU not to count
 def time_in_turns(
     first: Runs, second: Runs, clock: Callable[[], float] = time.perf_counter
 ) -> tuple[tuple[float, float], ...]:
-    """Returns each round's milliseconds for one run of each. They take it in turns to start."""
+    """Returns both latencies of each round, in milliseconds. The order flips every round."""
 
     def seconds(runs: Runs, count: int) -> float:
         start = clock()
