@@ -12,7 +12,7 @@ from pathlib import Path
 import onnx.parser
 
 from trt_fuse.graph_passes import FUSIONS, expand, fuse, repair
-from trt_fuse.graph_passes.fusions import OPT_IN
+from trt_fuse.graph_passes.fusions.registry import OPT_IN
 from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.io.proto_walk import nested_nodes
 

@@ -24,14 +24,14 @@ from trt_fuse.builder.kernels.embed_code import embed_code
 from trt_fuse.builder.kernels.kernel import Kernel
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes import FUSIONS, Report
-from trt_fuse.graph_passes.custom_calls import write_out_calls
 from trt_fuse.graph_passes.fusing import CHOICES, carried_fusions
-from trt_fuse.graph_passes.fusions import pointwise
 from trt_fuse.graph_passes.io.model_io import Model
+from trt_fuse.graph_passes.pointwise import fusion as pointwise
 from trt_fuse.graph_passes.precision.convert import Converted, convert
 from trt_fuse.graph_passes.precision.formats import Format
 from trt_fuse.graph_passes.repairs.driver import repair_for_tensorrt
 from trt_fuse.graph_passes.report import Repair, Unrepaired
+from trt_fuse.graph_passes.user_ops.calls import write_out_calls
 
 ShapeSpecs = tuple[ShapeSpec | None, ShapeSpec | None, ShapeSpec | None]  # min, opt, max
 

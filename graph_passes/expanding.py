@@ -1,7 +1,7 @@
 """Writes a fused model in standard ONNX again."""
 
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes.fusion import OLDEST_OPSET
+from trt_fuse.graph_passes.fusions.base import OLDEST_OPSET
 from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.io.proto_walk import model_nodes
 from trt_fuse.graph_passes.ir.commit import commit

@@ -6,15 +6,19 @@ from dataclasses import dataclass
 import onnx
 
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes import guards, loss_nodes
-from trt_fuse.graph_passes.fusion import OLDEST_OPSET, VERSION, Decline, Fusion, Site, functions_of
-from trt_fuse.graph_passes.fusions import ALL, OPT_IN, pointwise, single_ops
+from trt_fuse.graph_passes.fusions.base import OLDEST_OPSET, VERSION, Fusion, functions_of
+from trt_fuse.graph_passes.fusions.common import single_ops
+from trt_fuse.graph_passes.fusions.registry import ALL, OPT_IN
 from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.io.proto_walk import model_nodes, nested_nodes
+from trt_fuse.graph_passes.ir import loss_nodes
 from trt_fuse.graph_passes.ir.commit import commit
 from trt_fuse.graph_passes.ir.graph import DOMAIN, Graph
 from trt_fuse.graph_passes.ir.inline import Call, inline
 from trt_fuse.graph_passes.ir.writer import Writer
+from trt_fuse.graph_passes.match import guards
+from trt_fuse.graph_passes.match.site import Decline, Site
+from trt_fuse.graph_passes.pointwise import fusion as pointwise
 from trt_fuse.graph_passes.report import Fused, Report, Skipped
 from trt_fuse.graph_passes.view import (
     copy_of,

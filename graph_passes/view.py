@@ -6,17 +6,18 @@ from collections.abc import Sequence
 import onnx
 
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes import compiled_node, fusions, loss_nodes
-from trt_fuse.graph_passes.fusion import VERSION, Fusion, functions_of
+from trt_fuse.graph_passes.fusions import compiled_node
+from trt_fuse.graph_passes.fusions.base import VERSION, Fusion, functions_of
+from trt_fuse.graph_passes.fusions.registry import ALL, OPT_IN
 from trt_fuse.graph_passes.io.model_io import Model
-from trt_fuse.graph_passes.ir import quantize_ops
+from trt_fuse.graph_passes.ir import loss_nodes, quantize_ops
 from trt_fuse.graph_passes.ir.folding import MAX_ELEMENTS
 from trt_fuse.graph_passes.ir.graph import DOMAIN, Graph
 from trt_fuse.graph_passes.ir.load import load_graph
 from trt_fuse.graph_passes.repairs.onnx_runtime import definitions as onnx_runtime_ops
 
 _COMPILED = compiled_node.compiled_fusion("compiled", match=lambda _: ())
-PLUGINS = {f"{DOMAIN}.{fusion.op}": fusion for fusion in (*fusions.ALL, *fusions.OPT_IN, _COMPILED)}
+PLUGINS = {f"{DOMAIN}.{fusion.op}": fusion for fusion in (*ALL, *OPT_IN, _COMPILED)}
 _TYPE_RULES = (
     {op: fusion.check for op, fusion in PLUGINS.items()}
     | dict.fromkeys(loss_nodes.LOSS_OPS, loss_nodes.output_types)

@@ -9,10 +9,10 @@ import onnx
 from numpy.typing import NDArray
 
 from trt_fuse.builder.checks.compare import ROUNDING
-from trt_fuse.graph_passes import compiled_node
-from trt_fuse.graph_passes.fusions import pointwise
+from trt_fuse.graph_passes.fusions import compiled_node
 from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.ir.dtypes import to_numpy
+from trt_fuse.graph_passes.pointwise import fusion as pointwise
 from trt_fuse.graph_passes.pointwise.programs import function_structure
 from trt_fuse.graph_passes.pointwise.sensitivity import has_inexact_jump
 from trt_fuse.graph_passes.precision.formats import NARROW_TYPES

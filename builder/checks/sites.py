@@ -16,7 +16,8 @@ from trt_fuse.builder.common.check_result import Check
 from trt_fuse.builder.common.protos import plugin_nodes
 from trt_fuse.builder.common.signature import Tensors
 from trt_fuse.errors import TrtFuseError
-from trt_fuse.graph_passes import DOMAIN, compiled_node, expand
+from trt_fuse.graph_passes import DOMAIN, expand
+from trt_fuse.graph_passes.fusions import compiled_node
 from trt_fuse.graph_passes.io.model_io import Model, read_tensor
 
 Attributes = dict[str, int | float | str]

@@ -8,13 +8,13 @@ from trt_fuse.builder.common.child import Progress, no_progress
 from trt_fuse.builder.kernels.compile import compile_programs
 from trt_fuse.builder.kernels.kernel import Kernel
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes import compiled_node
-from trt_fuse.graph_passes.fusions import pointwise
+from trt_fuse.graph_passes.fusions import compiled_node
 from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.io.proto_walk import model_nodes
 from trt_fuse.graph_passes.ir.dtypes import to_numpy
 from trt_fuse.graph_passes.ir.graph import Node
 from trt_fuse.graph_passes.ir.order import arrange
+from trt_fuse.graph_passes.pointwise import fusion as pointwise
 from trt_fuse.graph_passes.pointwise.programs import program_of, structure_of
 from trt_fuse.graph_passes.view import open_view
 from trt_fuse.plugins.jit.program import Program

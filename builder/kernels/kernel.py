@@ -20,8 +20,8 @@ from trt_fuse.builder.kernels.operands import FLOATS, RANKS, Operands, numpy_typ
 from trt_fuse.builder.kernels.plan import Plan, Rule, Rules, Unmet, alike
 from trt_fuse.builder.kernels.user_code import PlacedError, Text, caller, read_text
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes import compiled_node
 from trt_fuse.graph_passes.fusing import CHOICES
+from trt_fuse.graph_passes.fusions import compiled_node
 from trt_fuse.graph_passes.user_ops import formula
 from trt_fuse.graph_passes.user_ops.agreement import Mismatch, with_defaults
 from trt_fuse.graph_passes.user_ops.formula import Parameters

@@ -16,10 +16,10 @@ from trt_fuse.builder.obstacles.survey import MAX_SHAPE_TENSOR_VALUES, MAX_TOP_K
 from trt_fuse.builder.prepare import Prepared
 from trt_fuse.builder.trt.parse import ParserError, Refused
 from trt_fuse.errors import InputError, TrtFuseError
-from trt_fuse.graph_passes.fusions.pointwise import is_unparsable
 from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.io.proto_walk import model_nodes
 from trt_fuse.graph_passes.ir.graph import Node, label_of
+from trt_fuse.graph_passes.pointwise.fusion import is_unparsable
 
 _COMPUTED_SHAPE = re.compile(r"isInFlight|is a shape tensor and must have type")
 _UNKNOWN_TYPE = re.compile(r"convertDtype|Unsupported ONNX data type")

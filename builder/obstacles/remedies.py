@@ -5,8 +5,8 @@ import re
 import onnx
 
 from trt_fuse.builder.common.backends import Backend
-from trt_fuse.graph_passes.fusions.pointwise import is_unparsable
 from trt_fuse.graph_passes.ir.graph import Node
+from trt_fuse.graph_passes.pointwise.fusion import is_unparsable
 
 FLOAT_FILE = (
     "The model was quantized for ONNX Runtime. Build the float file that it was made from "

@@ -9,11 +9,12 @@ import onnx
 
 from trt_fuse import graph_passes
 from trt_fuse.graph_passes import Skipped
-from trt_fuse.graph_passes.fusion import Decline, Fusion, Site
-from trt_fuse.graph_passes.fusions import ALL
+from trt_fuse.graph_passes.fusions.base import Fusion
+from trt_fuse.graph_passes.fusions.registry import ALL
 from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.ir.graph import Graph, Node
 from trt_fuse.graph_passes.ir.writer import Writer
+from trt_fuse.graph_passes.match.site import Decline, Site
 
 OFFERED = {fusion.name: fusion for fusion in ALL}
 

@@ -11,7 +11,8 @@ from trt_fuse.builder.selection import timing
 from trt_fuse.builder.selection.search import search
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.graph_passes.fusing import carried_fusions
-from trt_fuse.graph_passes.fusions import ALL, OPT_IN, pointwise
+from trt_fuse.graph_passes.fusions.registry import ALL, OPT_IN
+from trt_fuse.graph_passes.pointwise import fusion as pointwise
 
 _OPT_IN = tuple(fusion.name for fusion in OPT_IN)
 

@@ -12,19 +12,14 @@ LayerNorm  next residual
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
-from trt_fuse.graph_passes.fusion import Decline, Fusion, Site, add_plugin, attempt, require_flags
-from trt_fuse.graph_passes.fusions import norms, precision
+from trt_fuse.graph_passes.fusions.base import Fusion, add_plugin, require_flags
+from trt_fuse.graph_passes.fusions.common import casts, norms
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match.layer_norm import LayerNorm, layer_norms
-from trt_fuse.graph_passes.match.patterns import (
-    RESHAPES,
-    is_vector_along,
-    is_view,
-    only_reader,
-    trace,
-)
+from trt_fuse.graph_passes.match.site import Decline, Site, attempt
+from trt_fuse.graph_passes.match.walks import RESHAPES, is_vector_along, is_view, only_reader, trace
 
 _OP = "AddLayerNorm"
 _RANKS = range(2, 9)
@@ -49,7 +44,7 @@ class _Found:
     sums: list[Node]  # all that lies between those three and `total`
     total: Value
     views: list[Node]  # the reshapes and casts between that and the normalisation
-    ends: precision.Ends
+    ends: casts.Ends
 
 
 def _match(graph: Graph) -> Iterator[Site | Decline]:
@@ -74,7 +69,7 @@ def _site(norm: LayerNorm, taken: Container[Node]) -> Site | None:
     channels = norms.row_length(norm, total, -1)
     norms.require_epsilon(norm.anchor, norm.epsilon)
 
-    ends = precision.ends(norm.anchor, [*add.inputs, *filter(None, [last.bias])], norm.output)
+    ends = casts.ends(norm.anchor, [*add.inputs, *filter(None, [last.bias])], norm.output)
     x, residual, *rest = ends.inputs
     bias, sums = rest[0] if rest else None, [add, *last.nodes]
     for term, other in ((x, residual), (residual, x)):
@@ -169,11 +164,11 @@ def _rewrite(writer: Writer, found: _Found, with_sum: bool) -> Node:
         output_sum=int(with_sum),
     )
     y, *extra = plugin.outputs
-    writer.measure_instead([*found.sums, *found.ends.casts_before], x, found.x)
+    writer.redirect_shape_readers([*found.sums, *found.ends.casts_before], x, found.x)
     for view in found.views:
         y = writer.repeat(view, y) if view.op in RESHAPES else y
         writer.move_shape_readers(view.output, y)
-    writer.measure_instead([*norm.nodes, *found.ends.casts_after][:-1], y)
+    writer.redirect_shape_readers([*norm.nodes, *found.ends.casts_after][:-1], y)
     writer.replace(output, writer.cast(y, output.dtype))
     if with_sum:
         writer.replace(found.total, writer.cast(extra[0], found.total.dtype))
@@ -192,7 +187,7 @@ def _output_types(node: Node) -> list[TensorType]:
     expected = ["X", "residual", "gamma", "beta"] + ["bias"] * node.attrs["with_bias"]
     require(len(node.inputs) == len(expected), f"the inputs {', '.join(expected)}")
     x, residual, gamma, beta, *biases = node.inputs
-    shape = precision.checked_shape(x, _RANKS)
+    shape = casts.checked_shape(x, _RANKS)
     is_alike = residual.dtype == x.dtype and not dims.conflict(residual.shape, shape)
     require(is_alike, "the residual to have X's type and shape")
     norms.check_parameters(node, gamma, beta, shape[-1])

@@ -12,22 +12,15 @@ value    Gelu             |
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trt_fuse.graph_passes.fusion import (
-    Decline,
-    Fusion,
-    Site,
-    add_plugin,
-    attempt,
-    require_choice,
-    require_flags,
-)
-from trt_fuse.graph_passes.fusions import precision
+from trt_fuse.graph_passes.fusions.base import Fusion, add_plugin, require_choice, require_flags
+from trt_fuse.graph_passes.fusions.common import casts
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match import gated_gelu
 from trt_fuse.graph_passes.match.gated_gelu import GatedGelu
-from trt_fuse.graph_passes.match.patterns import origin
+from trt_fuse.graph_passes.match.site import Decline, Site, attempt
+from trt_fuse.graph_passes.match.walks import origin
 
 _OP = "GeGLU"
 _RANKS = range(1, 9)
@@ -38,7 +31,7 @@ _TO_THE_END = 2**31 - 1
 class _Found:
     product: GatedGelu
     gate_first: bool
-    ends: precision.Ends
+    ends: casts.Ends
     nodes: list[Node]
 
 
@@ -65,7 +58,7 @@ def _site(product: GatedGelu) -> Site | None:
         spans = " and ".join(f"{span.start}:{span.stop}" for span in (value, gate))
         raise Decline(anchor, "shape", f"columns {spans} aren't the two halves of {width}")
 
-    ends = precision.ends(anchor, [x], product.output)
+    ends = casts.ends(anchor, [x], product.output)
     nodes = [*dict.fromkeys(cuts), *product.nodes, *ends.casts_after]
     found = _Found(product, gate == first, ends, nodes)
     return Site(
@@ -133,8 +126,8 @@ def _rewrite(writer: Writer, found: _Found) -> Node:
         approximate=found.product.approximate,
         gate_first=int(found.gate_first),
     )
-    writer.measure_instead(ends.casts_before, *ends.inputs)
-    writer.measure_instead(found.nodes[:-1], plugin.output)
+    writer.redirect_shape_readers(ends.casts_before, *ends.inputs)
+    writer.redirect_shape_readers(found.nodes[:-1], plugin.output)
     writer.replace(ends.output, writer.cast(plugin.output, ends.output.dtype))
     return plugin
 
@@ -144,7 +137,7 @@ def _output_types(node: Node) -> list[TensorType]:
     require_choice(node, "approximate", ("none", "tanh"))
     require_flags(node, "gate_first")
     (x,) = node.inputs
-    *rows, width = precision.checked_shape(x, _RANKS)
+    *rows, width = casts.checked_shape(x, _RANKS)
     require(isinstance(width, str) or width % 2 == 0, "X's last axis to have an even length")
     half = dims.quotient(width, 2)
     return [(x.dtype, (*rows, dims.unknown() if half is None else half))]

@@ -16,23 +16,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trt_fuse.graph_passes.fusion import (
-    Decline,
-    Fusion,
-    Site,
-    add_plugin,
-    attempt,
-    require_choice,
-    require_flags,
-)
-from trt_fuse.graph_passes.fusions import norms, precision
+from trt_fuse.graph_passes.fusions.base import Fusion, add_plugin, require_choice, require_flags
+from trt_fuse.graph_passes.fusions.common import casts, norms
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match.group_norm import GroupNorm, group_norms
 from trt_fuse.graph_passes.match.layer_norm import layer_norms
-from trt_fuse.graph_passes.match.patterns import RESHAPES, is_sealed, is_view, trace
 from trt_fuse.graph_passes.match.silu import silu_after
+from trt_fuse.graph_passes.match.site import Decline, Site, attempt
+from trt_fuse.graph_passes.match.walks import RESHAPES, is_sealed, is_view, trace
 
 _OP = "GroupNorm"
 _RANKS = range(3, 9)
@@ -47,7 +40,7 @@ class _Found:
     addend: Value | None
     grouping: list[Node]  # the views from x's shape to that of the normalisation's input
     with_silu: bool
-    ends: precision.Ends
+    ends: casts.Ends
     nodes: list[Node]
 
 
@@ -65,7 +58,7 @@ def _site(norm: GroupNorm, taken: Container[Node]) -> Site:
     norms.require_epsilon(norm.anchor, norm.epsilon)
     source, grouping = _ungrouped(norm)
     silu = silu_after(norm.output)
-    ends = precision.ends(norm.anchor, [source], silu[-1].output if silu else norm.output)
+    ends = casts.ends(norm.anchor, [source], silu[-1].output if silu else norm.output)
     (x,), addend = ends.inputs, None
     nodes = [*norm.nodes, *silu, *ends.casts_after]
 
@@ -163,7 +156,7 @@ def _rewrite(writer: Writer, found: _Found) -> Node:
         activation="silu" if found.with_silu else "none",
         with_addend=int(found.addend is not None),
     )
-    writer.measure_instead(found.nodes[:-1], *views, image)
+    writer.redirect_shape_readers(found.nodes[:-1], *views, image)
     writer.replace(ends.output, writer.cast(plugin.output, ends.output.dtype))
     return plugin
 
@@ -196,7 +189,7 @@ def _output_types(node: Node) -> list[TensorType]:
     expected = ["X", "gamma", "beta"] + ["addend"] * node.attrs["with_addend"]
     require(len(node.inputs) == len(expected), f"the inputs {', '.join(expected)}")
     x, gamma, beta, *addends = node.inputs
-    shape, groups = precision.checked_shape(x, _RANKS), node.attrs["groups"]
+    shape, groups = casts.checked_shape(x, _RANKS), node.attrs["groups"]
     norms.check_parameters(node, gamma, beta, shape[1])
     divides = groups > 0 and (isinstance(shape[1], str) or shape[1] % groups == 0)
     require(divides, "a number of groups that divides the channels")

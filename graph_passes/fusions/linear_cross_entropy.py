@@ -13,24 +13,18 @@ Slice, Reshape  labels                  LinearCrossEntropy
 
 from collections.abc import Iterator, Sequence
 
-from trt_fuse.graph_passes import loss_formula
-from trt_fuse.graph_passes.fusion import (
-    Decline,
-    Fusion,
-    Site,
-    add_plugin,
-    require_choice,
-    require_flags,
-)
-from trt_fuse.graph_passes.fusions import loss_sites, softmax_cross_entropy
-from trt_fuse.graph_passes.fusions.precision import checked_shape, require_floats
-from trt_fuse.graph_passes.ir import dims, dtypes
+from trt_fuse.graph_passes.fusions import softmax_cross_entropy
+from trt_fuse.graph_passes.fusions.base import Fusion, add_plugin, require_choice, require_flags
+from trt_fuse.graph_passes.fusions.common import loss_sites
+from trt_fuse.graph_passes.fusions.common.casts import checked_shape, require_floats
+from trt_fuse.graph_passes.ir import dims, dtypes, loss_formula
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match.cross_entropy import losses
 from trt_fuse.graph_passes.match.loss import Loss
-from trt_fuse.graph_passes.match.patterns import casts_from, origin
 from trt_fuse.graph_passes.match.projection import Projection, Stage, projection_of, route_to
+from trt_fuse.graph_passes.match.site import Decline, Site
+from trt_fuse.graph_passes.match.walks import casts_from, origin
 
 _OP = "LinearCrossEntropy"
 
@@ -143,7 +137,7 @@ def _measure_without_logits(
     places.insert(stage.axis, len(stage.shape) + axis)
     for value in (value for node in nodes for value in node.outputs):
         if value is stage.node.output or value.shape == stage.node.output.shape:
-            writer.measure_from(value, [x, weight], places)
+            writer.rebuild_shape_readers(value, [x, weight], places)
 
 
 def _output_types(node: Node) -> list[TensorType]:

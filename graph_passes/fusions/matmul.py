@@ -10,14 +10,15 @@ a   Transpose            a   b
 from collections.abc import Iterator
 from functools import partial
 
-from trt_fuse.graph_passes.fusion import Decline, Fusion, Site, add_plugin, require_flags
-from trt_fuse.graph_passes.fusions.precision import require_floats
-from trt_fuse.graph_passes.fusions.single_ops import known_shape, match_each
+from trt_fuse.graph_passes.fusions.base import Fusion, add_plugin, require_flags
+from trt_fuse.graph_passes.fusions.common.casts import require_floats
+from trt_fuse.graph_passes.fusions.common.single_ops import known_shape, match_each
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
-from trt_fuse.graph_passes.match.patterns import only_reader
 from trt_fuse.graph_passes.match.product import PRODUCTS, last_two_swapped, product_of
+from trt_fuse.graph_passes.match.site import Decline, Site
+from trt_fuse.graph_passes.match.walks import only_reader
 
 _DENSE, _BATCHED = "DenseMatMul", "BatchedMatMul"
 _RANKS = range(2, 9)
@@ -41,7 +42,7 @@ def _site(op: str, node: Node) -> Site:
 
     def rewrite(writer: Writer, _: bool) -> Node:
         if transpose:
-            writer.measure_from(transpose.output, [b], last_two_swapped(len(right)))
+            writer.rebuild_shape_readers(transpose.output, [b], last_two_swapped(len(right)))
         plugin = add_plugin(writer, op, [a, b], outputs=1, transpose_b=int(product.transpose_b))
         result = plugin.output
         if product.addend:

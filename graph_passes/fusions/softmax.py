@@ -10,15 +10,15 @@ Mul or Div              x
 import math
 from collections.abc import Iterator
 
-from trt_fuse.graph_passes import loss_formula
-from trt_fuse.graph_passes.fusion import Decline, Fusion, Site, add_plugin, require_flags
-from trt_fuse.graph_passes.fusions.precision import checked_shape, ends, require_floats
-from trt_fuse.graph_passes.fusions.single_ops import known_shape, match_each
-from trt_fuse.graph_passes.ir import dtypes
+from trt_fuse.graph_passes.fusions.base import Fusion, add_plugin, require_flags
+from trt_fuse.graph_passes.fusions.common.casts import checked_shape, ends, require_floats
+from trt_fuse.graph_passes.fusions.common.single_ops import known_shape, match_each
+from trt_fuse.graph_passes.ir import dtypes, loss_formula
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match.log_probs import constant_factor
-from trt_fuse.graph_passes.match.patterns import CASTS, MAX_STEPS, only_reader
+from trt_fuse.graph_passes.match.site import Decline, Site
+from trt_fuse.graph_passes.match.walks import CASTS, MAX_STEPS, only_reader
 
 _OP = "AxisSoftmax"
 _RANKS = range(1, 9)
@@ -37,7 +37,7 @@ def _site(node: Node) -> Site:
     (x,), nodes = edge.inputs, [*scaling, node, *edge.casts_after]
 
     def rewrite(writer: Writer, _: bool) -> Node:
-        writer.measure_instead([*edge.casts_before, *nodes], x)
+        writer.redirect_shape_readers([*edge.casts_before, *nodes], x)
         source = writer.cast(x, edge.dtype)
         spans_axes = writer.opset < loss_formula.FIRST_OPSET_WITH_SOFTMAX_AXIS and axis < rank - 1
         plugin = add_plugin(

@@ -11,16 +11,16 @@ LogSoftmax  labels                  logits  labels
 
 from collections.abc import Iterator
 
-from trt_fuse.graph_passes import loss_formula
-from trt_fuse.graph_passes.fusion import Decline, Fusion, Site, add_plugin, attempt
-from trt_fuse.graph_passes.fusions import loss_sites
-from trt_fuse.graph_passes.ir import dims, dtypes
+from trt_fuse.graph_passes.fusions.base import Fusion, add_plugin
+from trt_fuse.graph_passes.fusions.common import loss_sites
+from trt_fuse.graph_passes.ir import dims, dtypes, loss_formula
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
+from trt_fuse.graph_passes.ir.loss_nodes import loss_shape
 from trt_fuse.graph_passes.ir.writer import Writer
-from trt_fuse.graph_passes.loss_nodes import loss_shape
 from trt_fuse.graph_passes.match.cross_entropy import losses
 from trt_fuse.graph_passes.match.loss import Loss
-from trt_fuse.graph_passes.match.patterns import RESHAPES, is_exact_cast, origin, trace
+from trt_fuse.graph_passes.match.site import Decline, Site, attempt
+from trt_fuse.graph_passes.match.walks import RESHAPES, is_exact_cast, origin, trace
 
 _OP = "SoftmaxCrossEntropy"
 _EXTRA_OUTPUTS = ("none", "softmax", "log_softmax")

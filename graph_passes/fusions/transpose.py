@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator
 
-from trt_fuse.graph_passes.fusion import Decline, Fusion, Site, add_plugin
-from trt_fuse.graph_passes.fusions.single_ops import known_shape, match_each
+from trt_fuse.graph_passes.fusions.base import Fusion, add_plugin
+from trt_fuse.graph_passes.fusions.common.single_ops import known_shape, match_each
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
-from trt_fuse.graph_passes.match.patterns import permutation
+from trt_fuse.graph_passes.match.site import Decline, Site
+from trt_fuse.graph_passes.match.walks import permutation
 
 _OP = "Permute"
 _RANKS = range(1, 9)

@@ -12,20 +12,15 @@ LayerNorm  residual                        residual
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trt_fuse.graph_passes.fusion import Decline, Fusion, Site, add_plugin, attempt, require_flags
-from trt_fuse.graph_passes.fusions import norms, precision
+from trt_fuse.graph_passes.fusions.base import Fusion, add_plugin, require_flags
+from trt_fuse.graph_passes.fusions.common import casts, norms
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match import layer_norm
 from trt_fuse.graph_passes.match.layer_norm import LayerNorm
-from trt_fuse.graph_passes.match.patterns import (
-    CASTS,
-    RESHAPES,
-    is_exact_cast,
-    is_view,
-    trace,
-)
+from trt_fuse.graph_passes.match.site import Decline, Site, attempt
+from trt_fuse.graph_passes.match.walks import CASTS, RESHAPES, is_exact_cast, is_view, trace
 
 _OP = "TransposeLayerNorm"
 _RANKS = range(3, 9)
@@ -70,8 +65,8 @@ def _site(norm: LayerNorm) -> Site | None:
         raise Decline(norm.anchor, "shape", f"its input has rank {x.rank}, not 3 to 8")
 
     # Half precision that is widened and narrowed again: the plugin does both on the way.
-    output, casts = precision.narrowed(norm.output, x.dtype)
-    precision.require_floats(norm.anchor, x, output)
+    output, narrowing = casts.narrowed(norm.output, x.dtype)
+    casts.require_floats(norm.anchor, x, output)
     norms.require_epsilon(norm.anchor, norm.epsilon)
     if not all(is_exact_cast(view) for view in views if view.op in CASTS):
         raise Decline(norm.anchor, "dtype", "its input is rounded after the Transpose")
@@ -79,7 +74,7 @@ def _site(norm: LayerNorm) -> Site | None:
     found = _Found(norm, x, norms.row_length(norm, x, 1), transposes, views, output)
     return Site(
         norm.anchor,
-        nodes=[*transposes, *views, *norm.nodes, *casts],
+        nodes=[*transposes, *views, *norm.nodes, *narrowing],
         inputs=[value for value in (x, norm.gamma, norm.beta) if value],
         outputs=[output],
         optional=[node.output for node in (*transposes[-1:], *views)],
@@ -146,7 +141,7 @@ def _unflattened(x: Value) -> Value:
 def _output_types(node: Node) -> list[TensorType]:
     require(len(node.inputs) == 3, "the inputs X, gamma and beta")
     x, gamma, beta = node.inputs
-    shape = precision.checked_shape(x, _RANKS)
+    shape = casts.checked_shape(x, _RANKS)
     norms.check_parameters(node, gamma, beta, shape[1])
     require_flags(node, "output_transposed")
     shape = tuple(shape[axis] for axis in _channels_last(len(shape)))

@@ -145,13 +145,15 @@ class Writer:
             if twin not in self._after_plugin or reader.position > self._inputs_ready_after:
                 self.replace(reader.output, self.repeat(reader, twin))
 
-    def measure_instead(self, nodes: Sequence[Node], *twins: Value) -> None:
+    def redirect_shape_readers(self, nodes: Sequence[Node], *twins: Value) -> None:
         """Moves the shape readers of each output of `nodes` to the first twin of its shape."""
         for value in (value for node in nodes for value in node.outputs if value.shape is not None):
             if twin := next((twin for twin in twins if twin.shape == value.shape), None):
                 self.move_shape_readers(value, twin)
 
-    def measure_from(self, old: Value, sources: Sequence[Value], places: Sequence[int]) -> None:
+    def rebuild_shape_readers(
+        self, old: Value, sources: Sequence[Value], places: Sequence[int]
+    ) -> None:
         """Has Shape and Size take `old`'s sizes from `places` in the sources' shapes, end to end.
 
         The sources must not depend on those readers.

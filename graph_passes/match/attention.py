@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.ir.quantize_ops import DEQUANTIZE, QUANTIZE
-from trt_fuse.graph_passes.match.patterns import CASTS, RESHAPES
+from trt_fuse.graph_passes.match.walks import CASTS, RESHAPES
 
 _PRODUCTS = ("MatMul", "Einsum")
 _WHOLE = ("Attention", "com.microsoft.MultiHeadAttention", "com.microsoft.GroupQueryAttention")

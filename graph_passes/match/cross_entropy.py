@@ -4,22 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from trt_fuse.graph_passes.fusion import Decline
 from trt_fuse.graph_passes.ir import dims
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
-from trt_fuse.graph_passes.loss_nodes import LIKELIHOOD_LOSS, LOSS_OPS, SOFTMAX_LOSS
+from trt_fuse.graph_passes.ir.loss_nodes import LIKELIHOOD_LOSS, LOSS_OPS, SOFTMAX_LOSS
 from trt_fuse.graph_passes.match import log_probs, loss
 from trt_fuse.graph_passes.match.log_probs import LogProbs
 from trt_fuse.graph_passes.match.loss import Ignore, Loss
-from trt_fuse.graph_passes.match.patterns import (
-    either,
-    find,
-    is_vector_along,
-    op,
-    origin,
-    scalar,
-    tensor,
-)
+from trt_fuse.graph_passes.match.patterns import either, find, op, scalar, tensor
+from trt_fuse.graph_passes.match.site import Decline
+from trt_fuse.graph_passes.match.walks import is_vector_along, origin
 
 _MAX_NODES = 64  # of one form, which keeps the cost of a node constant
 _NEGATED = op("Neg", tensor("labels"))

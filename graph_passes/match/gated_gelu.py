@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
-from trt_fuse.graph_passes.match.patterns import MAX_STEPS, origin
 from trt_fuse.graph_passes.match.polynomial import Polynomial, Terms, is_arithmetic, polynomial
+from trt_fuse.graph_passes.match.walks import MAX_STEPS, origin
 
 ERF_SLOPE = math.sqrt(0.5)
 TANH_SLOPE = math.sqrt(2 / math.pi)

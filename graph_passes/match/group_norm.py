@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from trt_fuse.graph_passes.ir.dims import Dim
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.match.layer_norm import LayerNorm, layer_norms
-from trt_fuse.graph_passes.match.patterns import (
+from trt_fuse.graph_passes.match.walks import (
     RESHAPES,
     casts_after,
     channel_operand,

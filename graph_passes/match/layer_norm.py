@@ -5,17 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
-from trt_fuse.graph_passes.match.patterns import (
-    Pattern,
-    casts_from,
-    channel_operand,
-    either,
-    find,
-    number,
-    op,
-    scalar,
-    tensor,
-)
+from trt_fuse.graph_passes.match.patterns import Pattern, either, find, number, op, scalar, tensor
+from trt_fuse.graph_passes.match.walks import casts_from, channel_operand
 
 
 @dataclass(frozen=True)

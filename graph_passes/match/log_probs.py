@@ -6,15 +6,9 @@ from typing import Literal
 
 from trt_fuse.graph_passes.ir import dims
 from trt_fuse.graph_passes.ir.graph import Node, Value
-from trt_fuse.graph_passes.loss_formula import FIRST_OPSET_WITH_SOFTMAX_AXIS
-from trt_fuse.graph_passes.match.patterns import (
-    find,
-    is_float_cast,
-    op,
-    origin,
-    tensor,
-    trace,
-)
+from trt_fuse.graph_passes.ir.loss_formula import FIRST_OPSET_WITH_SOFTMAX_AXIS
+from trt_fuse.graph_passes.match.patterns import find, op, tensor
+from trt_fuse.graph_passes.match.walks import is_float_cast, origin, trace
 
 _MINUS_LOG_SUM_EXP = op("Sub", tensor("x"), op("ReduceLogSumExp", tensor("x")))
 _MAX_FACTORS = 2  # soft labels and class weights

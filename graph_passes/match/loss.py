@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Node, Value
 from trt_fuse.graph_passes.match.log_probs import LogProbs, constant_factor, same_source
-from trt_fuse.graph_passes.match.patterns import CASTS, RESHAPES, is_exact_cast, origin, trace
+from trt_fuse.graph_passes.match.walks import CASTS, RESHAPES, is_exact_cast, origin, trace
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from trt_fuse.graph_passes.ir.graph import Node, Value
-from trt_fuse.graph_passes.match.patterns import CASTS, is_float_cast
+from trt_fuse.graph_passes.match.walks import CASTS, is_float_cast
 
 Product = tuple[Value, ...]
 Terms = Mapping[Product, float]

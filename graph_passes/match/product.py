@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from trt_fuse.graph_passes.fusion import Decline
 from trt_fuse.graph_passes.ir.graph import Node, Value
-from trt_fuse.graph_passes.match.patterns import permutation, trace
+from trt_fuse.graph_passes.match.site import Decline
+from trt_fuse.graph_passes.match.walks import permutation, trace
 
 PRODUCTS = ("MatMul", "Gemm")
 

@@ -7,11 +7,12 @@ are far narrower. So each step is read as a move of a tensor that always has its
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from trt_fuse.graph_passes.fusion import Decline
 from trt_fuse.graph_passes.ir import dims
 from trt_fuse.graph_passes.ir.graph import Node, Value
 from trt_fuse.graph_passes.ir.writer import Writer
-from trt_fuse.graph_passes.match.patterns import (
+from trt_fuse.graph_passes.match.product import PRODUCTS, Product, product_of
+from trt_fuse.graph_passes.match.site import Decline
+from trt_fuse.graph_passes.match.walks import (
     CASTS,
     MAX_STEPS,
     RESHAPES,
@@ -19,7 +20,6 @@ from trt_fuse.graph_passes.match.patterns import (
     is_vector_along,
     permutation,
 )
-from trt_fuse.graph_passes.match.product import PRODUCTS, Product, product_of
 
 Move = Callable[[Writer, Value], Value]
 Route = list[tuple[Node, Value]]  # each node after the product, and the logits as it reads them

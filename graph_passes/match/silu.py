@@ -1,18 +1,8 @@
 """SiLU, x * sigmoid(x), as one node or spelled out."""
 
 from trt_fuse.graph_passes.ir.graph import Node, Value
-from trt_fuse.graph_passes.match.patterns import (
-    MAX_STEPS,
-    casts_after,
-    casts_from,
-    either,
-    find,
-    is_sealed,
-    number,
-    op,
-    origin,
-    tensor,
-)
+from trt_fuse.graph_passes.match.patterns import either, find, number, op, tensor
+from trt_fuse.graph_passes.match.walks import MAX_STEPS, casts_after, casts_from, is_sealed, origin
 
 _x = tensor("x")
 _denominator = op("Add", op("Exp", op("Neg", _x)), number(1))

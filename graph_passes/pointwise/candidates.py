@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from trt_fuse.graph_passes.fusion import Decline
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
+from trt_fuse.graph_passes.match.site import Decline
 from trt_fuse.graph_passes.pointwise import ops
 from trt_fuse.graph_passes.pointwise.folded import constant_tensors, shape_tensors
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from trt_fuse.graph_passes.compiled_node import BOUNDARY_TYPES
-from trt_fuse.graph_passes.fusion import Code, Decline
+from trt_fuse.graph_passes.fusions.compiled_node import BOUNDARY_TYPES
 from trt_fuse.graph_passes.ir import dims
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
+from trt_fuse.graph_passes.match.site import Code, Decline
 from trt_fuse.graph_passes.pointwise import ops
 from trt_fuse.graph_passes.pointwise.candidates import is_inlined
 from trt_fuse.graph_passes.pointwise.contraction import Contraction

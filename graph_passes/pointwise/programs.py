@@ -8,7 +8,8 @@ import onnx.parser
 from numpy.typing import DTypeLike
 
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes import compiled_node, definition
+from trt_fuse.graph_passes.fusions import compiled_node
+from trt_fuse.graph_passes.ir import definition
 from trt_fuse.graph_passes.ir.dims import Shape
 from trt_fuse.graph_passes.ir.dtypes import to_numpy
 from trt_fuse.graph_passes.ir.graph import Fault, Node, Value

@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from trt_fuse.graph_passes.fusion import Decline
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Fault, Graph, Node, Value, require
+from trt_fuse.graph_passes.match.site import Decline
 from trt_fuse.graph_passes.pointwise import ops
 
 ABSENT = -1  # an operand that is left out

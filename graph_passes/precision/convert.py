@@ -8,8 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes.custom_calls import write_out_calls
-from trt_fuse.graph_passes.fusion import Fusion, functions_of
+from trt_fuse.graph_passes.fusions.base import Fusion, functions_of
 from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.io.proto_walk import model_nodes
 from trt_fuse.graph_passes.ir import dtypes
@@ -22,6 +21,7 @@ from trt_fuse.graph_passes.precision.result import Conversion
 from trt_fuse.graph_passes.precision.retype import retype
 from trt_fuse.graph_passes.precision.summaries import with_summaries
 from trt_fuse.graph_passes.precision.weights import constant_stats, fp32_constants, store
+from trt_fuse.graph_passes.user_ops.calls import write_out_calls
 from trt_fuse.graph_passes.view import copy_of, open_view
 
 _HEADROOM = 4  # other inputs give other peaks

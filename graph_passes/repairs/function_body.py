@@ -9,9 +9,9 @@ from trt_fuse.graph_passes.ir.commit import value_info
 from trt_fuse.graph_passes.ir.graph import Graph, Names, Node, Value
 from trt_fuse.graph_passes.ir.inference import schema_of
 from trt_fuse.graph_passes.ir.load import all_names, function_body
+from trt_fuse.graph_passes.ir.loss_nodes import LOSS_OPS
 from trt_fuse.graph_passes.ir.order import names_read
 from trt_fuse.graph_passes.ir.writer import Writer
-from trt_fuse.graph_passes.loss_nodes import LOSS_OPS
 from trt_fuse.graph_passes.repairs.profile_shapes import ProfileShapes
 from trt_fuse.graph_passes.repairs.rule import Decline, Fix, rule
 

@@ -2,8 +2,7 @@
 
 from functools import partial
 
-from trt_fuse.graph_passes import loss_nodes
-from trt_fuse.graph_passes.ir import dtypes
+from trt_fuse.graph_passes.ir import dtypes, loss_nodes
 from trt_fuse.graph_passes.ir.graph import Graph, Node
 from trt_fuse.graph_passes.repairs.profile_shapes import ProfileShapes
 from trt_fuse.graph_passes.repairs.rule import Fix, Stage, rule

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from trt_fuse.graph_passes.definition import OLD_SOFTMAXES, is_redefined
-from trt_fuse.graph_passes.fusion import Code
 from trt_fuse.graph_passes.ir import dims, dtypes
+from trt_fuse.graph_passes.ir.definition import OLD_SOFTMAXES, is_redefined
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
-from trt_fuse.graph_passes.match.patterns import origin
+from trt_fuse.graph_passes.match.site import Code
+from trt_fuse.graph_passes.match.walks import origin
 from trt_fuse.graph_passes.user_ops.formula import Parameters, references
 from trt_fuse.graph_passes.user_ops.structure import Overlay, has_axes
 

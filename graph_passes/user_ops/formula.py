@@ -7,9 +7,9 @@ from pathlib import Path
 import onnx
 from onnx import AttributeProto
 
-from trt_fuse.graph_passes import definition
-from trt_fuse.graph_passes.fusion import OLDEST_OPSET
+from trt_fuse.graph_passes.fusions.base import OLDEST_OPSET
 from trt_fuse.graph_passes.io.proto_walk import subgraphs
+from trt_fuse.graph_passes.ir import definition
 from trt_fuse.graph_passes.ir.graph import DOMAIN, Graph, Value
 from trt_fuse.graph_passes.ir.inference import schema_of
 from trt_fuse.graph_passes.ir.load import load_call, standard_opset

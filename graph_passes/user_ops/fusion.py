@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import onnx
 
-from trt_fuse.graph_passes import compiled_node, definition
-from trt_fuse.graph_passes.fusion import Decline, Fusion, Site, attempt
-from trt_fuse.graph_passes.fusions.precision import narrowed
-from trt_fuse.graph_passes.ir import dims, dtypes
+from trt_fuse.graph_passes.fusions import compiled_node
+from trt_fuse.graph_passes.fusions.base import Fusion
+from trt_fuse.graph_passes.fusions.common.casts import narrowed
+from trt_fuse.graph_passes.ir import definition, dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Fault, Graph, Node, Value, callee_of, id_of
 from trt_fuse.graph_passes.ir.writer import Writer
-from trt_fuse.graph_passes.match.patterns import origin, trace
+from trt_fuse.graph_passes.match.site import Decline, Site, attempt
+from trt_fuse.graph_passes.match.walks import origin, trace
 from trt_fuse.graph_passes.user_ops.agreement import Mismatch, captured, compare, with_defaults
 from trt_fuse.graph_passes.user_ops.formula import Parameters, defaults_of, instantiate
 from trt_fuse.graph_passes.user_ops.structure import Overlay, Pattern
@@ -167,7 +168,7 @@ class UserOp:
             writer, self.name, self.function, use.inputs, use.parameters
         )
         inner = [node for node in use.nodes if set(node.outputs).isdisjoint(use.outputs)]
-        writer.measure_instead(inner, *use.inputs)
+        writer.redirect_shape_readers(inner, *use.inputs)
         for old, new in zip(use.outputs, plugin.outputs, strict=True):
             new.shape = old.shape  # proven, and better known than ONNX can infer it
             writer.replace(old, new)

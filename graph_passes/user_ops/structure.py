@@ -10,7 +10,7 @@ import onnx
 
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
-from trt_fuse.graph_passes.match.patterns import is_exact_cast, is_float_cast, origin, trace
+from trt_fuse.graph_passes.match.walks import is_exact_cast, is_float_cast, origin, trace
 from trt_fuse.graph_passes.user_ops.formula import defaults_of, outline
 
 _COMMUTATIVE = ("Add", "And", "Equal", "Max", "Mean", "Min", "Mul", "Or", "Sum", "Xor")

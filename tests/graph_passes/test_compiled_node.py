@@ -6,9 +6,9 @@ import pytest
 from support.graphs import assert_same_results, feed_for, model_of, ops_of
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes import expand, fuse
-from trt_fuse.graph_passes.compiled_node import add_compiled, attributes_of, compiled_fusion
-from trt_fuse.graph_passes.custom_calls import write_out_calls
-from trt_fuse.graph_passes.fusion import Site
+from trt_fuse.graph_passes.fusions.compiled_node import add_compiled, attributes_of, compiled_fusion
+from trt_fuse.graph_passes.match.site import Site
+from trt_fuse.graph_passes.user_ops.calls import write_out_calls
 
 CALL = "(float[N,4] x) => (float[N,4] y) { y = local.Mine<alpha=0.5>(x) }"
 CENTRED = """axes = Constant<value_ints=[1]>() m = ReduceMean(a, axes) d = Sub(a, m)

@@ -4,7 +4,7 @@ import pytest
 
 from support import lean_runtimes
 from support.lean_runtimes import DLOPEN, IMPORT, LOAD, run
-from trt_fuse.graph_passes.fusions import ALL, OPT_IN
+from trt_fuse.graph_passes.fusions.registry import ALL, OPT_IN
 from trt_fuse.plugins.library import COMPILED_OP, PLUGIN_OPS, library_path
 
 pytestmark = lean_runtimes.each

@@ -13,7 +13,7 @@ from support.graphs import model_of
 from support.heads import LOSS, head
 from trt_fuse import models
 from trt_fuse.graph_passes import DOMAIN, FUSIONS, fuse
-from trt_fuse.graph_passes.fusions import ALL, OPT_IN
+from trt_fuse.graph_passes.fusions.registry import ALL, OPT_IN
 from trt_fuse.graph_passes.io.model_io import Model, load_model
 from trt_fuse.plugins.host import Layer, TensorSpec
 from trt_fuse.plugins.library import PLUGIN_OPS

@@ -1,6 +1,6 @@
 """Layer, RMS and group normalization, with the sums and embeddings that are fused into them."""
 
-from trt_fuse.graph_passes.fusions.norms import write_group_norm
+from trt_fuse.graph_passes.fusions.common.norms import write_group_norm
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Value, require
 from trt_fuse.graph_passes.ir.inference import schema_of

@@ -17,8 +17,9 @@ from trt_fuse.builder.kernels.embed_code import embed_code
 from trt_fuse.builder.kernels.examples import Example
 from trt_fuse.builder.kernels.kernel import Kernel
 from trt_fuse.errors import InputError, TrtFuseError
-from trt_fuse.graph_passes import compiled_node, definition
+from trt_fuse.graph_passes.fusions import compiled_node
 from trt_fuse.graph_passes.io.model_io import Model
+from trt_fuse.graph_passes.ir import definition
 from trt_fuse.graph_passes.user_ops.formula import call_of, defaults_of
 from trt_fuse.plugins.host import TensorSpec
 from trt_fuse.plugins.jit.program import PLUGIN_FIELDS

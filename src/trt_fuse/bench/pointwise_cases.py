@@ -6,7 +6,7 @@ from numpy.typing import DTypeLike
 
 from trt_fuse.bench.cases import FP16, FP32, Array, Case, Shape, normal
 from trt_fuse.bench.compiled import CompiledCase
-from trt_fuse.graph_passes.compiled_node import OP
+from trt_fuse.graph_passes.fusions.compiled_node import OP
 
 _GROUPS = {
     "swiglu": "(gate, up) => (y) { s = Sigmoid(gate) silu = Mul(gate, s) y = Mul(silu, up) }",

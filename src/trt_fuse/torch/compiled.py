@@ -15,8 +15,7 @@ import torch
 from trt_fuse.builder.kernels.compile import compile_programs
 from trt_fuse.builder.kernels.kernel import Kernel
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes import definition
-from trt_fuse.graph_passes.ir import dtypes
+from trt_fuse.graph_passes.ir import definition, dtypes
 from trt_fuse.graph_passes.ir.graph import Fault, Value
 from trt_fuse.graph_passes.pointwise.programs import function_program, read_function
 from trt_fuse.graph_passes.user_ops.formula import call_of, defaults_of

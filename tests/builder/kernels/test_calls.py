@@ -6,8 +6,8 @@ import pytest
 
 from support.graphs import assert_same_results, feed_for, model_of, vector
 from support.user_kernels import assert_near_miss, function_text, fuse_with, kernel_of
-from trt_fuse.graph_passes.compiled_node import attributes_of
-from trt_fuse.graph_passes.custom_calls import write_out_calls
+from trt_fuse.graph_passes.fusions.compiled_node import attributes_of
+from trt_fuse.graph_passes.user_ops.calls import write_out_calls
 
 DEFINITION = "<slope: float = 0.5> (a) => (y) { e = Elu <alpha: float = @slope> (a) y = Neg(e) }"
 KERNEL = kernel_of(DEFINITION)

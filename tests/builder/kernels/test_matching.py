@@ -16,7 +16,7 @@ from support.user_kernels import (
     rms_norm,
 )
 from trt_fuse.graph_passes import fuse
-from trt_fuse.graph_passes.compiled_node import attributes_of
+from trt_fuse.graph_passes.fusions.compiled_node import attributes_of
 
 UNARY = "(float[n,6] x) => (float[n,6] y)"
 

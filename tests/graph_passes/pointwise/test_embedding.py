@@ -19,7 +19,9 @@ from trt_fuse.builder.common.backends import RTX
 from trt_fuse.builder.prepare import prepare
 from trt_fuse.builder.rewrite import select_fusions
 from trt_fuse.builder.selection.trials import has_rivals
-from trt_fuse.graph_passes import FUSIONS, compiled_node, definition
+from trt_fuse.graph_passes import FUSIONS
+from trt_fuse.graph_passes.fusions import compiled_node
+from trt_fuse.graph_passes.ir import definition
 from trt_fuse.graph_passes.pointwise.programs import function_program, read_function
 from trt_fuse.plugins.harness import numpy_run
 from trt_fuse.plugins.host import Layer, TensorSpec

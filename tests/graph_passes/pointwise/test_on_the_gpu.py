@@ -14,7 +14,7 @@ from trt_fuse.builder.checks.sites import plugin_attributes
 from trt_fuse.builder.kernels.compile import compile_programs
 from trt_fuse.builder.kernels.embed_code import embed_code
 from trt_fuse.graph_passes import expand, fuse
-from trt_fuse.graph_passes.compiled_node import OP
+from trt_fuse.graph_passes.fusions.compiled_node import OP
 from trt_fuse.graph_passes.pointwise.ops import OPS
 from trt_fuse.graph_passes.pointwise.programs import function_program, program_of
 from trt_fuse.plugins.harness.device_memory import DeviceMemory

@@ -25,7 +25,7 @@ from trt_fuse.errors import TrtFuseError
 from trt_fuse.graph_passes import FUSIONS, expand, fuse
 from trt_fuse.graph_passes.fusing import CHOICES
 from trt_fuse.graph_passes.io.model_io import Model
-from trt_fuse.graph_passes.loss_nodes import LOSS_OPS
+from trt_fuse.graph_passes.ir.loss_nodes import LOSS_OPS
 from trt_fuse.graph_passes.pointwise import ops as pointwise
 from trt_fuse.graph_passes.repairs.driver import all_rules
 from trt_fuse.graph_passes.repairs.rule import Rule

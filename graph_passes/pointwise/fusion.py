@@ -14,12 +14,16 @@ from functools import partial
 
 import onnx
 
-from trt_fuse.graph_passes import compiled_node
-from trt_fuse.graph_passes.compiled_node import BOUNDARY_TYPES, add_compiled, compiled_fusion
-from trt_fuse.graph_passes.fusion import Decline, Site
+from trt_fuse.graph_passes.fusions import compiled_node
+from trt_fuse.graph_passes.fusions.compiled_node import (
+    BOUNDARY_TYPES,
+    add_compiled,
+    compiled_fusion,
+)
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.ir.writer import Writer
+from trt_fuse.graph_passes.match.site import Decline, Site
 from trt_fuse.graph_passes.pointwise import ops
 from trt_fuse.graph_passes.pointwise.candidates import candidates, is_inlined
 from trt_fuse.graph_passes.pointwise.grouping import MAX_INPUTS, Group, groups_of, shape_twins

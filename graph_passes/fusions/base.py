@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import onnx
 
@@ -18,47 +18,10 @@ from trt_fuse.graph_passes.ir.graph import (
     require,
 )
 from trt_fuse.graph_passes.ir.writer import Writer
+from trt_fuse.graph_passes.match.site import Decline, Site
 
 VERSION = 1  # of the domain's opset, and of every plugin
 OLDEST_OPSET = 11
-
-Code = Literal[
-    "attention",
-    "axis",
-    "cycle",
-    "dtype",
-    "limit",
-    "operand",
-    "opset",
-    "outside_reader",
-    "overlap",
-    "permutation",
-    "shape",
-]
-
-
-@dataclass
-class Decline(Exception):
-    """Why the site at `node` isn't fused."""
-
-    node: Node
-    code: Code
-    reason: str
-
-
-@dataclass(frozen=True, eq=False)
-class Site:
-    """A match that is proven right. The guards decide whether the rest of the graph allows it."""
-
-    anchor: Node
-    # The nodes that the plugin stands for. It is declined if their work would still be needed.
-    nodes: Sequence[Node]
-    inputs: Sequence[Value]
-    outputs: Sequence[Value]
-    # Adds and returns the plugin node, with its optional output if the flag says so.
-    rewrite: Callable[[Writer, bool], Node]
-    # An intermediate that the plugin can write too, then the others that follow cheaply from it.
-    optional: Sequence[Value] = ()
 
 
 @dataclass(frozen=True)
@@ -107,12 +70,3 @@ def require_flags(node: Node, *names: str) -> None:
 def require_choice(node: Node, name: str, choices: Sequence[str]) -> None:
     given = node.attrs[name]
     require(given in choices, f"{name} to be {' or '.join(choices)}, not {given!r}")
-
-
-def attempt(match: Callable[..., Site | None], *args: Any) -> list[Site | Decline]:
-    """Runs a matcher that raises its Decline, and returns its finding, if any, as data."""
-    try:
-        site = match(*args)
-    except Decline as decline:
-        return [decline]
-    return [site] if site else []

@@ -9,11 +9,11 @@ from typing import Any
 import onnx
 
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes import definition
-from trt_fuse.graph_passes.fusion import Decline, Fusion, Site, add_plugin
-from trt_fuse.graph_passes.ir import dtypes
+from trt_fuse.graph_passes.fusions.base import Fusion, add_plugin
+from trt_fuse.graph_passes.ir import definition, dtypes
 from trt_fuse.graph_passes.ir.graph import DOMAIN, Fault, Graph, Node, TensorType, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
+from trt_fuse.graph_passes.match.site import Decline, Site
 
 OP = "CompiledKernel"
 ATTRIBUTES = {"fusion": str, "definition": str}

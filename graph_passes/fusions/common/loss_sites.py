@@ -2,12 +2,12 @@
 
 import math
 
-from trt_fuse.graph_passes.fusion import Decline
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Node, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match.loss import Loss
-from trt_fuse.graph_passes.match.patterns import origin
+from trt_fuse.graph_passes.match.site import Decline
+from trt_fuse.graph_passes.match.walks import origin
 
 RANKS = range(2, 9)
 # TensorRT's parser cuts integer attributes to 32 bits.

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Collection, Iterator
 
-from trt_fuse.graph_passes.fusion import Decline, Site, attempt
 from trt_fuse.graph_passes.ir import dims
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.ir.quantize_ops import DEQUANTIZE
 from trt_fuse.graph_passes.match.attention import attention_nodes
+from trt_fuse.graph_passes.match.site import Decline, Site, attempt
 from trt_fuse.graph_passes.pointwise.folded import constant_tensors, shape_tensors
 
 

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from trt_fuse.graph_passes.fusion import Decline
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Node, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match.layer_norm import LayerNorm
-from trt_fuse.graph_passes.match.patterns import is_vector_along, origin
+from trt_fuse.graph_passes.match.site import Decline
+from trt_fuse.graph_passes.match.walks import is_vector_along, origin
 
 _FIRST_OPSET_WITH_LAYER_NORM = 17
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from trt_fuse.graph_passes import definition
-from trt_fuse.graph_passes.fusion import Fusion, functions_of
+from trt_fuse.graph_passes.fusions.base import Fusion, functions_of
 from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.io.proto_walk import model_nodes
+from trt_fuse.graph_passes.ir import definition
 from trt_fuse.graph_passes.ir.commit import commit
 from trt_fuse.graph_passes.ir.graph import Fault, callee_of, id_of
 from trt_fuse.graph_passes.ir.inline import inline

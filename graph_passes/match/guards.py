@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
-from trt_fuse.graph_passes.fusion import Decline, Site
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
+from trt_fuse.graph_passes.match.site import Decline, Site
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trt_fuse.graph_passes.fusion import Decline
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Node, Value, require
-from trt_fuse.graph_passes.match.patterns import casts_after, is_exact_cast
+from trt_fuse.graph_passes.match.site import Decline
+from trt_fuse.graph_passes.match.walks import casts_after, is_exact_cast
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """ONNX's two loss nodes. TensorRT parses neither, so those that aren't fused are written out."""
 
-from trt_fuse.graph_passes import loss_formula
-from trt_fuse.graph_passes.ir import dims, dtypes
+from trt_fuse.graph_passes.ir import dims, dtypes, loss_formula
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
 

@@ -1,0 +1,1 @@
+"""Checks and rewrites that several fusions share."""

@@ -1,0 +1,97 @@
+"""Short walks along a graph's edges, through casts and reshapes."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from trt_fuse.graph_passes.ir import dtypes
+from trt_fuse.graph_passes.ir.graph import Node, Value
+
+CASTS = ("Cast", "CastLike", "Identity")
+RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+# No exporter stacks more. Without a bound, each reader of a long chain would walk all of it.
+MAX_STEPS = 16
+
+
+def is_exact_cast(node: Node) -> bool:
+    if node.op not in CASTS:
+        return False
+    return node.op == "Identity" or dtypes.holds(node.output.dtype, node.inputs[0].dtype)
+
+
+def is_view(node: Node) -> bool:
+    """Whether the node keeps the elements and their order, but for rounding."""
+    return node.op in RESHAPES or is_float_cast(node)
+
+
+def is_float_cast(node: Node) -> bool:
+    """Leaving such a cast out of a computation can only take a rounding error away."""
+    return node.op in CASTS and all(v.dtype in dtypes.FLOATS for v in (node.inputs[0], node.output))
+
+
+def trace(value: Value, through: Callable[[Node], bool]) -> tuple[Value, list[Node]]:
+    """Follows first inputs back. Returns where they lead, and the nodes from there to `value`."""
+    nodes: list[Node] = []
+    while len(nodes) < MAX_STEPS and (node := value.producer) and not node.fault and through(node):
+        nodes.append(node)
+        value = node.inputs[0]
+    return value, nodes[::-1]
+
+
+def origin(value: Value) -> Value:
+    """The first tensor to hold the same numbers."""
+    return trace(value, is_exact_cast)[0]
+
+
+def permutation(transpose: Node) -> tuple[int, ...]:
+    return tuple(transpose.attrs.get("perm", range(transpose.inputs[0].rank or 0)[::-1]))
+
+
+def only_reader(value: Value) -> Node | None:
+    readers = value.readers
+    return readers[0] if len(readers) == 1 and not value.escapes else None
+
+
+def steps_after(value: Value, through: Callable[[Node], bool]) -> list[Node]:
+    """The run of nodes that each take the last result as their first input, and alone read it."""
+    nodes: list[Node] = []
+    while len(nodes) < MAX_STEPS and (reader := only_reader(value)) and not reader.fault:
+        if reader.inputs[0] is not value or not through(reader):
+            break
+        nodes.append(reader)
+        value = reader.output
+    return nodes
+
+
+def casts_after(value: Value) -> list[Node]:
+    return steps_after(value, is_float_cast)
+
+
+def casts_from(source: Value, nodes: Iterable[Node]) -> tuple[Node, ...]:
+    """The exact casts through which `nodes` read `source`."""
+    routes = [trace(value, is_exact_cast) for node in nodes for value in node.inputs]
+    return tuple(dict.fromkeys(cast for start, way in routes if start is source for cast in way))
+
+
+def is_sealed(nodes: Sequence[Node], result: Value) -> bool:
+    """Whether `result` is all that the rest of the graph reads of `nodes`."""
+    inside = set(nodes)
+    others = (value for node in nodes for value in node.outputs if value is not result)
+    return all(not value.escapes and inside.issuperset(value.readers) for value in others)
+
+
+def is_vector_along(vector: Value, axis: int, like: Value) -> bool:
+    """Whether `vector` broadcasts against `like` as one number for each index of `axis`."""
+    if vector.shape is None or like.shape is None or len(vector.shape) > len(like.shape):
+        return False
+    padded = (1,) * (len(like.shape) - len(vector.shape)) + vector.shape
+    return padded == tuple(size if i == axis else 1 for i, size in enumerate(like.shape))
+
+
+def channel_operand(value: Value, kind: str, axis: int) -> tuple[Value, list[Node]] | None:
+    """Of a Mul or Add that alone reads `value`: its vector along `axis`, and the nodes up to it."""
+    casts = casts_after(value)
+    read = casts[-1].output if casts else value
+    node = only_reader(read)
+    if node is None or node.op != kind or node.fault:
+        return None
+    operand = node.inputs[node.inputs[0] is read]
+    return (origin(operand), [*casts, node]) if is_vector_along(operand, axis, value) else None
