@@ -1,17 +1,13 @@
 """Reads and writes shapes as trtexec and Polygraphy spell them."""
 
-from __future__ import annotations
-
 import operator
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from trt_fuse.errors import InputError
 
-if TYPE_CHECKING:
-    from trt_fuse.builder.common.signature import Shape
-
+Shape = tuple[int, ...]
+Shapes = dict[str, Shape]
 ShapeSpec = str | Mapping[str, Sequence[int]]
 
 MAX_DIM = 2**31 - 1
@@ -29,7 +25,7 @@ _ENTRY = re.compile(
 )
 
 
-def parse_shapes(spec: ShapeSpec | None, flag: str) -> dict[str, Shape]:
+def parse_shapes(spec: ShapeSpec | None, flag: str) -> Shapes:
     """Reads "a:2x3,b:2", "a:[2,3] b:[2]" or a mapping. `flag` names the option in errors."""
     if spec is None:
         return {}
@@ -49,8 +45,8 @@ def spell_shapes(shapes: Mapping[str, Sequence[int | str]]) -> str:
     )
 
 
-def _parse_text(text: str, flag: str) -> dict[str, Shape]:
-    shapes: dict[str, Shape] = {}
+def _parse_text(text: str, flag: str) -> Shapes:
+    shapes: Shapes = {}
     rest = text.replace("\N{NO-BREAK SPACE}", " ").strip()  # as pasted from a web page
     while rest:
         entry = _ENTRY.match(rest)
@@ -67,7 +63,7 @@ def _parse_text(text: str, flag: str) -> dict[str, Shape]:
     return shapes
 
 
-def _parse_mapping(spec: Mapping[str, Sequence[int]], flag: str) -> dict[str, Shape]:
+def _parse_mapping(spec: Mapping[str, Sequence[int]], flag: str) -> Shapes:
     try:
         return {name: tuple(map(operator.index, shape)) for name, shape in spec.items()}
     except (AttributeError, TypeError) as error:

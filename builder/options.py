@@ -1,0 +1,254 @@
+"""Every build option, declared once with its default, its validation and its help.
+
+The API's keywords, the commands' flags, the cache key and ENGINE.json all follow from
+`BuildOptions`. To add an option, add a field there, and its type to one of the TypedDicts below it.
+This module imports no onnx, because a build from the cache must not wait for that.
+"""
+
+import dataclasses
+import functools
+import inspect
+import math
+import operator
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ParamSpec, Self, TypedDict, TypeVar
+
+from trt_fuse.builder.common.paths import StrPath, as_paths
+from trt_fuse.builder.common.shapes import Shapes, ShapeSpec, parse_shapes
+from trt_fuse.errors import InputError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+DEFAULT_BUILDS = 8
+
+
+@dataclass(frozen=True)
+class Option:
+    """How one option is validated, and how it appears on the command line."""
+
+    # Takes the value and the flag to name in errors. It must accept its own result.
+    read: Callable[[Any, str], Any]
+    help: str
+    metavar: str | None = None
+    flag_type: Any = str
+    flag: str = ""  # by default --the-name, or --no-the-name if it is on by default
+    is_list: bool = False  # a repeated flag's values are joined with commas
+    # False if the value itself can't change the engine. Files and shapes count by their content.
+    is_setting: bool = True
+
+
+def _option(default: object, *arguments: Any, **keywords: Any) -> Any:
+    return dataclasses.field(default=default, metadata={Option: Option(*arguments, **keywords)})
+
+
+def _switch(default: bool, help: str, is_setting: bool = True) -> Any:
+    return _option(default, lambda on, _: bool(on), help, flag_type=bool, is_setting=is_setting)
+
+
+def _path(help: str, metavar: str | None = None) -> Any:
+    def read(path: StrPath | None, flag: str) -> Path | None:
+        return None if path is None else Path(path)
+
+    return _option(None, read, help, metavar, Path, is_setting=False)
+
+
+def _shapes(help: str) -> Any:
+    return _option(None, parse_shapes, help, "SHAPES", is_list=True, is_setting=False)
+
+
+def _read_fusions(fusions: str | Iterable[str], flag: str) -> tuple[str, ...]:
+    """Which names exist depends on the kernels, so `select_fusions` refuses unknown ones."""
+    names = fusions.split(",") if isinstance(fusions, str) else fusions
+    return tuple(sorted({name.strip() for name in names}))
+
+
+def _read_outputs(outputs: str | Iterable[str] | None, flag: str) -> tuple[str, ...] | None:
+    if outputs is None:
+        return None
+    if isinstance(outputs, str):
+        outputs = filter(None, map(str.strip, outputs.split(",")))
+    if not (names := set(outputs)):
+        raise InputError(f"{flag} names no output. Name some, or leave it out to keep all.")
+    return tuple(sorted(names))
+
+
+def _read_max_builds(builds: int, flag: str) -> int:
+    if operator.index(builds) < 2:
+        raise InputError(
+            f"{flag} is {builds}, and a comparison takes 2 or more. "
+            "For one build, pass --fusions all or none."
+        )
+    return int(builds)
+
+
+def _read_precision(precision: str | None, flag: str) -> str | None:
+    if precision not in (None, "fp16", "bf16"):
+        raise InputError(
+            f"There is no precision {precision!r}. Pass fp16 or bf16, or leave it out "
+            "to keep the model's own types."
+        )
+    return precision
+
+
+def _read_tolerance(bound: float | None, flag: str) -> float | None:
+    if bound is not None and not 0 <= bound < math.inf:
+        raise InputError(f"{flag} is {bound}. Pass a finite number, 0 or more.")
+    return None if bound is None else float(bound)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildOptions:
+    """Validated options. Each field takes any spelling that the API does, and holds one."""
+
+    min_shapes: Shapes = _shapes("The smallest shapes, if not the opt.")
+    opt_shapes: Shapes = _shapes("The usual shapes: x:2x4x64x64,t:2 or x:[2,4,64,64],t:[2].")
+    max_shapes: Shapes = _shapes("The largest shapes, if not the opt.")
+    backend: str = _option(
+        "auto",
+        lambda name, _: name,
+        "Which TensorRT builds.",
+        "auto|tensorrt|rtx",
+        is_setting=False,
+    )
+    fusions: tuple[str, ...] = _option(
+        "auto",
+        _read_fusions,
+        "The fusions. auto, the default, keeps those that prove faster.",
+        "auto|all|none|a,b",
+        is_list=True,
+    )
+    max_builds: int = _option(
+        DEFAULT_BUILDS,
+        _read_max_builds,
+        "How many engines --fusions auto may build, the stock one included.",
+        flag_type=int,
+    )
+    precision: str | None = _option(
+        None, _read_precision, "Convert an FP32 model before fusing it.", "fp16|bf16"
+    )
+    outputs: tuple[str, ...] | None = _option(
+        None, _read_outputs, "Keep only these of the model's outputs.", "a,b", is_list=True
+    )
+    timing_cache: Path | None = _path("Reuse the tactic timings in this file, and add to them.")
+    triton_repo: Path | None = _path("Also add each engine to this Triton model repository.", "DIR")
+    check: bool = _switch(True, "Skip all three checks.")
+    inputs: Path | None = _path("Your own inputs (.npz or Polygraphy JSON).")
+    rtol: float | None = _option(
+        None, _read_tolerance, "Relative tolerance, if not the type's own.", flag_type=float
+    )
+    atol: float | None = _option(
+        None, _read_tolerance, "Absolute tolerance, if not rtol times the scale.", flag_type=float
+    )
+    cache: bool = _switch(True, "Neither read nor fill the cache.", is_setting=False)
+    kernels: tuple[Path, ...] = _option(
+        (),
+        lambda files, _: tuple(as_paths(files)),
+        "A Python file of your own kernels. Repeat it for more.",
+        "FILE",
+        list[Path],
+        is_setting=False,
+    )
+
+    def __post_init__(self) -> None:
+        for name, option in OPTIONS.items():
+            object.__setattr__(self, name, option.read(getattr(self, name), option.flag))
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> Self:
+        """Validates the keywords of an entry point."""
+        return cls(**keywords)
+
+    def settings(self) -> dict[str, Any]:
+        """Returns the options that go into the cache key and ENGINE.json, as JSON values."""
+        values = {name: getattr(self, name) for name, each in OPTIONS.items() if each.is_setting}
+        return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}
+
+
+def _declared(field: dataclasses.Field[Any]) -> Option:
+    option: Option = field.metadata[Option]
+    flag = f"--{'no-' * (field.default is True)}{field.name.replace('_', '-')}"
+    return dataclasses.replace(option, flag=option.flag or flag)
+
+
+OPTIONS = {field.name: _declared(field) for field in dataclasses.fields(BuildOptions)}
+DEFAULTS = {field.name: field.default for field in dataclasses.fields(BuildOptions)}
+
+
+# Which entry point takes which option, and the types that callers may pass. Type checkers and
+# editors can't derive these from the fields above, so a test compares the two.
+
+
+class _CommonKeywords(TypedDict, total=False):
+    fusions: str | Iterable[str] | None
+    precision: str | None
+    rtol: float | None
+    atol: float | None
+    cache: bool
+    kernels: Iterable[StrPath]
+
+
+class CheckKeywords(_CommonKeywords, total=False):
+    min_shapes: ShapeSpec | None
+    opt_shapes: ShapeSpec | None
+    max_shapes: ShapeSpec | None
+    outputs: str | Iterable[str] | None
+    inputs: StrPath | None
+
+
+class FuseKeywords(CheckKeywords, total=False):
+    check: bool
+
+
+class _EngineKeywords(_CommonKeywords, total=False):
+    backend: str
+    check: bool
+
+
+class BenchKeywords(CheckKeywords, _EngineKeywords, total=False):
+    pass
+
+
+class PipelineKeywords(_EngineKeywords, total=False):
+    max_builds: int
+    timing_cache: StrPath | None
+    triton_repo: StrPath | None
+
+
+class BuildKeywords(CheckKeywords, PipelineKeywords, total=False):
+    pass
+
+
+def takes_options(**defaults: object) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Makes a function's `**keywords: Unpack[...]` act as if each keyword were written out.
+
+    `help` and `inspect.signature` show them, an unknown one raises TypeError, and the function
+    gets them all. `defaults` replace those of `BuildOptions`.
+    """
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        own = inspect.signature(function, eval_str=True)
+        *named, keywords = own.parameters.values()
+        types = typing.get_type_hints(typing.get_args(keywords.annotation)[0])
+        values = {name: value for name, value in (DEFAULTS | defaults).items() if name in types}
+        added = [
+            inspect.Parameter(name, keywords.KEYWORD_ONLY, default=value, annotation=types[name])
+            for name, value in values.items()
+        ]
+        signature = own.replace(parameters=[*named, *added])
+
+        @functools.wraps(function)
+        def with_options(*args: Any, **kwargs: Any) -> T:
+            if unknown := kwargs.keys() - signature.parameters.keys():
+                raise TypeError(
+                    f"{function.__name__}() got an unexpected keyword argument {min(unknown)!r}"
+                )
+            return function(*args, **(values | kwargs))
+
+        vars(with_options)["__signature__"] = signature
+        return with_options
+
+    return decorate
