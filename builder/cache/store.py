@@ -13,7 +13,8 @@ from pathlib import Path
 
 from trt_fuse.builder.cache import folder
 from trt_fuse.builder.cache.manifest import FILES, JSON, Key, holds, write_manifest
-from trt_fuse.builder.cache.settings import SIZE_VARIABLE, cache_folder, size_cap, spell_size
+from trt_fuse.builder.cache.settings import SIZE_VARIABLE, cache_folder, size_cap
+from trt_fuse.builder.common.sizes import spell_size
 from trt_fuse.errors import TrtFuseError
 
 __all__ = ["JSON", "Cache", "Claim", "Entry", "open_cache"]

@@ -10,7 +10,8 @@ import typer
 from trt_fuse.builder.cache import folder
 from trt_fuse.builder.cache.folder import Stored
 from trt_fuse.builder.cache.manifest import FORMAT_VERSION, read_manifest
-from trt_fuse.builder.cache.settings import cache_folder, size_cap, spell_size
+from trt_fuse.builder.cache.settings import cache_folder, size_cap
+from trt_fuse.builder.common.sizes import spell_size
 from trt_fuse.errors import InputError
 
 app = typer.Typer(
