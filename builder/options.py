@@ -10,6 +10,7 @@ import functools
 import inspect
 import math
 import operator
+import re
 import typing
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from typing import Any, ParamSpec, Self, TypedDict, TypeVar
 
 from trt_fuse.builder.common.paths import StrPath, as_paths
 from trt_fuse.builder.common.shapes import Shapes, ShapeSpec, parse_shapes
+from trt_fuse.builder.common.sizes import parse_size
 from trt_fuse.errors import InputError
 
 P = ParamSpec("P")
@@ -100,6 +102,44 @@ def _read_tolerance(bound: float | None, flag: str) -> float | None:
     return None if bound is None else float(bound)
 
 
+def _read_workspace(size: int | str | None, flag: str) -> int | None:
+    if isinstance(size, str):
+        if re.fullmatch(r"[\d.]*[1-9][\d.]*", number := size.strip()):  # trtexec reads it as MiB
+            raise InputError(f"{flag} is {number}, with no unit. Write {number}MiB or {number}B.")
+        size = parse_size(size, flag)
+    if size is not None and not 0 <= operator.index(size) < 2**63:
+        raise InputError(f"{flag} is {size} bytes, which is out of range. Write a size like 4GB.")
+    return None if size is None else int(size)
+
+
+def _read_level(level: int | None, flag: str) -> int | None:
+    if level not in (None, *range(6)):
+        raise InputError(f"{flag} is {level!r}. Pass a number from 0 to 5.")
+    return None if level is None else int(level)
+
+
+def _read_capabilities(given: object, flag: str) -> tuple[int, ...]:
+    """Reads 8.9, 89, sm_89 or (8, 9), or several of them, as sorted SM numbers."""
+    match given:
+        case None:
+            return ()
+        case str():
+            items = given.replace(",", " ").split() or [given]
+        case (int(major), int(minor)) if minor < 10:
+            items = [f"{major}.{minor}"]
+        case Iterable():
+            return tuple(sorted({sm for each in given for sm in _read_capabilities(each, flag)}))
+        case _:
+            items = [str(given)]
+    numbers = set()
+    for item in items:
+        found = re.fullmatch(r"(?:sm_?|compute_)?([1-9]\d?)\.?(\d)", item.lower(), re.ASCII)
+        if found is None:
+            raise InputError(f"{flag} is {item!r}. Write one as 8.9, 89 or sm_89.")
+        numbers.add(int(found[1] + found[2]))
+    return tuple(sorted(numbers))
+
+
 @dataclass(frozen=True, kw_only=True)
 class BuildOptions:
     """Validated options. Each field takes any spelling that the API does, and holds one."""
@@ -132,6 +172,23 @@ class BuildOptions:
     )
     outputs: tuple[str, ...] | None = _option(
         None, _read_outputs, "Keep only these of the model's outputs.", "a,b", is_list=True
+    )
+    workspace: int | None = _option(
+        None, _read_workspace, "The most scratch memory that a layer may use, such as 4GB.", "SIZE"
+    )
+    optimization_level: int | None = _option(
+        None, _read_level, "How long TensorRT searches for tactics, if not 3.", "0..5", int
+    )
+    weight_streaming: bool = _switch(False, "Let the engine keep weights in host memory.")
+    hardware_compatible: bool = _switch(False, "Build an engine for any GPU from Ampere on.")
+    version_compatible: bool = _switch(False, "Build an engine that later TensorRT versions load.")
+    refittable: bool = _switch(False, "Build an engine whose weights can be replaced.")
+    compute_capability: tuple[int, ...] = _option(
+        None,
+        _read_capabilities,
+        "The GPUs to build for with --backend rtx, such as 8.9 or 86,89.",
+        "SM",
+        is_list=True,
     )
     timing_cache: Path | None = _path("Reuse the tactic timings in this file, and add to them.")
     triton_repo: Path | None = _path("Also add each engine to this Triton model repository.", "DIR")
@@ -206,6 +263,13 @@ class FuseKeywords(CheckKeywords, total=False):
 class _EngineKeywords(_CommonKeywords, total=False):
     backend: str
     check: bool
+    workspace: int | str | None
+    optimization_level: int | None
+    weight_streaming: bool
+    hardware_compatible: bool
+    version_compatible: bool
+    refittable: bool
+    compute_capability: str | float | Iterable[str | float] | None
 
 
 class BenchKeywords(CheckKeywords, _EngineKeywords, total=False):
