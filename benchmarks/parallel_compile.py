@@ -17,8 +17,8 @@ from pathlib import Path
 
 import numpy as np
 
+from trt_fuse.builder.common.pool import usable_cores
 from trt_fuse.builder.kernels.compile import compile_programs
-from trt_fuse.builder.parallel.local import usable_cores
 from trt_fuse.graph_passes.pointwise.programs import function_program
 from trt_fuse.plugins.jit.program import Program
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from trt_fuse.builder.cache.store import JSON, open_cache
 from trt_fuse.builder.common.child import ChildFailed, Progress, no_progress
-from trt_fuse.builder.parallel.local import run_all, usable_cores
+from trt_fuse.builder.common.pool import run_all, usable_cores
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.plugins.gpu import OLDEST_COMPUTE_CAPABILITY, GpuUnavailable, current_gpu
 from trt_fuse.plugins.jit import nvrtc

@@ -10,8 +10,8 @@ from typing import TypeVar
 
 from trt_fuse.builder.common.backends import BACKENDS, Backend, select_backend
 from trt_fuse.builder.common.child import Progress
+from trt_fuse.builder.common.pool import JobProgress, ignore, run_all, usable_cores
 from trt_fuse.builder.parallel import cluster, gpus
-from trt_fuse.builder.parallel.local import JobProgress, ignore, run_all, usable_cores
 from trt_fuse.builder.parallel.node import installation
 from trt_fuse.builder.parallel.placement import Placement, place
 from trt_fuse.builder.parallel.portable import PortableJob

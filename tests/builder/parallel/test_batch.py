@@ -14,10 +14,10 @@ from trt_fuse import InputError
 from trt_fuse.builder.artifacts.record import read_origin
 from trt_fuse.builder.batch import build_all
 from trt_fuse.builder.common.backends import RTX
+from trt_fuse.builder.common.pool import run_all
 from trt_fuse.builder.parallel import builds, timings
 from trt_fuse.builder.parallel.executor import LocalExecutor
 from trt_fuse.builder.parallel.jobs import TIMINGS, MergeTimings
-from trt_fuse.builder.parallel.local import run_all
 
 pytestmark = pytest.mark.rtx
 
@@ -134,7 +134,7 @@ def test_what_is_wrong_for_all_is_raised_before_any_build(tmp_path, options, mes
 
 
 def test_each_model_is_refused_for_its_own_reason_without_a_process(monkeypatch):
-    monkeypatch.setattr("trt_fuse.builder.parallel.local.Child", None)
+    monkeypatch.setattr("trt_fuse.builder.common.pool.Child", None)
     Path("out/blocked.engine").mkdir(parents=True)
     models = ["missing.onnx", scaled("dynamic.onnx", rows="n"), scaled("blocked.onnx")]
     errors = build_all(models, "out", triton_repo="served", **QUICK)

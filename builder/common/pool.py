@@ -27,7 +27,7 @@ JobProgress = Callable[[int, str, float | None], None]
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
-def ignore(*news: object) -> None:
+def ignore(*arguments: object) -> None:
     pass
 
 
@@ -43,7 +43,7 @@ def run_all(
     finished: Callable[[int, T | TrtFuseError], None] = ignore,
     environments: Sequence[Mapping[str, str]] = (),
 ) -> list[T | TrtFuseError]:
-    """Returns each job's result or its error, which for a crash is ChildFailed.
+    """Runs the jobs, and returns the result or error of each. A crash gives ChildFailed.
 
     Jobs and results must be picklable. Jobs start in order, and a process runs one after another,
     so that it pays for its imports once. Both callbacks run on the caller's thread. Worker i
@@ -65,14 +65,14 @@ def run_all(
                 worker, index = idle.popleft(), waiting.popleft()
                 worker.child().start(jobs[index])
                 running[worker] = index
-            for worker in _with_news(running):
-                news = worker.child().receive()
-                if isinstance(news, Phase):
-                    progress(running[worker], *news)
+            for worker in _with_messages(running):
+                message = worker.child().receive()
+                if isinstance(message, Phase):
+                    progress(running[worker], *message)
                     continue
                 index = running.pop(worker)
-                results[index] = news.value if isinstance(news, Returned) else news
-                if isinstance(news, ChildFailed) or not waiting:
+                results[index] = message.value if isinstance(message, Returned) else message
+                if isinstance(message, ChildFailed) or not waiting:
                     worker.close()  # its state is unknown, or the others can use its memory
                 idle.append(worker)
                 finished(index, results[index])
@@ -82,7 +82,7 @@ def run_all(
 
 
 class _Worker:
-    """A place in the pool. Its process has a TMPDIR of its own, so a crash leaves no litter."""
+    """One process of the pool, restarted on demand. It has its own TMPDIR, removed on close."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._environment = environment
@@ -108,7 +108,7 @@ class _Worker:
         self._opened.close()
 
 
-def _with_news(workers: Iterable[_Worker]) -> list[_Worker]:
+def _with_messages(workers: Iterable[_Worker]) -> list[_Worker]:
     with selectors.DefaultSelector() as selector:
         for worker in workers:
             selector.register(worker.child(), selectors.EVENT_READ, worker)
@@ -116,13 +116,13 @@ def _with_news(workers: Iterable[_Worker]) -> list[_Worker]:
 
 
 def _thread_limits(workers: int) -> dict[str, str]:
-    """Each library would otherwise start a thread for every core, in every worker."""
+    """Divides the cores between the workers, or each would start a thread for every core."""
     share = max(usable_cores() // max(workers, 1), 1)
     return {name: str(share) for name in _THREAD_COUNTS if name not in os.environ}
 
 
 def _stop(pool: Sequence[_Worker], busy: Sequence[_Worker]) -> None:
-    """Busy workers get a moment to end their own children and remove their drafts."""
+    """Closes the workers, after giving the busy ones a moment to clean up."""
     with ExitStack() as closing:  # closes every worker, even on a second Ctrl-C
         for worker in pool:
             closing.callback(worker.close)

@@ -8,9 +8,9 @@ import pytest
 
 from support import builder_jobs, pool_jobs
 from trt_fuse import InputError
+from trt_fuse.builder.common import pool
 from trt_fuse.builder.common.child import ChildFailed
-from trt_fuse.builder.parallel import local
-from trt_fuse.builder.parallel.local import run_all
+from trt_fuse.builder.common.pool import run_all
 
 
 def test_jobs_run_at_once_and_share_their_processes(tmp_path):
@@ -70,7 +70,7 @@ def test_each_worker_keeps_its_own_variables():
 
 
 def test_workers_share_the_cores_unless_told_otherwise(monkeypatch):
-    monkeypatch.setattr(local, "usable_cores", lambda: 16)
+    monkeypatch.setattr(pool, "usable_cores", lambda: 16)
     monkeypatch.delenv("OPENBLAS_NUM_THREADS", raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
     names = ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS")
@@ -79,7 +79,7 @@ def test_workers_share_the_cores_unless_told_otherwise(monkeypatch):
 
 
 def test_ctrl_c_unwinds_a_job_and_kills_one_that_wont(tmp_path, monkeypatch):
-    monkeypatch.setattr(local, "SECONDS_TO_UNWIND", 1.5)
+    monkeypatch.setattr(pool, "SECONDS_TO_UNWIND", 1.5)
     pids = []
 
     def progress(index, phase, fraction):
@@ -95,7 +95,5 @@ def test_ctrl_c_unwinds_a_job_and_kills_one_that_wont(tmp_path, monkeypatch):
 
 
 def test_the_pool_imports_nothing_heavy():
-    script = (
-        "import sys, trt_fuse.builder.parallel.local; print({'numpy', 'onnx'} & set(sys.modules))"
-    )
+    script = "import sys, trt_fuse.builder.common.pool; print({'numpy', 'onnx'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
