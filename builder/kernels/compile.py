@@ -24,6 +24,7 @@ _KIND = "kernel"
 _FILE = "code.json"
 _FORMAT_VERSION = 1
 _PHASE = "Compiling kernels"
+_AMPERE = (8, 0)
 
 
 def compile_programs(
@@ -32,12 +33,17 @@ def compile_programs(
     progress: Progress = no_progress,
     workers: int | None = None,
     warn: Callable[[str], None] = lambda _: None,
+    portable: bool = False,
 ) -> list[Fields]:
-    """Returns each program's plugin fields. With no GPU, the code is for the oldest kind."""
+    """Compiles the programs for this machine's GPU, and returns the plugin fields of each.
+
+    With no GPU, the code is for the oldest supported one. `portable` code runs on any GPU that a
+    hardware-compatible engine does.
+    """
     sources = list(dict.fromkeys(program.source for program in programs))
     if not sources:
         return []
-    target, store = _target(), open_cache(cache)
+    target, store = _target(portable), open_cache(cache)
     jobs = {source: functools.partial(_code_of, source, target, cache) for source in sources}
     missing = [source for source in sources if not store.has(_KIND, _description(source, target))]
     workers = min(workers or usable_cores(), len(missing))
@@ -64,8 +70,10 @@ def compile_programs(
     return [dict(program.fields) | code[program.source] for program in programs]
 
 
-def _target() -> int:
+def _target(portable: bool) -> int:
     nvrtc.version()  # says what to install, if need be
+    if portable:
+        return nvrtc.target_for(_AMPERE)
     try:
         return nvrtc.target_for(current_gpu().compute_capability)
     except GpuUnavailable:

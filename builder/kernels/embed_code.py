@@ -27,6 +27,7 @@ def embed_code(
     kernels: Sequence[Kernel] = (),
     cache: bool = True,
     progress: Progress = no_progress,
+    portable: bool = False,
 ) -> tuple[str, ...]:
     """Edits a result of `graph_passes.fuse`. Code that it came with is dropped, never run.
 
@@ -39,7 +40,7 @@ def embed_code(
     by_name = {kernel.name: kernel for kernel in kernels}
     programs = [_program(node, by_name) for node in nodes]
     warnings: list[str] = []
-    compiled = compile_programs(programs, cache, progress, warn=warnings.append)
+    compiled = compile_programs(programs, cache, progress, warn=warnings.append, portable=portable)
     for node, fields in zip(nodes, compiled, strict=True):
         attributes = node.proto.attribute
         arrange(attributes, [attribute for attribute in attributes if attribute.name in _NOT_CODE])

@@ -4,6 +4,7 @@ import pytest
 from trt_fuse.builder.kernels import compile as compile_kernels
 from trt_fuse.builder.kernels.compile import compile_programs
 from trt_fuse.errors import InputError
+from trt_fuse.plugins.gpu import Gpu
 from trt_fuse.plugins.jit import nvrtc
 from trt_fuse.plugins.jit.program import pointwise_program
 
@@ -59,6 +60,12 @@ def test_what_could_change_the_code_compiles_it_again(change, compilations, monk
         monkeypatch.setattr(nvrtc, *patches[change])
     compile_programs([scaling(3)], cache=change != "cache off")
     assert len(compilations) == 2
+
+
+def test_portable_code_is_for_ampere_whatever_the_gpu(monkeypatch):
+    monkeypatch.setattr(compile_kernels, "current_gpu", lambda: Gpu("NVIDIA H100", (9, 0)))
+    assert ".target sm_90" in compile_programs([scaling(3)])[0]["ptx"]
+    assert ".target sm_80" in compile_programs([scaling(3)], portable=True)[0]["ptx"]
 
 
 def test_a_workers_compile_error_reaches_the_caller():
