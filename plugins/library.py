@@ -6,19 +6,7 @@ from typing import Any
 from trt_fuse import plugins
 from trt_fuse.errors import InputError
 
-PLUGIN_OPS = (
-    "TransposeLayerNorm",
-    "SoftmaxCrossEntropy",
-    "GroupNorm",
-    "AddLayerNorm",
-    "GeGLU",
-    "AxisSoftmax",
-    "Permute",
-    "DenseMatMul",
-    "BatchedMatMul",
-    "LinearCrossEntropy",
-)
-COMPILED_OP = "CompiledKernel"  # carries a kernel of its own, unlike those above
+COMPILED_OP = "CompiledKernel"  # the plugin whose node carries its kernel; it has no spec
 PLUGIN_NAMESPACE = "trt_fuse"
 PLUGIN_VERSION = "1"
 
@@ -52,6 +40,8 @@ def register(trt: Any) -> None:
 
 
 def _unregistered(registry: Any) -> list[str]:
+    from trt_fuse.plugins.ops import BY_PLUGIN  # not at the top, since it imports NumPy
+
     known = {(c.name, c.plugin_version, c.plugin_namespace) for c in registry.all_creators}
-    ops = (*PLUGIN_OPS, COMPILED_OP)
+    ops = (*BY_PLUGIN, COMPILED_OP)
     return [op for op in ops if (op, PLUGIN_VERSION, PLUGIN_NAMESPACE) not in known]

@@ -14,12 +14,13 @@ from support.cmake import EXAMPLE, ONE_ARCHITECTURE, build_example, cmake, confi
 from support.kernels import FP16, FP32, Placed, addresses, floats, normal
 from support.lean_runtimes import DLOPEN, IMPORT, LOAD
 from trt_fuse.errors import TrtFuseError
-from trt_fuse.plugins import reference
 from trt_fuse.plugins.gpu import current_gpu
+from trt_fuse.plugins.harness import accuracy
 from trt_fuse.plugins.harness.host_api import PluginDeclined
 from trt_fuse.plugins.harness.numpy_run import run_plugin
 from trt_fuse.plugins.host import Layer, TensorSpec
-from trt_fuse.plugins.library import COMPILED_OP, PLUGIN_OPS, library_path
+from trt_fuse.plugins.library import COMPILED_OP, library_path
+from trt_fuse.plugins.ops import BY_PLUGIN, evaluate
 
 ROOT = Path(__file__).parents[1]
 
@@ -109,7 +110,7 @@ def test_the_installed_files_include_only_each_other(prefix):
 
 # ---- In TensorRT's real registries ----
 
-BOTH = {"acme": ["RmsNorm"], "trt_fuse": sorted([*PLUGIN_OPS, COMPILED_OP])}
+BOTH = {"acme": ["RmsNorm"], "trt_fuse": sorted([*BY_PLUGIN, COMPILED_OP])}
 LIST = """result = {
     space: sorted(c.name for c in registry.all_creators if c.plugin_namespace == space)
     for space in ("acme", "trt_fuse")
@@ -270,7 +271,7 @@ def test_it_agrees_with_numpy(library, dtype, shape):
     wide = x.astype(np.float64)
     mean_square = (wide**2).sum(-1, keepdims=True) / max(shape[-1], 1)
     expected = wide / np.sqrt(mean_square + 0.5) * weight.astype(np.float64)
-    assert not reference.disagreement(output.read(), expected)
+    assert not accuracy.disagreement(output.read(), expected)
 
 
 @pytest.mark.gpu
@@ -278,5 +279,5 @@ def test_our_plugins_still_run_beside_it(library):
     current_gpu()
     rms_norm(library)
     x = normal((4, 16), FP32)
-    (actual,), (expected,) = run_plugin("GeGLU", {}, [x]), reference.evaluate("GeGLU", {}, [x])
-    assert not reference.disagreement(actual, expected)
+    (actual,), (expected,) = run_plugin("GeGLU", {}, [x]), evaluate("GeGLU", {}, [x])
+    assert not accuracy.disagreement(actual, expected)

@@ -8,6 +8,7 @@ from trt_fuse.bench import report
 from trt_fuse.bench.cases import (
     CASES,
     FP16,
+    Case,
     cross_entropy,
     groupnorm,
     softmax,
@@ -20,10 +21,10 @@ from trt_fuse.bench.product_cases import PRODUCT_CASES
 from trt_fuse.bench.workload import inputs_of
 from trt_fuse.cli.commands import app
 from trt_fuse.errors import InputError, TrtFuseError
-from trt_fuse.plugins import reference
+from trt_fuse.plugins.harness import accuracy
 from trt_fuse.plugins.harness.numpy_run import specs_of
 from trt_fuse.plugins.host import Format, Layer
-from trt_fuse.plugins.library import PLUGIN_OPS
+from trt_fuse.plugins.ops import BY_PLUGIN, evaluate
 
 NORM = transpose_layernorm((2, 8, 4, 4), FP16, Format.HWC8)
 RESULTS = [
@@ -40,13 +41,13 @@ def bench(*arguments):
 
 
 def test_every_plugin_has_cases_that_it_accepts():
-    assert {case.op for case in [*CASES, *PRODUCT_CASES]} == set(PLUGIN_OPS)
+    assert {case.op for case in [*CASES, *PRODUCT_CASES]} == set(BY_PLUGIN)
     assert len({case.label for case in CASES}) == len(CASES)
     for case in CASES:
         small = (1, case.shape[1], *(2 for _ in case.shape[2:]))
         inputs = case.make_inputs(small, np.random.default_rng(0))
         outputs = Layer(case.op, case.attributes, specs_of(inputs, case.format)).outputs
-        expected = reference.evaluate(case.op, case.attributes, inputs)
+        expected = evaluate(case.op, case.attributes, inputs)
         assert [output.shape for output in outputs] == [array.shape for array in expected]
 
 
@@ -146,7 +147,7 @@ def test_bad_options_are_refused_before_any_work(arguments, message):
     ],
 )
 def test_what_counts_as_agreeing_with_float64(actual, expected, agrees):
-    assert (reference.disagreement(np.array([actual]), np.array([expected])) is None) == agrees
+    assert (accuracy.disagreement(np.array([actual]), np.array([expected])) is None) == agrees
 
 
 @pytest.mark.gpu
@@ -160,7 +161,7 @@ def test_a_run_writes_its_json_and_chart(tmp_path):
 
 @pytest.mark.gpu
 def test_a_wrong_result_is_not_timed(tmp_path, monkeypatch):
-    monkeypatch.setattr(reference, "evaluate", lambda *_: [np.zeros(256)])
+    monkeypatch.setattr(Case, "expected", lambda *_: [np.zeros(256)])
     with pytest.raises(TrtFuseError, match="is wrong"):
         bench("--only", "256x1000", "--no-peers", "--json", tmp_path / "run.json")
     assert not list(tmp_path.iterdir())

@@ -13,8 +13,8 @@ from trt_fuse.bench.product_cases import PRODUCT_CASES, head, product
 from trt_fuse.bench.timing import turns
 from trt_fuse.bench.workload import inputs_of
 from trt_fuse.cli.commands import app
-from trt_fuse.plugins import reference
 from trt_fuse.plugins.host import Layer
+from trt_fuse.plugins.ops import evaluate
 
 PRODUCT, HEAD = product((1000, 1000, 1000), FP16), head((100, 8, 500), FP16)
 RESULTS = [
@@ -50,7 +50,7 @@ def test_the_heads_reference_is_that_of_the_whole_weight():
     weight = np.resize(first_rows, specs[1].shape)
     assert labels.max() > len(first_rows)
     (expected,) = case.expected([x, first_rows, labels])
-    (whole,) = reference.evaluate(case.op, case.attributes, [x, weight, labels])
+    (whole,) = evaluate(case.op, case.attributes, [x, weight, labels])
     np.testing.assert_allclose(expected, whole, rtol=1e-12)
 
 

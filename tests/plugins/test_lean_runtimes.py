@@ -5,7 +5,8 @@ import pytest
 from support import lean_runtimes
 from support.lean_runtimes import DLOPEN, IMPORT, LOAD, run
 from trt_fuse.graph_passes.fusions.registry import ALL, OPT_IN
-from trt_fuse.plugins.library import COMPILED_OP, PLUGIN_OPS, library_path
+from trt_fuse.plugins.library import COMPILED_OP, library_path
+from trt_fuse.plugins.ops import BY_PLUGIN
 
 pytestmark = lean_runtimes.each
 
@@ -29,7 +30,7 @@ LIST = "result = [c.name for c in registry.all_creators if c.plugin_namespace ==
 )
 def test_each_way_of_loading_registers_each_plugin_once(runtime, steps):
     names, _ = run(runtime, *steps, LIST)
-    assert sorted(names) == sorted([*PLUGIN_OPS, COMPILED_OP])
+    assert sorted(names) == sorted([*BY_PLUGIN, COMPILED_OP])
 
 
 def test_nothing_is_registered_until_the_library_is_loaded(runtime):
@@ -39,14 +40,14 @@ def test_nothing_is_registered_until_the_library_is_loaded(runtime):
 def test_preloading_finds_tensorrt_by_name(runtime):
     libraries = str(runtime / "tensorrt_lean_libs")
     names, _ = run(runtime, IMPORT, LIST, LD_PRELOAD=str(library_path()), LD_LIBRARY_PATH=libraries)
-    assert sorted(names) == sorted([*PLUGIN_OPS, COMPILED_OP])
+    assert sorted(names) == sorted([*BY_PLUGIN, COMPILED_OP])
 
 
 def test_a_second_copy_of_the_library_is_harmless(runtime, tmp_path):
     copy = tmp_path / "copy.so"
     copy.write_bytes(library_path().read_bytes())
     names, _ = run(runtime, IMPORT, DLOPEN, f"LIBRARY = {str(copy)!r}", DLOPEN, LOAD, LIST)
-    assert sorted(names) == sorted([*PLUGIN_OPS, COMPILED_OP])
+    assert sorted(names) == sorted([*BY_PLUGIN, COMPILED_OP])
 
 
 def create(op, fields=""):

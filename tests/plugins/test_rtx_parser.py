@@ -16,7 +16,7 @@ from trt_fuse.graph_passes import DOMAIN, FUSIONS, fuse
 from trt_fuse.graph_passes.fusions.registry import ALL, OPT_IN
 from trt_fuse.graph_passes.io.model_io import Model, load_model
 from trt_fuse.plugins.host import Layer, TensorSpec
-from trt_fuse.plugins.library import PLUGIN_OPS
+from trt_fuse.plugins.ops import BY_PLUGIN
 
 pytestmark = pytest.mark.rtx
 
@@ -81,7 +81,7 @@ def test_the_parser_finds_each_plugin_and_delivers_fields_that_it_accepts(tmp_pa
     subprocess.run([sys.executable, TESTS / "support/forwarding_creator.py", job], check=True)
     requests = pickle.loads(job.read_bytes())
 
-    assert {op for op, _, _ in requests} == set(PLUGIN_OPS)
+    assert {op for op, _, _ in requests} == set(BY_PLUGIN)
     for site, (op, layer_name, fields) in zip(sites, requests, strict=True):
         (node,) = site.graph.node
         assert (op, layer_name) == (node.op_type, node.name)

@@ -4,10 +4,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from trt_fuse.plugins import reference
+from trt_fuse.plugins.harness import accuracy
 from trt_fuse.plugins.harness.device_memory import DeviceMemory
 from trt_fuse.plugins.harness.numpy_run import logical, run_plugin, specs_of, stored
 from trt_fuse.plugins.host import Format, Layer
+from trt_fuse.plugins.ops import evaluate
 
 FP32, FP16, BF16 = map(np.dtype, (np.float32, np.float16, ml_dtypes.bfloat16))
 FLOATS = [FP32, FP16, BF16]
@@ -63,9 +64,9 @@ def loss_inputs(shape, dtype, label_dtype=np.int64, axis=1, seed=0):
 
 
 def assert_outputs(outputs, op, attributes, inputs):
-    expected = reference.evaluate(op, attributes, inputs)
+    expected = evaluate(op, attributes, inputs)
     for index, (actual, wanted) in enumerate(zip(outputs, expected, strict=True)):
-        problem = reference.disagreement(actual, wanted)
+        problem = accuracy.disagreement(actual, wanted)
         assert not problem, f"{[(a.shape, str(a.dtype)) for a in inputs]} output {index}: {problem}"
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import trt_fuse
 import trt_fuse.torch
-from trt_fuse.plugins import reference
+from trt_fuse.plugins.harness import accuracy
 from trt_fuse.torch.call import NUMPY_TYPES
 
 ops = torch.ops.trt_fuse
@@ -205,7 +205,7 @@ class Case:
         assert len(outputs) == len(self.op._schema.returns)
         expected = in_float64(self.name, *inputs, **self.options)
         for index, (actual, wanted) in enumerate(zip(outputs, expected, strict=False)):
-            problem = reference.disagreement(
+            problem = accuracy.disagreement(
                 np.atleast_1d(as_numpy(actual)), np.atleast_1d(wanted.numpy())
             )
             assert actual.shape == wanted.shape

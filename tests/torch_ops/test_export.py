@@ -13,7 +13,8 @@ pytest.importorskip("onnxscript")
 import trt_fuse
 from support.torch_models import text_inputs, tiny_language_model, tiny_unet, unet_inputs
 from support.torch_ops import CASES, AllCases
-from trt_fuse.plugins.library import COMPILED_OP, PLUGIN_OPS
+from trt_fuse.plugins.library import COMPILED_OP
+from trt_fuse.plugins.ops import BY_PLUGIN
 from trt_fuse.torch import use_plugins
 
 exporters = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
@@ -48,7 +49,7 @@ def test_every_operator_exports_with_a_dynamic_batch(dynamo, tmp_path):
     model, path = AllCases(), tmp_path / "model.onnx"
     batched = [yes for case in CASES for yes in case.batched()]
     plugins = export(model, model.inputs(), path, dynamo, batched)
-    assert (set(plugins), plugins.total()) == ({*PLUGIN_OPS, COMPILED_OP}, len(CASES))
+    assert (set(plugins), plugins.total()) == ({*BY_PLUGIN, COMPILED_OP}, len(CASES))
     inputs = model.inputs(batch=4, seed=1)
     model.assert_right(run_expanded(path, inputs), inputs)
 

@@ -9,9 +9,8 @@ torch = pytest.importorskip("torch")
 
 from support.torch_ops import CASES, COMPILED, LAYOUTS, PAIR_SUMS, PLAIN, AllCases, Case, ops
 from trt_fuse import InputError
-from trt_fuse.plugins import reference
 from trt_fuse.plugins.host import Format, Layer
-from trt_fuse.plugins.library import PLUGIN_OPS
+from trt_fuse.plugins.ops import BY_PLUGIN, evaluate
 from trt_fuse.torch import launch, make_operator
 from trt_fuse.torch.call import Call
 
@@ -31,7 +30,7 @@ def call_of(case, inputs):
 
 
 def test_every_plugin_has_an_operator_with_a_case():
-    assert {declared.plugin for declared in declarations()} >= set(PLUGIN_OPS)
+    assert {declared.plugin for declared in declarations()} >= set(BY_PLUGIN)
     assert {case.name for case in CASES} == set(PLAIN)
 
 
@@ -52,7 +51,7 @@ def launches(monkeypatch):
             seen.append((layer, sources))
             assert bool(workspace) == bool(layer.workspace_bytes)
             arrays = list(map(view, layer.inputs, sources))
-            results = reference.evaluate(call.plugin, call.attributes(), arrays)
+            results = evaluate(call.plugin, call.attributes(), arrays)
             for spec, address, result in zip(layer.outputs, targets, results, strict=True):
                 view(spec, address)[...] = result
 

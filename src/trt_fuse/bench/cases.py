@@ -10,8 +10,9 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from trt_fuse.plugins import reference
+from trt_fuse.plugins.harness import accuracy
 from trt_fuse.plugins.host import Attributes, Format, TensorSpec
+from trt_fuse.plugins.ops import evaluate
 
 Shape = tuple[int, ...]
 Array = NDArray[Any]
@@ -82,10 +83,10 @@ class Case:
 
     def expected(self, inputs: Sequence[Array]) -> list[Array]:
         """The last items of each output."""
-        return reference.evaluate(self.op, self.attributes, inputs)
+        return evaluate(self.op, self.attributes, inputs)
 
     def disagreement(self, actual: Array, expected: Array) -> str | None:
-        return reference.disagreement(actual, expected)
+        return accuracy.disagreement(actual, expected)
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from trt_fuse.errors import InputError
-from trt_fuse.plugins import reference
 from trt_fuse.plugins.harness.host_api import MAX_RANK
 from trt_fuse.plugins.host import Attributes
+from trt_fuse.plugins.ops import evaluate
+from trt_fuse.plugins.spec import Array
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 INDICES = (torch.int32, torch.int64)
@@ -69,9 +70,9 @@ class Call:
         """Whether the first result has no axes, where the plugin's has the shape (1)."""
         return False
 
-    def evaluate(self, inputs: Sequence[reference.Array]) -> list[reference.Array]:
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
         """The results, slowly and without the plugin."""
-        return reference.evaluate(self.plugin, self.attributes(), inputs)
+        return evaluate(self.plugin, self.attributes(), inputs)
 
     def tensors(self) -> dict[str, Any]:
         given = ((name, getattr(self, name)) for name in self.tensor_names)

@@ -22,7 +22,7 @@ from trt_fuse.graph_passes.user_ops.formula import call_of, defaults_of
 from trt_fuse.plugins.host import Attributes
 from trt_fuse.plugins.jit.program import Program
 from trt_fuse.plugins.library import COMPILED_OP
-from trt_fuse.plugins.reference import Array
+from trt_fuse.plugins.spec import Array
 from trt_fuse.torch.call import FLOATS, INDICES, NUMPY_TYPES, Call, Shape, TensorType
 from trt_fuse.torch.registration import register
 

@@ -10,9 +10,10 @@ from trt_fuse.builder.checks import checker
 from trt_fuse.builder.checks.sites import PluginRunner
 from trt_fuse.builder.common import backends
 from trt_fuse.models import language_model, unet
-from trt_fuse.plugins import host, reference
+from trt_fuse.plugins import host
 from trt_fuse.plugins.harness import numpy_run
 from trt_fuse.plugins.host import Format
+from trt_fuse.plugins.ops import evaluate
 
 DTYPES = ["float", "float16", "bfloat16"]
 
@@ -46,7 +47,7 @@ def head_after_single_ops(dtype):
 
 
 def numpy_plugin(op, attributes, inputs):
-    return [output.astype(inputs[0].dtype) for output in reference.evaluate(op, attributes, inputs)]
+    return [output.astype(inputs[0].dtype) for output in evaluate(op, attributes, inputs)]
 
 
 @pytest.fixture
@@ -200,7 +201,7 @@ def test_it_says_why_it_did_not_run(tmp_path, monkeypatch):
 def test_the_products_and_single_ops_agree_with_their_references(tmp_path, monkeypatch, dtype):
     def run_plugin(op, attributes, inputs, input_format):
         stored = np.float32 if op == "LinearCrossEntropy" else inputs[0].dtype
-        return [output.astype(stored) for output in reference.evaluate(op, attributes, inputs)]
+        return [output.astype(stored) for output in evaluate(op, attributes, inputs)]
 
     runner = PluginRunner(lambda op, attributes, inputs: [Format.LINEAR], run_plugin)
     monkeypatch.setattr(checker, "gpu_plugin_runner", lambda: runner)

@@ -11,7 +11,7 @@ from support.graphs import feed_for, model_of, ops_of, run, vector
 from trt_fuse import build
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes import expand
-from trt_fuse.plugins import reference
+from trt_fuse.plugins.ops import evaluate
 
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
 # Where ReduceMean, LayerNormalization and Cast change, and the newest that runtimes load.
@@ -144,7 +144,7 @@ def test_diffusion_blocks(op, shapes, attributes, dtype, scale):
         model = expand(block(op, opset, dtype, shapes, **attributes))
         feed = feed_for(model)
         feed["x"] *= 1 if op == "GeGLU" else scale  # squares of these overflow FP16
-        want = reference.evaluate(op, BLOCK_ATTRIBUTES[op] | attributes, list(feed.values()))
+        want = evaluate(op, BLOCK_ATTRIBUTES[op] | attributes, list(feed.values()))
         tolerance = 2e-5 if dtype == "float" else 1e-3
         for got, wanted in zip(run(model, feed), want, strict=True):
             np.testing.assert_allclose(got, wanted, tolerance, tolerance, err_msg=f"{opset}")
@@ -153,7 +153,7 @@ def test_diffusion_blocks(op, shapes, attributes, dtype, scale):
 def test_geglu_of_a_dynamic_width():
     model = expand(block("GeGLU", shapes={"x": "[N,3,W]", "y": "[N,3,?]"}))
     feed = feed_for(model, {"W": 10})
-    want = reference.evaluate("GeGLU", BLOCK_ATTRIBUTES["GeGLU"], [feed["x"]])
+    want = evaluate("GeGLU", BLOCK_ATTRIBUTES["GeGLU"], [feed["x"]])
     np.testing.assert_allclose(run(model, feed), want, 2e-5, 2e-5)
 
 

@@ -9,7 +9,7 @@ import pytest
 from support.kernels import BF16, FP16, FP32, Placed, addresses, floats, normal, run_misaligned
 from trt_fuse.builder.kernels.compile import compile_programs
 from trt_fuse.errors import InputError, TrtFuseError
-from trt_fuse.plugins import reference
+from trt_fuse.plugins.harness import accuracy
 from trt_fuse.plugins.harness.cuda_graph import CapturedGraph
 from trt_fuse.plugins.harness.device_memory import DeviceMemory
 from trt_fuse.plugins.harness.host_api import PluginDeclined
@@ -83,7 +83,7 @@ def row_specs(rows, columns, weights=None):
 
 def assert_multiply_add(actual, inputs):
     a, b, c = (array.astype(np.float64) for array in inputs)
-    problem = reference.disagreement(actual, np.asarray(a * b + c))
+    problem = accuracy.disagreement(actual, np.asarray(a * b + c))
     assert not problem, f"{[array.shape for array in inputs]}: {problem}"
 
 
@@ -249,7 +249,7 @@ class TestOnAGpu:
     def test_a_kernel_that_takes_tensors(self, shape):
         x, w = normal(shape, FP16), normal(shape[1], FP32)
         (y,) = run_plugin(COMPILED_OP, compiled(row_sums()), [x, w])
-        assert not reference.disagreement(y, x.astype(np.float64) @ w + 0.5)
+        assert not accuracy.disagreement(y, x.astype(np.float64) @ w + 0.5)
 
     def test_a_block_of_too_many_threads_is_refused(self):
         with pytest.raises(TrtFuseError, match="1 to 1024 threads"):
