@@ -26,7 +26,7 @@ from trt_fuse.graph_passes.user_ops import formula
 from trt_fuse.graph_passes.user_ops.agreement import Mismatch, with_defaults
 from trt_fuse.graph_passes.user_ops.formula import Parameters
 from trt_fuse.graph_passes.user_ops.fusion import Use, UserOp
-from trt_fuse.graph_passes.user_ops.structure import Pattern
+from trt_fuse.graph_passes.user_ops.pattern import FunctionPattern
 from trt_fuse.plugins.jit.program import MAX_TENSORS, Program, kernel_program
 
 _RESERVED = (*CHOICES, "all", "auto", "none")
@@ -72,7 +72,9 @@ class Kernel:
         except InputError as error:
             raise PlacedError(str(error), place) from error
         self._rules = Rules(name, place, requires, outputs, blocks, threads, shared_bytes)
-        spellings = [Pattern(f, self.definition) for f in (self.definition, *self._patterns)]
+        spellings = [
+            FunctionPattern(f, self.definition) for f in (self.definition, *self._patterns)
+        ]
         op = UserOp(name, self.definition, spellings, self._operands.admit, self._admit)
         self.fusion = op.fusion()
 

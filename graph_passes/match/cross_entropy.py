@@ -184,13 +184,13 @@ def _with_plain_labels(found: Loss) -> Loss:
     """Takes the sign and the smoothing off soft labels."""
     assert found.labels is not None
     if match := find(_NEGATED, found.labels):
-        found = replace(found, labels=match.bound["labels"], picked=-found.picked)
+        found = replace(found, labels=match["labels"], picked=-found.picked)
     assert found.labels is not None
     match = find(_SMOOTHED, found.labels)
-    if match and match.bound["labels"].shape == found.labels.shape:
-        picked, uniform = (float(match.bound[name].scalar) for name in ("picked", "uniform"))
+    if match and match["labels"].shape == found.labels.shape:
+        picked, uniform = (float(match[name].scalar) for name in ("picked", "uniform"))
         if 0 < picked <= 1 and 0 < uniform <= 1 and isinstance(found.shape[found.axis], int):
-            labels, scale = match.bound["labels"], found.picked
+            labels, scale = match["labels"], found.picked
             return replace(found, labels=labels, picked=scale * picked, uniform=scale * uniform)
     return found
 
@@ -201,10 +201,10 @@ def _of_log_sum_exp(node: Node) -> Loss | None:
         return None
     for scale, (picked, total) in ((1.0, node.inputs), (-1.0, node.inputs[::-1])):
         first = find(_PICKED_ROWS, picked)
-        second = first and find(_TOTAL, total, x=first.bound["x"])
+        second = first and find(_TOTAL, total, x=first["x"])
         if not first or not second:
             continue
-        x, gather, reduce = first.bound["x"], first.nodes[-1], second.nodes[-1]
+        x, gather, reduce = first["x"], first.nodes[-1], second.nodes[-1]
         if not x.rank or reduce.axes != (gather.attrs["axis"] % x.rank,):
             return None
         squeezes = [n.axes for n in first.nodes if n.op == "Squeeze"]

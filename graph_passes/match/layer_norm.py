@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
-from trt_fuse.graph_passes.match.patterns import Pattern, either, find, number, op, scalar, tensor
+from trt_fuse.graph_passes.match.patterns import either, find, number, op, scalar, tensor
 from trt_fuse.graph_passes.match.walks import casts_from, channel_operand
 
 
@@ -28,22 +28,15 @@ class LayerNorm:
 _x = tensor("x")
 _mean = op("ReduceMean", _x)
 _centred = op("Sub", _x, _mean)
-
-
-def _square(base: Pattern) -> Pattern:
-    return either(op("Pow", base, number(2)), op("Mul", base, base))
-
-
 _variance = either(
-    op("ReduceMean", _square(_centred)),
-    op("Sub", op("ReduceMean", _square(_x)), _square(_mean)),
+    op("ReduceMean", op("Mul", _centred, _centred)),
+    op("Sub", op("ReduceMean", op("Mul", _x, _x)), op("Mul", _mean, _mean)),
 )
 _padded = op("Add", _variance, scalar("epsilon"))
 _deviation = either(op("Sqrt", _padded), op("Pow", _padded, number(0.5)))
-_inverse = either(
-    op("Reciprocal", _deviation), op("Div", number(1), _deviation), op("Pow", _padded, number(-0.5))
+_NORMALISED = either(
+    op("Div", _centred, _deviation), op("Mul", _centred, op("Pow", _padded, number(-0.5)))
 )
-_NORMALISED = either(op("Div", _centred, _deviation), op("Mul", _centred, _inverse))
 
 
 def layer_norms(graph: Graph) -> Iterator[LayerNorm]:
@@ -70,14 +63,14 @@ def _from_chain(last: Node) -> LayerNorm | None:
     match = find(_NORMALISED, last.output)
     if match is None:
         return None
-    x = match.bound["x"]
+    x = match["x"]
     means = {(n.axes, n.attrs["keepdims"]) for n in match.nodes if n.op == "ReduceMean"}
     axes, keepdims = means.pop()
     # A constant of higher rank would shift the axes under the later reduction.
     if means or not axes or not keepdims or last.output.rank != x.rank:
         return None
     nodes = tuple(sorted(set(match.nodes), key=lambda node: node.position))
-    epsilon = match.bound["epsilon"].scalar
+    epsilon = match["epsilon"].scalar
     return LayerNorm(last, nodes, x, last.output, axes, epsilon, input_casts=casts_from(x, nodes))
 
 

@@ -43,7 +43,7 @@ def start(node: Node, opset: int) -> LogProbs | None:
     if node.op == "Sub" and (match := find(_MINUS_LOG_SUM_EXP, node.output)):
         total = next(n for n in match.nodes if n.op == "ReduceLogSumExp")
         if total.axes and len(total.axes) == 1 and total.attrs["keepdims"]:
-            x, written = match.bound["x"], (node.output, "log_softmax")
+            x, written = match["x"], (node.output, "log_softmax")
             return LogProbs(match.nodes[::-1], x, total.axes[0], x.shape, written=written)  # type: ignore[arg-type]
     return None
 

@@ -5,13 +5,9 @@ from trt_fuse.graph_passes.match.patterns import either, find, number, op, tenso
 from trt_fuse.graph_passes.match.walks import MAX_STEPS, casts_after, casts_from, is_sealed, origin
 
 _x = tensor("x")
-_denominator = op("Add", op("Exp", op("Neg", _x)), number(1))
-_sigmoid = either(
-    op("Sigmoid", _x), op("Reciprocal", _denominator), op("Div", number(1), _denominator)
-)
 _SILU = either(
-    op("Mul", _x, _sigmoid),
-    op("Div", _x, _denominator),
+    op("Mul", _x, op("Sigmoid", _x)),
+    op("Div", _x, op("Add", op("Exp", op("Neg", _x)), number(1))),
     op("Swish", _x, where=lambda node: node.attrs.get("alpha") == 1),
 )
 

@@ -27,6 +27,11 @@ def is_float_cast(node: Node) -> bool:
     return node.op in CASTS and all(v.dtype in dtypes.FLOATS for v in (node.inputs[0], node.output))
 
 
+def is_transparent_cast(node: Node) -> bool:
+    """Whether the node is a cast that changes no value, or only rounds a float."""
+    return is_exact_cast(node) or is_float_cast(node)
+
+
 def trace(value: Value, through: Callable[[Node], bool]) -> tuple[Value, list[Node]]:
     """Follows first inputs back. Returns where they lead, and the nodes from there to `value`."""
     nodes: list[Node] = []

@@ -1,4 +1,4 @@
-"""Given an overlay of the right ops, compares their types, axes, attributes and constants."""
+"""Compares a match's types, axes, attributes and constants with those of the user's function."""
 
 import math
 from collections.abc import Mapping
@@ -11,10 +11,10 @@ import onnx
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.definition import OLD_SOFTMAXES, is_redefined
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
+from trt_fuse.graph_passes.match.patterns import Match, has_axes
 from trt_fuse.graph_passes.match.site import Code
-from trt_fuse.graph_passes.match.walks import origin
+from trt_fuse.graph_passes.match.walks import CASTS, origin
 from trt_fuse.graph_passes.user_ops.formula import Parameters, references
-from trt_fuse.graph_passes.user_ops.structure import Overlay, has_axes
 
 
 @dataclass
@@ -24,20 +24,22 @@ class Mismatch(Exception):
 
 
 def captured(
-    pattern: onnx.FunctionProto, overlay: Overlay, defaults: Parameters
+    pattern: onnx.FunctionProto, match: Match, defaults: Parameters
 ) -> dict[str, int | float]:
     """The parameters as the graph has them. `compare` then finds any that has two values."""
     users = {name: node for node in pattern.node for name in node.output}
     found: dict[str, Any] = {}
-    for pair in overlay.pairs:
-        user = users.get(pair.name)
-        while user and pair.kind == "constant" and user.op_type in ("Cast", "CastLike", "Identity"):
+    for binding in match.bindings:
+        user = users.get(binding.name)
+        while (
+            user and binding.kind == "constant" and user.op_type in ("Cast", "CastLike", "Identity")
+        ):
             user = users.get(user.input[0])
         for attribute in references(user) if user else ():
-            if pair.kind == "node" and (node := pair.value.producer):
+            if binding.kind == "op" and (node := binding.value.producer):
                 found.setdefault(attribute.ref_attr_name, node.attrs.get(attribute.name))
-            elif pair.kind == "constant" and user and user.op_type == "Constant":
-                found.setdefault(attribute.ref_attr_name, pair.value.scalar)
+            elif binding.kind == "constant" and user and user.op_type == "Constant":
+                found.setdefault(attribute.ref_attr_name, binding.value.scalar)
     given = {name: value for name, value in found.items() if value is not None}
     return with_defaults(given, defaults)
 
@@ -57,17 +59,17 @@ def with_defaults(given: Mapping[str, Any], defaults: Parameters) -> dict[str, i
     return parameters
 
 
-def compare(body: Graph, overlay: Overlay, opset: int) -> None:
+def compare(body: Graph, match: Match, opset: int) -> None:
     """Raises Mismatch unless the graph, of `opset`, computes what the pattern's `body` does."""
-    for pair in reversed(overlay.pairs):  # operands first, for the cause and not its effects
-        ours, theirs = body.values[pair.name], pair.value
-        if pair.kind == "constant":
+    for binding in reversed(match.bindings):  # operands first, for the cause and not its effects
+        ours, theirs = body.values[binding.name], binding.value
+        if binding.kind == "constant":
             _compare_constants(ours, theirs)
-        elif pair.kind == "node" and ours.producer and theirs.producer:
-            _compare_nodes(ours.producer, theirs.producer, (body.context.opset, opset))
-    for pair in reversed(overlay.pairs):
-        if pair.kind != "constant" and origin(pair.value).constant is None:
-            _compare_types(body.values[pair.name], pair.value)
+        elif binding.kind == "op" and ours.producer and (node := theirs.made_by(ours.producer.op)):
+            _compare_nodes(ours.producer, node, (body.context.opset, opset))
+    for binding in reversed(match.bindings):
+        if binding.kind != "constant" and origin(binding.value).constant is None:
+            _compare_types(body.values[binding.name], binding.value)
 
 
 def _compare_types(ours: Value, theirs: Value) -> None:

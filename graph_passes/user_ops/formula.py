@@ -45,7 +45,7 @@ def instantiate(
     return definition.typed(definition.bound(function, call_of(function, parameters)), arguments)
 
 
-def outline(function: onnx.FunctionProto, parameters: Parameters) -> Graph:
+def generic_body(function: onnx.FunctionProto, parameters: Parameters) -> Graph:
     """The body for any inputs and parameters: only its own constants have types and values."""
     body = load_call(definition.bound(function, call_of(function, parameters)), [], Path())
     varying: set[str] = set()

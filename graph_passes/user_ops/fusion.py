@@ -12,13 +12,14 @@ from trt_fuse.graph_passes.fusions.common.casts import narrowed
 from trt_fuse.graph_passes.ir import definition, dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Fault, Graph, Node, Value, callee_of, id_of
 from trt_fuse.graph_passes.ir.writer import Writer
+from trt_fuse.graph_passes.match.patterns import Match
 from trt_fuse.graph_passes.match.site import Decline, Site, attempt
 from trt_fuse.graph_passes.match.walks import origin, trace
 from trt_fuse.graph_passes.user_ops.agreement import Mismatch, captured, compare, with_defaults
 from trt_fuse.graph_passes.user_ops.formula import Parameters, defaults_of, instantiate
-from trt_fuse.graph_passes.user_ops.structure import Overlay, Pattern
+from trt_fuse.graph_passes.user_ops.pattern import FunctionPattern
 
-_MOST_OVERLAYS = 64  # at one node; each symmetry of a pattern doubles their number
+_MAX_MATCHES = 64  # at one node; each symmetry of a pattern doubles their number
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Use:
 class UserOp:
     name: str
     function: onnx.FunctionProto
-    patterns: Sequence[Pattern]
+    patterns: Sequence[FunctionPattern]
     # Each raises Mismatch unless the kernel is sure to be right: the first for the inputs' types.
     admit_inputs: Callable[[Sequence[Value]], None]
     admit: Callable[[Use], None]
@@ -115,33 +116,34 @@ class UserOp:
             return None  # arithmetic on shapes or constants
         mismatches = []
         for pattern in self.patterns:
-            for overlay in itertools.islice(pattern.overlays(anchor), _MOST_OVERLAYS):
-                for inputs in _input_choices(pattern, overlay):
+            for match in itertools.islice(pattern.matches(anchor), _MAX_MATCHES):
+                for inputs in _input_choices(pattern, match):
                     try:
-                        return self._use(graph, pattern, overlay, inputs)
+                        return self._use(graph, pattern, match, inputs)
                     except Mismatch as mismatch:
                         mismatches.append(mismatch)
         if mismatches:
             raise mismatches[0]
-        if gaps := self._nearest(anchor).gaps:
-            raise Mismatch("operand", gaps[0])
+        if misses := self._nearest(anchor).misses:
+            raise Mismatch("operand", misses[0])
         return None
 
-    def _nearest(self, anchor: Node) -> Overlay:
-        searches = (pattern.overlays(anchor, lenient=True) for pattern in self.patterns)
-        near = (found for search in searches for found in itertools.islice(search, _MOST_OVERLAYS))
-        return min(near, key=lambda overlay: len(overlay.gaps), default=Overlay())
+    def _nearest(self, anchor: Node) -> Match:
+        searches = (pattern.matches(anchor, lenient=True) for pattern in self.patterns)
+        near = (found for search in searches for found in itertools.islice(search, _MAX_MATCHES))
+        return min(near, key=lambda match: len(match.misses), default=Match())
 
-    def _use(self, graph: Graph, pattern: Pattern, overlay: Overlay, inputs: list[Value]) -> Use:
+    def _use(
+        self, graph: Graph, pattern: FunctionPattern, match: Match, inputs: list[Value]
+    ) -> Use:
         opset = graph.context.opset
-        parameters = captured(pattern.function, overlay, defaults_of(self.function))
+        parameters = captured(pattern.function, match, defaults_of(self.function))
         self.admit_inputs(inputs)
-        compare(_instance(pattern.function, inputs, parameters), overlay, opset)
+        compare(_instance(pattern.function, inputs, parameters), match, opset)
         results = self._results_for(inputs, parameters, opset)
-        outputs, nodes = [], list(overlay.nodes)
+        outputs, nodes = [], list(match.nodes)
         for name, result in zip(pattern.function.output, results, strict=True):
-            value = overlay.value_of(name)
-            assert value is not None
+            value = match[name]
             if value.dtype != result.dtype:
                 value, casts = narrowed(value, result.dtype)
                 nodes += casts
@@ -182,9 +184,9 @@ def _instance(function: onnx.FunctionProto, inputs: Sequence[Value], values: Par
         raise Mismatch("operand", f"the kernel isn't defined for its inputs: {fault}") from None
 
 
-def _input_choices(pattern: Pattern, overlay: Overlay) -> Iterator[list[Value]]:
+def _input_choices(pattern: FunctionPattern, match: Match) -> Iterator[list[Value]]:
     """The inputs as they are stored, or else as the graph has widened them."""
-    reads = [overlay.reads[name] for name in pattern.function.input]
+    reads = [[b.value for b in match.bindings if b.name == name] for name in pattern.function.input]
     stored = [origin(values[0]) for values in reads]
     widened = [
         next((value for value in values if value.dtype != source.dtype), source)
