@@ -132,7 +132,9 @@ def _find(root: Graph, fusions: Sequence[Fusion]) -> Iterator[_Accepted | Skippe
 def _matches(graph: Graph, fusions: Sequence[Fusion]) -> list[tuple[Fusion, Site | Decline]]:
     """A site that a larger one supersedes is no near miss, so it is left out."""
     matches = [(fusion, found) for fusion in fusions for found in fusion.match(graph)]
-    superseded = {(f.supersedes, *s.outputs) for f, s in matches if isinstance(s, Site)}
+    superseded = {
+        (name, *s.outputs) for f, s in matches if isinstance(s, Site) for name in f.supersedes
+    }
     return [
         (fusion, found)
         for fusion, found in matches

@@ -7,10 +7,11 @@ import numpy as np
 import onnx
 
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes.fusions.compiled_node import BOUNDARY_TYPES, MAX_RANK
+from trt_fuse.graph_passes.fusions.compiled_node import BOUNDARY_TYPES
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Value
 from trt_fuse.graph_passes.user_ops.agreement import Mismatch
+from trt_fuse.plugins.spec import MAX_RANK
 
 FLOATS = ("float32", "float16", "bfloat16")
 RANKS = range(1, MAX_RANK + 1)

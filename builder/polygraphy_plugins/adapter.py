@@ -125,7 +125,9 @@ class _Replacement:
         self._is_pending = False
         with _as_polygraphy_errors():
             fusing = fuse_sites(self._listing.repaired, self._chosen)
-        superseded = {(OFFERED[fusion].supersedes, result) for fusion, result in fusing.sites}
+        superseded = {
+            (name, result) for fusion, result in fusing.sites for name in OFFERED[fusion].supersedes
+        }
         for fusion, result in sorted(self._chosen - fusing.sites.keys() - superseded):
             G_LOGGER.warning(
                 f"The {fusion} site {result!r} stays unfused: it shares nodes with a site that "

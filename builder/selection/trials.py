@@ -64,7 +64,7 @@ def _unnamed_with_sites(prepared: Prepared, kinds: Sequence[str]) -> Fusions:
 def _rivals(prepared: Prepared, kinds: Fusions) -> Fusions:
     """A fusion, and the one that has no site only because it has taken them all."""
     idle = set(prepared.fusions).difference(kinds)
-    pairs = ((f.name, f.supersedes) for f in ALL if f.name in kinds and f.supersedes)
+    pairs = ((f.name, smaller) for f in ALL if f.name in kinds for smaller in f.supersedes)
     return next((pair for pair in pairs if pair[1] in idle), ())
 
 

@@ -12,7 +12,7 @@ LayerNorm  next residual
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
-from trt_fuse.graph_passes.fusions.base import Fusion, add_plugin, require_flags
+from trt_fuse.graph_passes.fusions.base import add_plugin, plugin_fusion
 from trt_fuse.graph_passes.fusions.common import casts, norms
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
@@ -20,9 +20,7 @@ from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match.layer_norm import LayerNorm, layer_norms
 from trt_fuse.graph_passes.match.site import Decline, Site, attempt
 from trt_fuse.graph_passes.match.walks import RESHAPES, is_vector_along, is_view, only_reader, trace
-
-_OP = "AddLayerNorm"
-_RANKS = range(2, 9)
+from trt_fuse.plugins.ops.add_layernorm.spec import SPEC
 
 
 @dataclass(frozen=True)
@@ -135,7 +133,7 @@ def _require_rows(norm: LayerNorm, add: Node) -> None:
     if norm.axes != ((norm.input.rank or 0) - 1,):
         reason = f"it normalises over axes {list(norm.axes)}, not over the last alone"
         raise Decline(norm.anchor, "axis", reason)
-    if add.output.rank not in _RANKS:
+    if add.output.rank not in SPEC.ranks:
         raise Decline(norm.anchor, "shape", f"its input has rank {add.output.rank}, not 2 to 8")
     a, b = (value.shape or () for value in add.inputs)
     if len(a) != len(b) or any((m == 1) != (n == 1) for m, n in zip(a, b, strict=True)):
@@ -156,7 +154,7 @@ def _rewrite(writer: Writer, found: _Found, with_sum: bool) -> Node:
         inputs.append(writer.cast(writer.reshape(found.bias, [found.channels]), dtype))
     plugin = add_plugin(
         writer,
-        _OP,
+        SPEC.plugin,
         inputs,
         outputs=1 + with_sum,
         epsilon=float(norm.epsilon),
@@ -183,11 +181,10 @@ def _stretched(writer: Writer, term: Value, other: Value, total: Value) -> Value
 
 
 def _output_types(node: Node) -> list[TensorType]:
-    require_flags(node, "with_bias", "output_sum")
     expected = ["X", "residual", "gamma", "beta"] + ["bias"] * node.attrs["with_bias"]
     require(len(node.inputs) == len(expected), f"the inputs {', '.join(expected)}")
     x, residual, gamma, beta, *biases = node.inputs
-    shape = casts.checked_shape(x, _RANKS)
+    shape = casts.checked_shape(x, SPEC.ranks)
     is_alike = residual.dtype == x.dtype and not dims.conflict(residual.shape, shape)
     require(is_alike, "the residual to have X's type and shape")
     norms.check_parameters(node, gamma, beta, shape[-1])
@@ -206,11 +203,4 @@ def _define(writer: Writer, node: Node) -> list[Value]:
     return [writer.cast(value, x.dtype) for value in (y, total)][: len(node.outputs)]
 
 
-FUSION = Fusion(
-    name="add_layernorm",
-    op=_OP,
-    attributes={"epsilon": float, "with_bias": int, "output_sum": int},
-    match=_match,
-    output_types=_output_types,
-    define=_define,
-)
+FUSION = plugin_fusion(SPEC, _match, _output_types, _define)

@@ -3,27 +3,26 @@
 It carries its own definition, so `expand` needs nothing but the node. The builder adds the code.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
 
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes.fusions.base import Fusion, add_plugin
+from trt_fuse.graph_passes.fusions.base import Fusion, Matcher, add_plugin
 from trt_fuse.graph_passes.ir import definition, dtypes
 from trt_fuse.graph_passes.ir.graph import DOMAIN, Fault, Graph, Node, TensorType, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
-from trt_fuse.graph_passes.match.site import Decline, Site
+from trt_fuse.plugins.spec import MAX_RANK
 
 OP = "CompiledKernel"
 ATTRIBUTES = {"fusion": str, "definition": str}
 BOUNDARY_TYPES = (*dtypes.PLUGIN_FLOATS, *dtypes.INDICES)
-MAX_RANK = 8
 
 
 def compiled_fusion(
     name: str,
-    match: Callable[[Graph], Iterable[Site | Decline]],
+    match: Matcher,
     function: onnx.FunctionProto | None = None,
 ) -> Fusion:
     """A fusion whose sites call `add_compiled`.

@@ -12,7 +12,10 @@ value    Gelu             |
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trt_fuse.graph_passes.fusions.base import Fusion, add_plugin, require_choice, require_flags
+from trt_fuse.graph_passes.fusions.base import (
+    add_plugin,
+    plugin_fusion,
+)
 from trt_fuse.graph_passes.fusions.common import casts
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
@@ -21,9 +24,8 @@ from trt_fuse.graph_passes.match import gated_gelu
 from trt_fuse.graph_passes.match.gated_gelu import GatedGelu
 from trt_fuse.graph_passes.match.site import Decline, Site, attempt
 from trt_fuse.graph_passes.match.walks import origin
+from trt_fuse.plugins.ops.geglu.spec import SPEC
 
-_OP = "GeGLU"
-_RANKS = range(1, 9)
 _TO_THE_END = 2**31 - 1
 
 
@@ -46,7 +48,7 @@ def _site(product: GatedGelu) -> Site | None:
     if len(cuts) != 2 or origin(cuts[0].inputs[0]) is not origin(cuts[1].inputs[0]):
         return None
     x = cuts[0].inputs[0]
-    if x.shape is None or x.rank not in _RANKS or product.output.rank != x.rank:
+    if x.shape is None or x.rank not in SPEC.ranks or product.output.rank != x.rank:
         reason = f"{x.name!r} and the result aren't known to have one rank, from 1 to 8"
         raise Decline(anchor, "shape", reason)
     width = x.shape[-1]
@@ -120,7 +122,7 @@ def _rewrite(writer: Writer, found: _Found) -> Node:
     ends = found.ends
     plugin = add_plugin(
         writer,
-        _OP,
+        SPEC.plugin,
         [writer.cast(ends.inputs[0], ends.dtype)],
         outputs=1,
         approximate=found.product.approximate,
@@ -134,10 +136,8 @@ def _rewrite(writer: Writer, found: _Found) -> Node:
 
 def _output_types(node: Node) -> list[TensorType]:
     require(len(node.inputs) == 1, "the one input X")
-    require_choice(node, "approximate", ("none", "tanh"))
-    require_flags(node, "gate_first")
     (x,) = node.inputs
-    *rows, width = casts.checked_shape(x, _RANKS)
+    *rows, width = casts.checked_shape(x, SPEC.ranks)
     require(isinstance(width, str) or width % 2 == 0, "X's last axis to have an even length")
     half = dims.quotient(width, 2)
     return [(x.dtype, (*rows, dims.unknown() if half is None else half))]
@@ -165,11 +165,4 @@ def _define(writer: Writer, node: Node) -> list[Value]:
     return [writer.cast(writer.op("Mul", value, gelu), x.dtype)]
 
 
-FUSION = Fusion(
-    name="geglu",
-    op=_OP,
-    attributes={"approximate": str, "gate_first": int},
-    match=_match,
-    output_types=_output_types,
-    define=_define,
-)
+FUSION = plugin_fusion(SPEC, _match, _output_types, _define)

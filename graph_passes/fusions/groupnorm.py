@@ -11,24 +11,125 @@ InstanceNormalization               |
  Sigmoid, Mul
 """
 
+import dataclasses
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from trt_fuse.graph_passes.fusions.base import Fusion, add_plugin, require_choice, require_flags
+from trt_fuse.graph_passes.fusions.base import (
+    add_plugin,
+    plugin_fusion,
+)
 from trt_fuse.graph_passes.fusions.common import casts, norms
 from trt_fuse.graph_passes.ir import dims, dtypes
+from trt_fuse.graph_passes.ir.dims import Dim
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
-from trt_fuse.graph_passes.match.group_norm import GroupNorm, group_norms
-from trt_fuse.graph_passes.match.layer_norm import layer_norms
+from trt_fuse.graph_passes.match.layer_norm import LayerNorm, layer_norms
 from trt_fuse.graph_passes.match.silu import silu_after
 from trt_fuse.graph_passes.match.site import Decline, Site, attempt
-from trt_fuse.graph_passes.match.walks import RESHAPES, is_sealed, is_view, trace
+from trt_fuse.graph_passes.match.walks import (
+    RESHAPES,
+    casts_after,
+    channel_operand,
+    is_float_cast,
+    is_sealed,
+    is_view,
+    trace,
+)
+from trt_fuse.plugins.ops.groupnorm.spec import SPEC
 
-_OP = "GroupNorm"
-_RANKS = range(3, 9)
+_FIRST_OPSET_WITH_CHANNEL_SCALES = 21  # before it, GroupNormalization has a scale for each group
+
+
+@dataclass(frozen=True)
+class GroupNorm:
+    """output = (normalised * group_scale + group_shift) * gamma + beta.
+
+    With `ungrouping`, the input is (N,G,...), and that reshape gives it its channels back.
+    """
+
+    anchor: Node
+    nodes: tuple[Node, ...]
+    input: Value
+    output: Value
+    groups: Dim
+    epsilon: float
+    group_scale: Value | None = None
+    group_shift: Value | None = None
+    gamma: Value | None = None
+    beta: Value | None = None
+    ungrouping: Node | None = None
+
+
+def _group_norms(graph: Graph) -> Iterator[GroupNorm]:
+    for node in graph.nodes:
+        if node.fault or len(node.inputs) != 3 or len(node.outputs) != 1:
+            continue
+        if node.op == "GroupNormalization" and "num_groups" in node.attrs:
+            yield _from_node(node, graph.context.opset)
+        elif node.op == "InstanceNormalization":
+            x, scale, shift = node.inputs
+            groups = x.shape[1] if x.shape and len(x.shape) > 1 else 0
+            norm = GroupNorm(node, (node,), x, node.output, groups, node.attrs["epsilon"])
+            yield from _between_reshapes(_with_group_operands(norm, scale, shift))
+    for rows in layer_norms(graph):
+        if _is_over_groups(rows) and rows.input.shape:
+            nodes, groups = (*rows.input_casts, *rows.nodes), rows.input.shape[1]
+            norm = GroupNorm(rows.anchor, nodes, rows.input, rows.output, groups, rows.epsilon)
+            # With as many groups as channels, this is a layer normalisation between two views.
+            for found in _between_reshapes(norm):
+                if found.output.shape and found.output.shape[1:2] != (groups,):
+                    yield found
+
+
+def _from_node(node: Node, opset: int) -> GroupNorm:
+    x, scale, shift = node.inputs
+    groups, epsilon = node.attrs["num_groups"], node.attrs.get("epsilon", 1e-5)
+    norm = GroupNorm(node, (node,), x, node.output, groups, epsilon)
+    if opset >= _FIRST_OPSET_WITH_CHANNEL_SCALES:
+        return dataclasses.replace(norm, gamma=scale, beta=shift)
+    return _with_affine(_with_group_operands(norm, scale, shift))
+
+
+def _is_over_groups(norm: LayerNorm) -> bool:
+    is_plain = all(
+        value is None or value.is_filled_with(neutral)
+        for value, neutral in ((norm.gamma, 1), (norm.beta, 0))
+    )
+    rank = norm.input.rank or 0
+    return is_plain and norm.axes == tuple(range(2, rank)) and norm.output.rank == rank
+
+
+def _with_group_operands(norm: GroupNorm, scale: Value, shift: Value) -> GroupNorm:
+    return dataclasses.replace(
+        norm,
+        group_scale=None if scale.is_filled_with(1) else scale,
+        group_shift=None if shift.is_filled_with(0) else shift,
+    )
+
+
+def _between_reshapes(norm: GroupNorm) -> Iterator[GroupNorm]:
+    if not trace(norm.input, is_float_cast)[0].made_by(*RESHAPES):
+        return
+    casts = casts_after(norm.output)
+    result = casts[-1].output if casts else norm.output
+    for reshape in result.readers:
+        if reshape.op in RESHAPES and not reshape.fault and reshape.inputs[0] is result:
+            nodes, output = (*norm.nodes, *casts, reshape), reshape.output
+            yield _with_affine(
+                dataclasses.replace(norm, nodes=nodes, output=output, ungrouping=reshape)
+            )
+
+
+def _with_affine(norm: GroupNorm) -> GroupNorm:
+    for kind, role in (("Mul", "gamma"), ("Add", "beta")):
+        if found := channel_operand(norm.output, kind, 1):
+            operand, nodes = found
+            changes = {"nodes": (*norm.nodes, *nodes), "output": nodes[-1].output, role: operand}
+            norm = dataclasses.replace(norm, **changes)  # type: ignore[arg-type]
+    return norm
 
 
 @dataclass(frozen=True)
@@ -45,7 +146,7 @@ class _Found:
 
 
 def _match(graph: Graph) -> Iterator[Site | Decline]:
-    found = list(group_norms(graph))
+    found = list(_group_norms(graph))
     # The Add of another normalisation's beta belongs to that normalisation.
     taken = {node for norm in found for node in norm.nodes}
     taken.update(node for rows in layer_norms(graph) for node in rows.nodes)
@@ -93,7 +194,7 @@ def _sizes(norm: GroupNorm) -> tuple[int, int]:
     grouped, image = norm.input.shape, norm.output.shape
     if grouped is None or image is None:
         raise Decline(norm.anchor, "shape", f"the rank around {norm.input.name!r} is unknown")
-    if len(image) not in _RANKS:
+    if len(image) not in SPEC.ranks:
         raise Decline(norm.anchor, "shape", f"its result has rank {len(image)}, not 3 to 8")
     groups, channels = norm.groups, image[1]
     if not isinstance(groups, int) or not isinstance(channels, int) or min(groups, channels) < 1:
@@ -123,7 +224,7 @@ def _ungrouped(norm: GroupNorm) -> tuple[Value, list[Node]]:
 def _image_and_addend(add: Node) -> tuple[Value, Value] | None:
     shape = add.output.shape or ()
     for image, addend in (add.inputs, add.inputs[::-1]):
-        if image.shape == shape and addend.shape is not None and len(shape) in _RANKS:
+        if image.shape == shape and addend.shape is not None and len(shape) in SPEC.ranks:
             _, channels, *pixels = (1,) * (len(shape) - len(addend.shape)) + addend.shape
             if channels == shape[1] and set(pixels) == {1}:
                 return image, addend
@@ -148,7 +249,7 @@ def _rewrite(writer: Writer, found: _Found) -> Node:
         inputs.append(writer.cast(_as_rows(writer, found.addend, found.channels), x.dtype))
     plugin = add_plugin(
         writer,
-        _OP,
+        SPEC.plugin,
         inputs,
         outputs=1,
         groups=found.groups,
@@ -184,12 +285,10 @@ def _as_rows(writer: Writer, addend: Value, channels: int) -> Value:
 
 
 def _output_types(node: Node) -> list[TensorType]:
-    require_flags(node, "with_addend")
-    require_choice(node, "activation", ("none", "silu"))
     expected = ["X", "gamma", "beta"] + ["addend"] * node.attrs["with_addend"]
     require(len(node.inputs) == len(expected), f"the inputs {', '.join(expected)}")
     x, gamma, beta, *addends = node.inputs
-    shape, groups = casts.checked_shape(x, _RANKS), node.attrs["groups"]
+    shape, groups = casts.checked_shape(x, SPEC.ranks), node.attrs["groups"]
     norms.check_parameters(node, gamma, beta, shape[1])
     divides = groups > 0 and (isinstance(shape[1], str) or shape[1] % groups == 0)
     require(divides, "a number of groups that divides the channels")
@@ -210,11 +309,4 @@ def _define(writer: Writer, node: Node) -> list[Value]:
     return [writer.cast(y, node.inputs[0].dtype)]
 
 
-FUSION = Fusion(
-    name="groupnorm",
-    op=_OP,
-    attributes={"groups": int, "epsilon": float, "activation": str, "with_addend": int},
-    match=_match,
-    output_types=_output_types,
-    define=_define,
-)
+FUSION = plugin_fusion(SPEC, _match, _output_types, _define)

@@ -11,10 +11,13 @@ Slice, Reshape  labels                  LinearCrossEntropy
      cross entropy
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
-from trt_fuse.graph_passes.fusions import softmax_cross_entropy
-from trt_fuse.graph_passes.fusions.base import Fusion, add_plugin, require_choice, require_flags
+from trt_fuse.graph_passes.fusions.base import (
+    add_plugin,
+    plugin_fusion,
+)
 from trt_fuse.graph_passes.fusions.common import loss_sites
 from trt_fuse.graph_passes.fusions.common.casts import checked_shape, require_floats
 from trt_fuse.graph_passes.ir import dims, dtypes, loss_formula
@@ -22,11 +25,189 @@ from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, requi
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match.cross_entropy import losses
 from trt_fuse.graph_passes.match.loss import Loss
-from trt_fuse.graph_passes.match.projection import Projection, Stage, projection_of, route_to
+from trt_fuse.graph_passes.match.product import PRODUCTS, Product, product_of
 from trt_fuse.graph_passes.match.site import Decline, Site
-from trt_fuse.graph_passes.match.walks import casts_from, origin
+from trt_fuse.graph_passes.match.walks import (
+    CASTS,
+    MAX_STEPS,
+    RESHAPES,
+    casts_from,
+    is_float_cast,
+    is_vector_along,
+    origin,
+    permutation,
+)
+from trt_fuse.plugins.ops.linear_cross_entropy.spec import SPEC
 
-_OP = "LinearCrossEntropy"
+Move = Callable[[Writer, Value], Value]
+Route = list[tuple[Node, Value]]  # each node after the product, and the logits as it reads them
+
+_ARITHMETIC = ("Add", "Mul", "Div", "Sub", "Tanh")
+_ON_THE_WAY = (*CASTS, *RESHAPES, *_ARITHMETIC, "Transpose", "Slice", "Gather")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The logits after `node`."""
+
+    node: Node
+    shape: dims.Shape
+    axis: int  # of the classes
+    move: Move | None = None  # what `node` does to the hidden states, if anything
+
+
+@dataclass(frozen=True)
+class Projection:
+    product: Product
+    bias: Value | None
+    stages: Sequence[Stage]  # the first is the product's
+
+
+def _route_to(logits: Value) -> tuple[Node, Route] | None:
+    """The product with one matrix that the logits come from, if there is one."""
+    route: Route = []
+    while len(route) < MAX_STEPS and (node := logits.made_by(*_ON_THE_WAY)):
+        operands = node.inputs if node.op in ("Add", "Mul") else node.inputs[:1]
+        logits = max(operands, key=_likeness_to_logits)
+        route.insert(0, (node, logits))
+    node = logits.made_by(*PRODUCTS)
+    if node is None or node.inputs[1].rank != 2 or (node.inputs[0].rank or 0) < 2:
+        return None
+    return node, route
+
+
+def _likeness_to_logits(operand: Value) -> tuple[int, int, bool]:
+    shape = operand.shape or ()
+    return sum(size != 1 for size in shape), len(shape), operand.producer is not None
+
+
+def _projection_of(start: Node, route: Route) -> Projection:
+    """Raises Decline if a step does more to the logits than add a bias, or move or drop rows."""
+    product, shape = product_of(start), _shape_after(start)
+    stages = [Stage(start, shape, len(shape) - 1)]
+    bias = product.addend and _as_bias(product.addend, start, stages[0])
+    for node, logits in route:
+        last = stages[-1]
+        if node.op == "Add" and bias is None:
+            bias = _as_bias(node.inputs[node.inputs[0] is logits], node, last)
+            stages.append(Stage(node, last.shape, last.axis))
+        elif is_float_cast(node):
+            stages.append(Stage(node, last.shape, last.axis))
+        elif node.op in _MOVES:
+            stages.append(_MOVES[node.op](node, last))
+        else:
+            reason = f"the {node.op} {node.label!r} changes the logits after their projection"
+            raise Decline(node, "operand", reason)
+    return Projection(product, bias, stages)
+
+
+def _shape_after(node: Node) -> dims.Shape:
+    if node.output.shape is None:
+        raise Decline(node, "shape", f"the rank of {node.output.name!r} is unknown")
+    return node.output.shape
+
+
+def _as_bias(addend: Value, node: Node, stage: Stage) -> Value:
+    if not is_vector_along(addend, stage.axis, Value("", shape=stage.shape)):
+        shape = dims.describe(addend.shape)
+        raise Decline(node, "operand", f"{addend.name!r}, of shape {shape}, isn't one bias a class")
+    return addend
+
+
+def _row_axis(axis: int, stage: Stage) -> int:
+    return axis - (axis > stage.axis)
+
+
+def _transposed(node: Node, last: Stage) -> Stage:
+    perm = permutation(node)
+    rows = [_row_axis(axis, last) for axis in perm if axis != last.axis]
+
+    def move(writer: Writer, x: Value) -> Value:
+        return x if rows == sorted(rows) else writer.op("Transpose", x, perm=[*rows, len(rows)])
+
+    return Stage(node, _shape_after(node), perm.index(last.axis), move)
+
+
+def _sliced(node: Node, last: Stage) -> Stage:
+    given = node.input(3)
+    if given is None or given.constant is None:
+        raise Decline(node, "axis", f"the Slice {node.label!r} doesn't name constant axes")
+    axes = _cut_axes(given.constant.tolist(), node, last)
+
+    def move(writer: Writer, x: Value) -> Value:
+        rows = writer.constant(axes, given.dtype)
+        return writer.op("Slice", x, *node.inputs[1:3], rows, *filter(None, [node.input(4)]))
+
+    shape = list(_shape_after(node))
+    shape[last.axis] = last.shape[last.axis]
+    return Stage(node, tuple(shape), last.axis, move)
+
+
+def _gathered(node: Node, last: Stage) -> Stage:
+    (axis,), shape = _cut_axes([node.attrs["axis"]], node, last), _shape_after(node)
+    added = len(shape) - len(last.shape)
+    return Stage(
+        node,
+        shape,
+        last.axis + added * (axis < last.axis),
+        lambda writer, x: writer.op("Gather", x, node.inputs[1], axis=axis),
+    )
+
+
+def _cut_axes(axes: list[int], node: Node, last: Stage) -> list[int]:
+    axes = [axis % len(last.shape) for axis in axes]
+    if last.axis in axes:
+        raise Decline(node, "axis", f"the {node.op} {node.label!r} takes only some of the classes")
+    return [_row_axis(axis, last) for axis in axes]
+
+
+def _reshaped(node: Node, last: Stage) -> Stage:
+    shape = _shape_after(node)
+    wanted = last.shape[last.axis], dims.product(last.shape[last.axis + 1 :])
+    axes = [i for i, size in enumerate(shape) if (size, dims.product(shape[i + 1 :])) == wanted]
+    if not axes or not (move := _regrouping(node, last, shape, axes[-1])):
+        reason = f"the {node.op} {node.label!r} isn't known to keep each row of classes whole"
+        raise Decline(node, "shape", reason)
+    return Stage(node, shape, axes[-1], move)
+
+
+def _regrouping(node: Node, last: Stage, shape: dims.Shape, axis: int) -> Move | None:
+    """Gives the hidden states the rows of `shape`, in the same order."""
+    rows = [size if isinstance(size, int) else -1 for size in dims.without(shape, axis)]
+    if rows.count(-1) <= 1 and 0 not in rows:
+        return lambda writer, x: _with_rows(writer, x, writer.ints(rows))
+    if node.op in ("Squeeze", "Unsqueeze") and node.axes:
+        classes = last.axis if node.op == "Squeeze" else axis
+        axes = [each - (each > classes) for each in node.axes]
+        return None if classes in node.axes else lambda writer, x: writer.along(node.op, x, axes)
+    if node.op != "Reshape":
+        return None
+    # A 0 copies a size by its place, and only the axes before the classes have kept theirs.
+    target, allowzero = node.inputs[1], node.attrs.get("allowzero")
+    later = [] if target.data is None else target.data.tolist()[min(axis, last.axis) :]
+    if not allowzero and 0 in later[axis <= last.axis :]:
+        return None
+    places = [i for i in range(len(shape)) if i != axis]
+    attrs = {"allowzero": 1} if allowzero else {}
+    return lambda writer, x: _with_rows(
+        writer, x, writer.op("Gather", target, writer.ints(places)), **attrs
+    )
+
+
+def _with_rows(writer: Writer, x: Value, rows: Value, **attrs: int) -> Value:
+    hidden = writer.along("Unsqueeze", writer.size(x, -1), [0])
+    target = writer.op("Concat", rows, hidden, axis=0)
+    if target.constant is not None:
+        target = writer.ints(target.constant)
+    return writer.op("Reshape", x, target, **attrs)
+
+
+_MOVES: dict[str, Callable[[Node, Stage], Stage]] = {
+    **dict.fromkeys(RESHAPES, _reshaped),
+    "Gather": _gathered,
+    "Slice": _sliced,
+    "Transpose": _transposed,
+}
 
 
 def _match(graph: Graph) -> Iterator[Site | Decline]:
@@ -35,11 +216,11 @@ def _match(graph: Graph) -> Iterator[Site | Decline]:
         if isinstance(loss, Decline) or loss.log_probs.from_probabilities:
             continue
         form = loss.log_probs
-        if found := route_to(form.logits):
+        if found := _route_to(form.logits):
             start, route = found
             view = [(form.view, form.view.inputs[0])] if form.view else []
             try:
-                yield _site(graph, loss, projection_of(start, route + view))
+                yield _site(graph, loss, _projection_of(start, route + view))
             except Decline as decline:
                 yield Decline(loss.anchor, decline.code, decline.reason)
 
@@ -71,7 +252,7 @@ def _require_plain(loss: Loss, projection: Projection) -> None:
         raise Decline(loss.anchor, "axis", "the classes aren't the axis that the projection makes")
     x, bias = projection.product.a, projection.bias
     require_floats(loss.anchor, x, *(stage.node.output for stage in projection.stages))
-    if any(len(stage.shape) not in loss_sites.RANKS for stage in projection.stages):
+    if any(len(stage.shape) not in SPEC.ranks for stage in projection.stages):
         raise Decline(loss.anchor, "shape", "its logits don't keep a rank of 2 to 8")
     if bias and not dtypes.holds(x.dtype, origin(bias).dtype):
         reason = f"{bias.name!r} would have to be rounded to {dtypes.name(x.dtype)}"
@@ -117,7 +298,7 @@ def _rewrite(writer: Writer, loss: Loss, projection: Projection, nodes: Sequence
         inputs.append(bias if bias.rank == 1 else writer.reshape(bias, [-1]))
     plugin = add_plugin(
         writer,
-        _OP,
+        SPEC.plugin,
         inputs,
         outputs=1,
         with_bias=int(bias is not None),
@@ -141,13 +322,10 @@ def _measure_without_logits(
 
 
 def _output_types(node: Node) -> list[TensorType]:
-    require_flags(node, "with_bias")
-    require_choice(node, "reduction", loss_formula.REDUCTIONS)
-    loss_sites.require_ignore_index(node)
     count = 3 + node.attrs["with_bias"]
     require(len(node.inputs) == count, "the inputs X, weight, labels and, if with_bias, bias")
     x, weight, labels, *bias = node.inputs
-    shape = checked_shape(x, loss_sites.RANKS)
+    shape = checked_shape(x, SPEC.ranks)
     require(all(v.dtype == x.dtype for v in (weight, *bias)), "a weight and a bias of X's type")
     require(labels.dtype in dtypes.INDICES, "labels in INT32 or INT64")
     require(weight.rank == 2, "a weight of rank 2")
@@ -178,12 +356,4 @@ def _define(writer: Writer, node: Node) -> list[Value]:
     return [loss if reduction == "none" else writer.along("Unsqueeze", loss, [0])]
 
 
-FUSION = Fusion(
-    name="linear_cross_entropy",
-    op=_OP,
-    attributes={"with_bias": int, "reduction": str, "ignore_index": int},
-    match=_match,
-    output_types=_output_types,
-    define=_define,
-    supersedes=softmax_cross_entropy.FUSION.name,
-)
+FUSION = plugin_fusion(SPEC, _match, _output_types, _define, supersedes=("softmax_cross_entropy",))

@@ -10,7 +10,7 @@ a   Transpose            a   b
 from collections.abc import Iterator
 from functools import partial
 
-from trt_fuse.graph_passes.fusions.base import Fusion, add_plugin, require_flags
+from trt_fuse.graph_passes.fusions.base import Fusion, add_plugin, plugin_fusion
 from trt_fuse.graph_passes.fusions.common.casts import require_floats
 from trt_fuse.graph_passes.fusions.common.single_ops import known_shape, match_each
 from trt_fuse.graph_passes.ir import dims, dtypes
@@ -19,24 +19,23 @@ from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match.product import PRODUCTS, last_two_swapped, product_of
 from trt_fuse.graph_passes.match.site import Decline, Site
 from trt_fuse.graph_passes.match.walks import only_reader
+from trt_fuse.plugins.ops.matmul.spec import SPEC
+from trt_fuse.plugins.spec import OpSpec
 
-_DENSE, _BATCHED = "DenseMatMul", "BatchedMatMul"
-_RANKS = range(2, 9)
 
-
-def _match(op: str, graph: Graph) -> Iterator[Site | Decline]:
+def _match(op: str, is_batched: bool, graph: Graph) -> Iterator[Site | Decline]:
     def is_wanted(node: Node) -> bool:
-        return node.op in PRODUCTS and ((node.inputs[1].rank or 0) > 2) == (op == _BATCHED)
+        return node.op in PRODUCTS and ((node.inputs[1].rank or 0) > 2) == is_batched
 
-    return match_each(graph, is_wanted, partial(_site, op))
+    return match_each(graph, is_wanted, partial(_site, op, is_batched))
 
 
-def _site(op: str, node: Node) -> Site:
+def _site(op: str, is_batched: bool, node: Node) -> Site:
     product = product_of(node)
     a, b, transpose = product.a, product.b, product.transpose
     require_floats(node, a, b)
-    left, right = (known_shape(node, value, _RANKS) for value in (a, b))
-    if op == _BATCHED and left[:-2] != right[:-2]:
+    left, right = (known_shape(node, value, SPEC.ranks) for value in (a, b))
+    if is_batched and left[:-2] != right[:-2]:
         shapes = " and ".join(dims.describe(value.shape) for value in node.inputs)
         raise Decline(node, "shape", f"the batch axes of {shapes} aren't known to be equal")
 
@@ -54,15 +53,16 @@ def _site(op: str, node: Node) -> Site:
     return Site(node, nodes, [a, b, *filter(None, [product.addend])], [node.output], rewrite)
 
 
-def _output_types(op: str, node: Node) -> list[TensorType]:
+def _output_types(is_batched: bool, node: Node) -> list[TensorType]:
     require(len(node.inputs) == 2, "the inputs A and B")
-    require_flags(node, "transpose_b")
     a, b = node.inputs
     require(a.dtype == b.dtype in dtypes.PLUGIN_FLOATS, "A and B of one type: FP32, FP16 or BF16")
-    if op == _BATCHED:
-        require(a.rank == b.rank in _RANKS[1:], "A and B of one known rank, from 3 to 8")
+    if is_batched:
+        require(a.rank == b.rank in SPEC.ranks[1:], "A and B of one known rank, from 3 to 8")
     else:
-        require(a.rank in _RANKS and b.rank == 2, "A of a known rank from 2 to 8, and B of rank 2")
+        require(
+            a.rank in SPEC.ranks and b.rank == 2, "A of a known rank from 2 to 8, and B of rank 2"
+        )
     left, (*batch, depth, columns) = a.shape or (), b.shape or ()
     if node.attrs["transpose_b"]:
         depth, columns = columns, depth
@@ -78,16 +78,10 @@ def _define(writer: Writer, node: Node) -> list[Value]:
     return [writer.op("MatMul", a, b)]
 
 
-def _fusion(name: str, op: str) -> Fusion:
-    return Fusion(
-        name=name,
-        op=op,
-        attributes={"transpose_b": int},
-        match=partial(_match, op),
-        output_types=partial(_output_types, op),
-        define=_define,
-    )
+def product_fusion(spec: OpSpec, *, is_batched: bool) -> Fusion:
+    """Returns the fusion of the products whose `b` has batch axes, or else of the others."""
+    match = partial(_match, spec.plugin, is_batched)
+    return plugin_fusion(spec, match, partial(_output_types, is_batched), _define)
 
 
-DENSE = _fusion("matmul", _DENSE)
-BATCHED = _fusion("bmm", _BATCHED)
+FUSION = product_fusion(SPEC, is_batched=False)

@@ -1,24 +1,14 @@
-"""One file a fusion. Where two match the same nodes, the earlier in `ALL` wins."""
+"""The built-in fusions: `FUSION` of `fusions/NAME.py`, for each op in plugins/ops/ops.txt.
 
-from trt_fuse.graph_passes.fusions import (
-    add_layernorm,
-    geglu,
-    groupnorm,
-    linear_cross_entropy,
-    matmul,
-    softmax,
-    softmax_cross_entropy,
-    transpose,
-    transpose_layernorm,
-)
+Where two compute the same tensor, the earlier in that list wins, unless the later supersedes it.
+"""
 
-ALL = (
-    transpose_layernorm.FUSION,
-    softmax_cross_entropy.FUSION,
-    groupnorm.FUSION,
-    add_layernorm.FUSION,
-    geglu.FUSION,
-    linear_cross_entropy.FUSION,
-)
-# TensorRT has good kernels for these, so they must be named, and get only what `ALL` leaves.
-OPT_IN = (softmax.FUSION, matmul.DENSE, matmul.BATCHED, transpose.FUSION)
+import importlib
+
+from trt_fuse.graph_passes.fusions.base import Fusion
+from trt_fuse.plugins.ops import SPECS
+
+_FUSIONS: list[Fusion] = [importlib.import_module(f"{__package__}.{name}").FUSION for name in SPECS]
+
+ALL = tuple(fusion for fusion in _FUSIONS if not SPECS[fusion.name].opt_in)
+OPT_IN = tuple(fusion for fusion in _FUSIONS if SPECS[fusion.name].opt_in)

@@ -7,10 +7,9 @@ Mul or Div              x
  Softmax           AxisSoftmax
 """
 
-import math
 from collections.abc import Iterator
 
-from trt_fuse.graph_passes.fusions.base import Fusion, add_plugin, require_flags
+from trt_fuse.graph_passes.fusions.base import add_plugin, plugin_fusion
 from trt_fuse.graph_passes.fusions.common.casts import checked_shape, ends, require_floats
 from trt_fuse.graph_passes.fusions.common.single_ops import known_shape, match_each
 from trt_fuse.graph_passes.ir import dtypes, loss_formula
@@ -19,9 +18,7 @@ from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match.log_probs import constant_factor
 from trt_fuse.graph_passes.match.site import Decline, Site
 from trt_fuse.graph_passes.match.walks import CASTS, MAX_STEPS, only_reader
-
-_OP = "AxisSoftmax"
-_RANKS = range(1, 9)
+from trt_fuse.plugins.ops.softmax.spec import SPEC
 
 
 def _match(graph: Graph) -> Iterator[Site | Decline]:
@@ -30,7 +27,7 @@ def _match(graph: Graph) -> Iterator[Site | Decline]:
 
 def _site(node: Node) -> Site:
     require_floats(node, node.inputs[0])
-    rank = len(known_shape(node, node.inputs[0], _RANKS))
+    rank = len(known_shape(node, node.inputs[0], SPEC.ranks))
     axis = node.attrs["axis"] % rank
     unscaled, scale, scaling = _unscaled(node.inputs[0])
     edge = ends(node, [unscaled], node.output)
@@ -42,7 +39,7 @@ def _site(node: Node) -> Site:
         spans_axes = writer.opset < loss_formula.FIRST_OPSET_WITH_SOFTMAX_AXIS and axis < rank - 1
         plugin = add_plugin(
             writer,
-            _OP,
+            SPEC.plugin,
             [writer.op("Flatten", source, axis=axis) if spans_axes else source],
             outputs=1,
             axis=1 if spans_axes else axis,
@@ -78,10 +75,8 @@ def _unscaled(value: Value) -> tuple[Value, float, list[Node]]:
 
 def _output_types(node: Node) -> list[TensorType]:
     require(len(node.inputs) == 1, "one input")
-    shape = checked_shape(node.inputs[0], _RANKS)
+    shape = checked_shape(node.inputs[0], SPEC.ranks)
     require(-len(shape) <= node.attrs["axis"] < len(shape), "an axis that X has")
-    require_flags(node, "log")
-    require(math.isfinite(node.attrs["scale"]), "a finite scale")
     return [(node.inputs[0].dtype, shape)]
 
 
@@ -94,11 +89,4 @@ def _define(writer: Writer, node: Node) -> list[Value]:
     return [writer.cast(loss_formula.softmax(writer, op, wide, axis), x.dtype)]
 
 
-FUSION = Fusion(
-    name="softmax",
-    op=_OP,
-    attributes={"axis": int, "log": int, "scale": float},
-    match=_match,
-    output_types=_output_types,
-    define=_define,
-)
+FUSION = plugin_fusion(SPEC, _match, _output_types, _define)

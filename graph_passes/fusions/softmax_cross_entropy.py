@@ -11,7 +11,7 @@ LogSoftmax  labels                  logits  labels
 
 from collections.abc import Iterator
 
-from trt_fuse.graph_passes.fusions.base import Fusion, add_plugin
+from trt_fuse.graph_passes.fusions.base import add_plugin, plugin_fusion
 from trt_fuse.graph_passes.fusions.common import loss_sites
 from trt_fuse.graph_passes.ir import dims, dtypes, loss_formula
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
@@ -21,9 +21,7 @@ from trt_fuse.graph_passes.match.cross_entropy import losses
 from trt_fuse.graph_passes.match.loss import Loss
 from trt_fuse.graph_passes.match.site import Decline, Site, attempt
 from trt_fuse.graph_passes.match.walks import RESHAPES, is_exact_cast, origin, trace
-
-_OP = "SoftmaxCrossEntropy"
-_EXTRA_OUTPUTS = ("none", "softmax", "log_softmax")
+from trt_fuse.plugins.ops.softmax_cross_entropy.spec import NO_IGNORE_INDEX, SPEC
 
 
 def _match(graph: Graph) -> Iterator[Site | Decline]:
@@ -71,7 +69,7 @@ def _rewrite(writer: Writer, loss: Loss, with_extra: bool) -> Node:
         source, axis = _as_stored(writer, logits, loss)
     if loss.is_soft:
         source, labels = _soft_operands(writer, source, loss)
-        ignore_index = loss_sites.NO_IGNORE_INDEX
+        ignore_index = NO_IGNORE_INDEX
     else:
         labels, ignore_index = loss_sites.hard_labels(writer, loss, logits, (logits, loss.axis))
     inputs = [source, labels]
@@ -80,7 +78,7 @@ def _rewrite(writer: Writer, loss: Loss, with_extra: bool) -> Node:
         inputs.append(weights if weights.rank == 1 else writer.reshape(weights, [-1]))
     plugin = add_plugin(
         writer,
-        _OP,
+        SPEC.plugin,
         inputs,
         outputs=1 + with_extra,
         axis=axis,
@@ -132,26 +130,22 @@ def _soft_operands(writer: Writer, logits: Value, loss: Loss) -> tuple[Value, Va
 
 
 def _output_types(node: Node) -> list[TensorType]:
-    require(node.attrs["weighted"] in (0, 1), "weighted to be 0 or 1")
     count = 2 + node.attrs["weighted"]
     require(len(node.inputs) == count, "the inputs logits, labels and, if weighted, weights")
     logits, labels, *weights = node.inputs
     attrs, floats = node.attrs, (logits.dtype, dtypes.FP32)
     require(logits.dtype in dtypes.PLUGIN_FLOATS, "logits that are FP32, FP16 or BF16")
-    require(logits.rank in loss_sites.RANKS, "logits of a known rank, from 2 to 8")
+    require(logits.rank in SPEC.ranks, "logits of a known rank, from 2 to 8")
     assert logits.rank is not None
     require(labels.dtype in (*dtypes.INDICES, *floats), "labels in INT32, INT64, FP32 or as logits")
     require(all(w.dtype in floats for w in weights), "weights that are FP32 or of the logits' type")
     require(-logits.rank <= attrs["axis"] < logits.rank, "an axis that the logits have")
-    loss_sites.require_ignore_index(node)
-    require(0 <= attrs["label_smoothing"] <= 1, "label_smoothing from 0 to 1")
-    require(attrs["from_probabilities"] in (0, 1), "from_probabilities to be 0 or 1")
-    extras = _EXTRA_OUTPUTS[:1] if attrs["from_probabilities"] else _EXTRA_OUTPUTS
-    require(attrs["extra_output"] in extras, f"extra_output to be {' or '.join(extras)}")
+    has_extra = attrs["extra_output"] != "none"
+    require(not (has_extra and attrs["from_probabilities"]), "extra_output to be none")
     axis = attrs["axis"] % logits.rank
     shape = loss_shape(logits, labels, node.input(2), axis, attrs["reduction"])
     types: list[TensorType] = [(dtypes.FP32, shape or (1,)), (logits.dtype, logits.shape)]
-    return types[: 1 if attrs["extra_output"] == "none" else 2]
+    return types[: 1 + has_extra]
 
 
 def _define(writer: Writer, node: Node) -> list[Value]:
@@ -178,19 +172,4 @@ def _define(writer: Writer, node: Node) -> list[Value]:
     return [loss, writer.cast(extra, logits.dtype)][: len(node.outputs)]
 
 
-FUSION = Fusion(
-    name="softmax_cross_entropy",
-    op=_OP,
-    attributes={
-        "axis": int,
-        "weighted": int,
-        "reduction": str,
-        "ignore_index": int,
-        "label_smoothing": float,
-        "from_probabilities": int,
-        "extra_output": str,
-    },
-    match=_match,
-    output_types=_output_types,
-    define=_define,
-)
+FUSION = plugin_fusion(SPEC, _match, _output_types, _define)

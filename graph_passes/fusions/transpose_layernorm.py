@@ -12,7 +12,7 @@ LayerNorm  residual                        residual
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trt_fuse.graph_passes.fusions.base import Fusion, add_plugin, require_flags
+from trt_fuse.graph_passes.fusions.base import add_plugin, plugin_fusion
 from trt_fuse.graph_passes.fusions.common import casts, norms
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
@@ -21,9 +21,7 @@ from trt_fuse.graph_passes.match import layer_norm
 from trt_fuse.graph_passes.match.layer_norm import LayerNorm
 from trt_fuse.graph_passes.match.site import Decline, Site, attempt
 from trt_fuse.graph_passes.match.walks import CASTS, RESHAPES, is_exact_cast, is_view, trace
-
-_OP = "TransposeLayerNorm"
-_RANKS = range(3, 9)
+from trt_fuse.plugins.ops.transpose_layernorm.spec import SPEC
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ def _site(norm: LayerNorm) -> Site | None:
             raise Decline(norm.anchor, "axis", reason)
     else:
         return None
-    if x.rank not in _RANKS:
+    if x.rank not in SPEC.ranks:
         raise Decline(norm.anchor, "shape", f"its input has rank {x.rank}, not 3 to 8")
 
     # Half precision that is widened and narrowed again: the plugin does both on the way.
@@ -104,7 +102,7 @@ def _rewrite(writer: Writer, found: _Found, with_transposed: bool) -> Node:
         source = image
     plugin = add_plugin(
         writer,
-        _OP,
+        SPEC.plugin,
         [source, *norms.affine(writer, found.norm.gamma, found.norm.beta, found.channels, source)],
         outputs=1 + with_transposed,
         epsilon=float(found.norm.epsilon),
@@ -141,9 +139,8 @@ def _unflattened(x: Value) -> Value:
 def _output_types(node: Node) -> list[TensorType]:
     require(len(node.inputs) == 3, "the inputs X, gamma and beta")
     x, gamma, beta = node.inputs
-    shape = casts.checked_shape(x, _RANKS)
+    shape = casts.checked_shape(x, SPEC.ranks)
     norms.check_parameters(node, gamma, beta, shape[1])
-    require_flags(node, "output_transposed")
     shape = tuple(shape[axis] for axis in _channels_last(len(shape)))
     return [(x.dtype, shape)] * (2 if node.attrs["output_transposed"] else 1)
 
@@ -155,11 +152,4 @@ def _define(writer: Writer, node: Node) -> list[Value]:
     return [writer.cast(y, x.dtype), transposed][: len(node.outputs)]
 
 
-FUSION = Fusion(
-    name="transpose_layernorm",
-    op=_OP,
-    attributes={"epsilon": float, "output_transposed": int},
-    match=_match,
-    output_types=_output_types,
-    define=_define,
-)
+FUSION = plugin_fusion(SPEC, _match, _output_types, _define)

@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from trt_fuse.graph_passes.fusions.compiled_node import MAX_RANK
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Node, Value
 from trt_fuse.graph_passes.ir.inference import schema_of
 from trt_fuse.graph_passes.match.site import Decline
+from trt_fuse.plugins.spec import MAX_RANK
 
 # A float is held as its bytes, so that NaN equals itself and -0 differs from 0.
 Attributes = tuple[tuple[str, bytes | int | str], ...]

@@ -31,9 +31,7 @@ def captured(
     found: dict[str, Any] = {}
     for binding in match.bindings:
         user = users.get(binding.name)
-        while (
-            user and binding.kind == "constant" and user.op_type in ("Cast", "CastLike", "Identity")
-        ):
+        while user and binding.kind == "constant" and user.op_type in CASTS:
             user = users.get(user.input[0])
         for attribute in references(user) if user else ():
             if binding.kind == "op" and (node := binding.value.producer):

@@ -3,21 +3,21 @@
 import math
 
 from trt_fuse.graph_passes.ir import dtypes
-from trt_fuse.graph_passes.ir.graph import Node, Value, require
+from trt_fuse.graph_passes.ir.graph import Node, Value
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match.loss import Loss
 from trt_fuse.graph_passes.match.site import Decline
 from trt_fuse.graph_passes.match.walks import origin
+from trt_fuse.plugins.ops.softmax_cross_entropy.spec import NO_IGNORE_INDEX, SPEC
+from trt_fuse.plugins.spec import INT32_MAX
 
-RANKS = range(2, 9)
 # TensorRT's parser cuts integer attributes to 32 bits.
-NO_IGNORE_INDEX = -(2**31)
-_IGNORE_INDICES = range(NO_IGNORE_INDEX + 1, 2**31)
+_IGNORE_INDICES = range(NO_IGNORE_INDEX + 1, INT32_MAX + 1)
 
 
 def require_fusible(loss: Loss) -> None:
     assert loss.labels is not None
-    if len(loss.shape) not in RANKS:
+    if len(loss.shape) not in SPEC.ranks:
         raise Decline(loss.anchor, "shape", f"its logits have rank {len(loss.shape)}, not 2 to 8")
     if loss.shape[loss.axis] == 0:
         raise Decline(loss.anchor, "shape", "it has no classes")
@@ -85,11 +85,6 @@ def _shaped_like_output(writer: Writer, result: Value, loss: Loss) -> Value:
         ends = writer.op("Gather", writer.op("Shape", loss.labels), rows)
         result = writer.op("Slice", result, writer.ints([0] * (rank - 1)), ends)
     return writer.along("Unsqueeze", result, [loss.axis]) if loss.output.rank == rank else result
-
-
-def require_ignore_index(node: Node) -> None:
-    fits = NO_IGNORE_INDEX <= node.attrs["ignore_index"] < 2**31
-    require(fits, "an ignore_index that fits 32 bits")
 
 
 def ignore_index_of(node: Node) -> int | None:

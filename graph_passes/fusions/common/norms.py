@@ -1,7 +1,5 @@
 """What the normalising fusions share: gamma, beta, epsilon, and the formula itself."""
 
-import math
-
 import numpy as np
 
 from trt_fuse.graph_passes.ir import dims, dtypes
@@ -10,12 +8,13 @@ from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match.layer_norm import LayerNorm
 from trt_fuse.graph_passes.match.site import Decline
 from trt_fuse.graph_passes.match.walks import is_vector_along, origin
+from trt_fuse.plugins.ops.normalization import EPSILON
 
 _FIRST_OPSET_WITH_LAYER_NORM = 17
 
 
 def require_epsilon(anchor: Node, epsilon: float) -> None:
-    if not 0 <= epsilon < math.inf:
+    if not EPSILON.accepts(epsilon):
         raise Decline(anchor, "operand", f"its epsilon is {epsilon}")
 
 
@@ -67,7 +66,6 @@ def check_parameters(node: Node, gamma: Value, beta: Value, channels: dims.Dim) 
     )
     fit = not any(dims.conflict(value.shape, (channels,)) for value in (gamma, beta))
     require(fit, "gamma and beta to have one element for each channel")
-    require(0 <= node.attrs["epsilon"] < math.inf, "a finite epsilon that isn't negative")
 
 
 def write_layer_norm(
