@@ -1,20 +1,17 @@
 """Builds, checks and times the candidates that the search asks for."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from trt_fuse.builder.common.candidates import Candidate, Fusions, choose, reference
 from trt_fuse.builder.engine_maker import CheckedEngine, EngineMaker
-from trt_fuse.builder.prepare import Prepared, apply_fusions
+from trt_fuse.builder.prepare import Prepared
 from trt_fuse.builder.selection import timing
-from trt_fuse.builder.selection.search import search
+from trt_fuse.builder.selection.search import SearchSpace, search
+from trt_fuse.builder.selection.space import kinds_with_sites, search_space
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.graph_passes.fusing import carried_fusions
-from trt_fuse.graph_passes.fusions.registry import ALL, OPT_IN
 from trt_fuse.graph_passes.pointwise import fusion as pointwise
-
-_OPT_IN = tuple(fusion.name for fusion in OPT_IN)
 
 
 @dataclass(frozen=True)
@@ -31,41 +28,13 @@ def fastest_engine(
     The plan that it keeps lies in `folder`.
     """
     trials = _Trials(maker, prepared, folder)
-    kinds = kinds_with_sites(prepared)
-    if named_only:
-        return trials.outcome(search(kinds, builds, trials))
-    rivals = _rivals(prepared, kinds)
-    doubtful = (*_unnamed_with_sites(prepared, [pointwise.NAME]), *rivals[1:])
-    unlikely = _unnamed_with_sites(prepared, _OPT_IN)
-    return trials.outcome(search(kinds, builds, trials, doubtful, unlikely, rivals))
+    space = SearchSpace(kinds_with_sites(prepared)) if named_only else search_space(prepared)
+    return trials.outcome(search(space, builds, trials))
 
 
 def has_rivals(prepared: Prepared) -> bool:
     """Whether `fastest_engine` has more than one engine to try."""
-    return bool(
-        kinds_with_sites(prepared) or _unnamed_with_sites(prepared, [*_OPT_IN, pointwise.NAME])
-    )
-
-
-def kinds_with_sites(prepared: Prepared) -> Fusions:
-    """Those that an engine can do without."""
-    found = carried_fusions(prepared.fused) - {pointwise.NEEDED}
-    return tuple(kind for kind in prepared.fusions if kind in found)
-
-
-def _unnamed_with_sites(prepared: Prepared, kinds: Sequence[str]) -> Fusions:
-    unnamed = [kind for kind in kinds if kind not in prepared.fusions]
-    if not unnamed:
-        return ()
-    found = carried_fusions(apply_fusions(prepared.fused, unnamed, ())[0])
-    return tuple(kind for kind in unnamed if kind in found)
-
-
-def _rivals(prepared: Prepared, kinds: Fusions) -> Fusions:
-    """A fusion, and the one that has no site only because it has taken them all."""
-    idle = set(prepared.fusions).difference(kinds)
-    pairs = ((f.name, smaller) for f in ALL if f.name in kinds for smaller in f.supersedes)
-    return next((pair for pair in pairs if pair[1] in idle), ())
+    return bool(kinds_with_sites(prepared) or search_space(prepared).kinds)
 
 
 class _Trials:

@@ -5,7 +5,7 @@ import numpy as np
 from support.builder_models import parse
 from trt_fuse.builder import engine_maker
 from trt_fuse.builder.common.backends import Backend
-from trt_fuse.builder.selection import timing, trials
+from trt_fuse.builder.selection import space, timing
 
 NORM, LOSS = "transpose_layernorm", "softmax_cross_entropy"
 
@@ -27,12 +27,9 @@ def inject_latencies(monkeypatch, latencies):
 
     An opt-in fusion is tried only if it has a latency.
     """
-    timed, with_sites = {name for names in latencies for name in names}, trials._unnamed_with_sites
-    monkeypatch.setattr(
-        trials,
-        "_unnamed_with_sites",
-        lambda prepared, kinds: with_sites(prepared, [kind for kind in kinds if kind in timed]),
-    )
+    timed = {name for names in latencies for name in names}
+    opt_in = [kind for kind in space._opt_in_kinds() if kind in timed]
+    monkeypatch.setattr(space, "_opt_in_kinds", lambda: opt_in)
     real_build, plans, fusions_at = engine_maker._build_plan, {}, {}
 
     def build_plan(backend, prepared, cache, plan, progress):

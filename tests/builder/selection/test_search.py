@@ -1,20 +1,24 @@
-"""The search and the clock, with no engine in sight."""
+"""The search, with made-up latencies and no engine."""
 
 import itertools
 import math
+import random
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from trt_fuse.builder.common.candidates import Candidate, choose, latency_of
-from trt_fuse.builder.selection.search import DEFAULT_BUILDS, STOCK, search
-from trt_fuse.builder.trt.rounds import ROUNDS, time_in_turns
+from trt_fuse.builder.options import DEFAULT_BUILDS
+from trt_fuse.builder.selection.search import SearchSpace, search
 
-KINDS = tuple("abcde")
+STOCK = ()
+KINDS = tuple("abcdefghijkl")
+OPT_IN = tuple("vwxyz")
+HELPFUL = dict.fromkeys(KINDS, 0.98)
 
 
-def run(kinds, builds, measure):
+def run(space, builds, measure):
     """`measure` gives an engine's latency in each round, or None if it fails."""
     asked, references = [], []
 
@@ -29,23 +33,33 @@ def run(kinds, builds, measure):
             fusions, None, () if is_first else tuple(zip(own, references[0], strict=True))
         )
 
-    candidates = search(kinds, builds, trial)
+    candidates = search(space, builds, trial)
     assert [c.fusions for c in candidates] == asked
     return candidates
 
 
-def scaled_by(**factors):
+def tried(factors, builds=DEFAULT_BUILDS, superseded=None, noise=lambda: 1):
     """Each kind multiplies the latency by its factor. None makes the engine fail."""
 
     def measure(fusions):
         chosen = [factors[kind] for kind in fusions]
-        return None if None in chosen else [10 * math.prod(chosen)] * 4
+        return None if None in chosen else [math.prod(chosen) * noise() for _ in range(21)]
 
-    return tuple(factors), DEFAULT_BUILDS, measure
+    opt_in = tuple(kind for kind in factors if kind in OPT_IN)
+    start = tuple(kind for kind in factors if kind not in (*opt_in, *(superseded or ())))
+    return run(SearchSpace(start, opt_in, superseded or {}), builds, measure)
+
+
+def kept(factors, **options):
+    return set(choose(tried(factors, **options)).fusions)
+
+
+def helpful(factors):
+    return {kind for kind, factor in factors.items() if factor and factor < 1}
 
 
 @pytest.mark.parametrize(
-    ("factors", "kept"),
+    ("factors", "expected"),
     [
         ({"a": 0.9}, "a"),
         ({"a": 1.1}, ""),
@@ -57,21 +71,13 @@ def scaled_by(**factors):
         ({"a": 0.994, "b": 0.994, "c": 1.2, "d": 0.994}, "abd"),
     ],
 )
-def test_only_what_wins_is_kept(factors, kept):
-    assert choose(run(*scaled_by(**factors))).fusions == tuple(kept)
-
-
-def test_a_doubtful_kind_is_tried_right_after_the_others_together():
-    def trial(fusions):
-        return Candidate(fusions, rounds_ms=((10 - len(fusions), 10),) if fusions else ())
-
-    tried = search(("a", "b"), 4, trial, doubtful=("p",))
-    assert [c.fusions for c in tried] == [(), ("a", "b"), ("a", "b", "p"), ("b", "p")]
+def test_only_what_wins_is_kept(factors, expected):
+    assert kept(factors) == set(expected)
 
 
 def test_a_gain_that_half_the_rounds_contradict_is_noise():
     timings = {STOCK: [10, 10, 10, 10], ("a",): [5, 11, 6, 11]}
-    candidates = run(("a",), 2, timings.get)
+    candidates = run(SearchSpace(("a",)), 2, timings.get)
     assert candidates[1].speedup > 1.1
     assert choose(candidates).fusions == STOCK
     assert [latency_of(c, candidates) for c in candidates] == [10, 8.5]
@@ -79,20 +85,26 @@ def test_a_gain_that_half_the_rounds_contradict_is_noise():
 
 def test_plugins_are_compared_with_each_other_when_stock_fails():
     timings = {("a", "b"): [10], ("a",): [8], ("b",): [12]}
-    assert choose(run(("a", "b"), 8, timings.get)).fusions == ("a",)
+    assert choose(run(SearchSpace(("a", "b")), 8, timings.get)).fusions == ("a",)
 
 
 def test_the_search_gives_up_when_the_fault_is_not_a_plugins():
-    candidates = run(KINDS, 8, lambda fusions: None)
+    candidates = run(SearchSpace(KINDS), 8, lambda fusions: None)
     assert (len(candidates), choose(candidates)) == (2, None)
 
 
-@given(st.data(), st.integers(0, 5), st.integers(1, 40))
+@given(st.data(), st.integers(0, 12), st.integers(1, 40))
 def test_no_results_make_it_ship_a_slower_or_failed_engine_or_overspend(data, count, builds):
     latencies = st.lists(st.floats(1, 3), min_size=5, max_size=5)
-    candidates = run(KINDS[:count], builds, lambda _: data.draw(latencies | latencies | st.none()))
+    opt_in = OPT_IN[: data.draw(st.integers(0, 5))]
+    superseded = dict.fromkeys("st"[: data.draw(st.integers(0, min(count, 2)))], ("a",))
+    space = SearchSpace(KINDS[:count], opt_in, superseded)
+    candidates = run(space, builds, lambda _: data.draw(latencies | latencies | st.none()))
     assert len({c.fusions for c in candidates}) == len(candidates) <= builds
     assert candidates[0].fusions == STOCK
+    assert not any({"a", "s"} <= set(c.fusions) for c in candidates)
+    if builds >= 4 and not all(c.failure for c in candidates[:2]):
+        assert {kind for c in candidates for kind in c.fusions} == set(space.kinds)
     chosen, passed = choose(candidates), [c for c in candidates if c.failure is None]
     if not passed:
         assert chosen is None
@@ -106,45 +118,68 @@ def test_no_results_make_it_ship_a_slower_or_failed_engine_or_overspend(data, co
     assert choose(so_far) == chosen
 
 
-@given(st.lists(st.sampled_from([0.7, 0.9, 0.95, 1.05, 1.3, None]), min_size=1, max_size=6))
-def test_the_default_budget_finds_the_best_of_independent_fusions(factors):
-    by_kind = dict(zip("abcdef", factors, strict=False))
-    winners = tuple(kind for kind, factor in by_kind.items() if factor and factor < 1)
-    assert choose(run(*scaled_by(**by_kind))).fusions == winners
+@given(st.data(), st.sets(st.sampled_from(KINDS + OPT_IN), min_size=1))
+def test_two_builds_more_than_there_are_kinds_find_the_best_engine(data, kinds):
+    choices = st.sampled_from([0.7, 0.9, 0.95, 1.05, 1.3, None])
+    factors = {kind: data.draw(choices) for kind in sorted(kinds)}
+    assert kept(factors, builds=len(kinds) + 2) == helpful(factors)
 
 
-def test_turns_alternate_and_cancel_a_gpu_that_slows_down():
-    now, log = 0.0, []
-
-    def engine(name, seconds):
-        def runs(count):
-            nonlocal now
-            log.append(name)
-            now += count * seconds * (1 + now / 10) + 2e-5  # the last is the wait for the GPU
-
-        return runs
-
-    rounds = time_in_turns(engine("a", 1e-5), engine("b", 2e-5), clock=lambda: now)
-    assert log[-2 * ROUNDS :] == list(itertools.islice(itertools.cycle("abba"), 2 * ROUNDS))
-    assert rounds[-1][1] > rounds[0][1] * 1.04
-    assert Candidate(("a",), None, rounds).speedup == pytest.approx(2, rel=0.01)
-    assert rounds[0][0] == pytest.approx(0.01, rel=0.2)
+@pytest.mark.parametrize("opt_in", [(), OPT_IN], ids=["alone", "with opt-in kinds"])
+@pytest.mark.parametrize("harm", [1.03, 1.5, None], ids=["slight", "severe", "fails"])
+def test_one_harmful_kind_of_twelve_is_found_wherever_it_stands(harm, opt_in):
+    for kind in KINDS:
+        factors = HELPFUL | {kind: harm} | dict.fromkeys(opt_in, 1.05)
+        assert kept(factors) == set(KINDS) - {kind}
 
 
-def tried(builds, factors, **roles):
-    def trial(fusions):
-        return Candidate(fusions, None, ((math.prod(factors[kind] for kind in fusions), 1),))
-
-    return ["".join(candidate.fusions) for candidate in search(("a", "b"), builds, trial, **roles)]
+def test_the_last_of_twelve_is_found_by_halving():
+    order = ["".join(c.fusions) for c in tried(HELPFUL | {"l": 1.5})]
+    assert order[:6] == ["", "abcdefghijkl", "abcdef", "abcdefghi", "abcdefghij", "abcdefghijk"]
 
 
-def test_unlikely_kinds_get_only_the_builds_that_are_left():
-    factors = {"a": 0.9, "b": 1.1, "p": 1.1, "u": 0.9, "v": 0.9}
-    order = tried(6, factors, doubtful=("p",), unlikely=("u", "v"))
-    assert order == ["", "ab", "abp", "b", "a", "au"]
+def test_two_harmful_kinds_of_twelve_are_dropped_and_ten_builds_keep_all_the_others():
+    for pair in itertools.combinations(KINDS, 2):
+        factors = HELPFUL | dict.fromkeys(pair, 1.2)
+        assert kept(factors) <= helpful(factors) and len(kept(factors)) >= 8
+        assert kept(factors, builds=10) == helpful(factors)
 
 
-def test_rivals_are_never_built_together():
-    order = tried(20, {"a": 0.9, "b": 0.9, "r": 0.8}, doubtful=("r",), rivals=("b", "r"))
-    assert order[2] == "ar"
-    assert not any({"b", "r"} <= set(fusions) for fusions in order)
+@pytest.mark.parametrize("others", [1.05, None])
+@pytest.mark.parametrize("kind", OPT_IN)
+def test_a_helpful_opt_in_kind_is_found(kind, others):
+    start = HELPFUL if others else {"a": 0.9}
+    factors = start | dict.fromkeys(OPT_IN, others) | {kind: 0.9}
+    assert kept(factors) == {*start, kind}
+
+
+def test_noise_and_unequal_gains_do_not_hide_the_harmful_kind():
+    generator = random.Random(0)
+    for kind in KINDS * 5:
+        factors = {k: generator.uniform(0.96, 0.985) for k in KINDS} | {kind: 1.15}
+        assert kept(factors, noise=lambda: generator.gauss(1, 0.01)) == helpful(factors)
+
+
+@pytest.mark.parametrize(
+    ("factors", "expected"),
+    [
+        ({"b": 0.7, "s": 0.9, "t": 0.9}, "ab"),
+        ({"b": 0.9, "s": 0.9, "t": 0.9}, "ast"),
+        ({"b": 0.9, "s": 1.5, "t": 0.8}, "at"),
+        ({"b": 1.2, "s": 0.9, "t": 1.3}, "as"),
+        ({"b": None, "s": None, "t": 0.9}, "at"),
+    ],
+)
+def test_the_kinds_that_one_supersedes_are_tried_in_its_place(factors, expected):
+    assert kept({"a": 0.9} | factors, superseded={"s": ("b",), "t": ("b",)}) == set(expected)
+
+
+def test_superseded_kinds_return_when_the_last_of_twelve_is_dropped():
+    factors = HELPFUL | {"l": 1.5, "s": 0.9, "t": 0.9}
+    assert kept(factors, superseded={"s": ("l",), "t": ("l",)}) == helpful(factors)
+
+
+def test_spare_builds_find_kinds_that_interact():
+    timings = {"": 10, "abc": 7, "bc": 8, "ac": 8, "ab": 6, "a": 9, "b": 9, "c": 9}
+    candidates = run(SearchSpace(tuple("abc")), 8, lambda fusions: [timings["".join(fusions)]])
+    assert choose(candidates).fusions == ("a", "b")
