@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import onnx
 
 from trt_fuse.errors import InputError
+from trt_fuse.graph_passes.fusions import precedence
 from trt_fuse.graph_passes.fusions.base import OLDEST_OPSET, VERSION, Fusion, functions_of
 from trt_fuse.graph_passes.fusions.common import single_ops
 from trt_fuse.graph_passes.fusions.registry import ALL, OPT_IN
@@ -53,9 +54,11 @@ def fuse(
     if unknown := sorted(names.difference(CHOICES)):
         raise InputError(f"There is no fusion {unknown[0]!r}. Choose from {', '.join(CHOICES)}.")
     model = copy_of(model)
-    replaced, skipped = _apply(model, [*extra, *(f for f in ALL if f.name in names)], extra)
-    # Each is a pass of its own, over what the earlier ones have left.
-    for later in ([f for f in OPT_IN if f.name in names], _pointwise_fusions(model, names)):
+    opt_in = [fusion for fusion in OPT_IN if fusion.name in names]
+    # An opt-in fusion gets only what the default ones leave, unless it supersedes others.
+    first = [*extra, *(f for f in ALL if f.name in names), *(f for f in opt_in if f.supersedes)]
+    replaced, skipped = _apply(model, first, extra)
+    for later in ([f for f in opt_in if not f.supersedes], _pointwise_fusions(model, names)):
         if later:
             more_replaced, more_skipped = _apply(model, later, extra)
             replaced, skipped = replaced | more_replaced, skipped + more_skipped
@@ -116,30 +119,14 @@ def _must_be_inlined(node: onnx.NodeProto) -> bool:
 
 def _find(root: Graph, fusions: Sequence[Fusion]) -> Iterator[_Accepted | Skipped]:
     for graph in root.walk():
-        matches = _matches(graph, fusions)
-        verdicts = guards.judge(graph, [found for _, found in matches if isinstance(found, Site)])
-        for fusion, found in matches:
-            verdict = verdicts[found] if isinstance(found, Site) else found
+        for fusion, found, verdict in precedence.decide(graph, fusions):
             if isinstance(found, Site) and graph.context.opset < OLDEST_OPSET:
                 reason = f"the model's opset is {graph.context.opset}, older than {OLDEST_OPSET}"
                 verdict = Decline(found.anchor, "opset", reason)
             if isinstance(verdict, Decline):
-                yield Skipped(fusion.name, verdict.node.label, verdict.reason, verdict.code)
+                yield Skipped(fusion.name, verdict.anchor.label, verdict.reason, verdict.code)
             elif isinstance(found, Site):
                 yield _Accepted(graph, found, verdict)
-
-
-def _matches(graph: Graph, fusions: Sequence[Fusion]) -> list[tuple[Fusion, Site | Decline]]:
-    """A site that a larger one supersedes is no near miss, so it is left out."""
-    matches = [(fusion, found) for fusion in fusions for found in fusion.match(graph)]
-    superseded = {
-        (name, *s.outputs) for f, s in matches if isinstance(s, Site) for name in f.supersedes
-    }
-    return [
-        (fusion, found)
-        for fusion, found in matches
-        if isinstance(found, Decline) or (fusion.name, *found.outputs) not in superseded
-    ]
 
 
 def _survey_functions(

@@ -24,7 +24,7 @@ def judge(graph: Graph, sites: list[Site]) -> dict[Site, Verdict | Decline]:
         if claimed.isdisjoint(site.outputs):
             claimed.update(site.outputs)
         else:
-            declined[site] = Decline(site.anchor, "overlap", "another fusion took its nodes")
+            declined[site] = overlap(site)
 
     readers = _OutsideReaders([site for site in sites if site not in declined])
     latest = _latest_moves(graph, sites)
@@ -43,6 +43,10 @@ def judge(graph: Graph, sites: list[Site]) -> dict[Site, Verdict | Decline]:
             providers.setdefault(site.optional[0], site)
     providing = set(providers.values())
     return {site: declined.get(site) or Verdict(site in providing, ready[site]) for site in sites}
+
+
+def overlap(site: Site) -> Decline:
+    return Decline(site.anchor, "overlap", "another fusion took its nodes")
 
 
 def _objection(site: Site, readers: "_OutsideReaders", tangled: bool) -> Decline | None:

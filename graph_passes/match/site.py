@@ -24,9 +24,9 @@ Code = Literal[
 
 @dataclass
 class Decline(Exception):
-    """Why the site at `node` isn't fused."""
+    """Why the site at `anchor` isn't fused."""
 
-    node: Node
+    anchor: Node
     code: Code
     reason: str
 

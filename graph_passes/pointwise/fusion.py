@@ -48,7 +48,7 @@ def choice_of(plugin: onnx.NodeProto) -> str:
 def _match_needed(graph: Graph) -> Iterator[Site | Decline]:
     if any(node.op in ops.UNPARSABLE for node in graph.nodes):
         for found in _match(graph):
-            if (found.anchor if isinstance(found, Site) else found.node).op in ops.UNPARSABLE:
+            if found.anchor.op in ops.UNPARSABLE:
                 yield found
 
 
@@ -59,8 +59,8 @@ def _match(graph: Graph) -> Iterator[Site | Decline]:
     twins = shape_twins(nodes)
     for rounds_left in reversed(range(_ROUNDS)):
         groups = groups_of(graph, nodes, twins)
-        left_out = {d.node: d for group in groups for d in _at_a_narrow_boundary(group)}
-        yield from sorted(left_out.values(), key=lambda decline: decline.node.position)
+        left_out = {d.anchor: d for group in groups for d in _at_a_narrow_boundary(group)}
+        yield from sorted(left_out.values(), key=lambda decline: decline.anchor.position)
         if not left_out or not rounds_left:
             break
         nodes = [node for node in nodes if node not in left_out]
@@ -70,7 +70,7 @@ def _match(graph: Graph) -> Iterator[Site | Decline]:
             yield Decline(alone, "limit", f"it has over {MAX_INPUTS} inputs")
         elif _is_worthwhile(group) and group.nodes.isdisjoint(left_out):
             yield _site(group, twins)
-        elif group.obstacle is not None and group.obstacle.node not in left_out:
+        elif group.obstacle is not None and group.obstacle.anchor not in left_out:
             yield group.obstacle
 
 

@@ -64,9 +64,9 @@ class UserOp:
         findings = [found for node in graph.nodes for found in attempt(self._site, graph, node)]
         # Part of a site, or of a near miss, often looks like a near miss of its own.
         taken = {node for found in findings if isinstance(found, Site) for node in found.nodes}
-        for anchor in (found.node for found in findings if isinstance(found, Decline)):
+        for anchor in (found.anchor for found in findings if isinstance(found, Decline)):
             taken.update(node for node in self._nearest(anchor).nodes if node is not anchor)
-        return (found for found in findings if isinstance(found, Site) or found.node not in taken)
+        return (found for found in findings if isinstance(found, Site) or found.anchor not in taken)
 
     def _site(self, graph: Graph, anchor: Node) -> Site | None:
         is_call = callee_of(anchor.proto) == id_of(self.function)
