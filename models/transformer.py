@@ -1,6 +1,7 @@
 """A GPT-2-like language model with its loss, in PyTorch: stock, and with our custom ops."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ __all__ = ["Config", "FusedTransformer", "Transformer"]
 
 @dataclass(frozen=True)
 class Config:
-    """GPT-2 small, with its 50257 tokens padded to a multiple of 64, as cuBLAS likes them."""
+    """GPT-2 small, with its 50257 tokens padded to a multiple of 64, which is faster in cuBLAS."""
 
     vocabulary: int = 50304
     positions: int = 1024
@@ -22,7 +23,7 @@ class Config:
     layers: int = 12
 
 
-class _Attention(nn.Module):  # type: ignore[misc]
+class _Attention(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.heads = config.heads
@@ -42,21 +43,21 @@ def _feed_forward(config: Config) -> nn.Module:
     )
 
 
-class Transformer(nn.Module):  # type: ignore[misc]
+class Transformer(nn.Module):
     """Maps tokens and labels, both (batch, length), to each position's loss. Weights are random.
 
-    The labels are the tokens that follow. One of -100 has a loss of 0.
+    Each label is the next token. A label of -100 has a loss of 0.
     """
 
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
-        self.tokens = nn.Embedding(config.vocabulary, config.width)  # and the head's weight
+        self.tokens = nn.Embedding(config.vocabulary, config.width)  # tied to the LM head
         self.positions = nn.Embedding(config.positions, config.width)
         self.branches = nn.ModuleList(
             branch(config) for _ in range(config.layers) for branch in (_Attention, _feed_forward)
         )
-        # One before each branch, and one before the head.
+        # One before each branch, and one before the LM head.
         self.norms = nn.ModuleList(nn.LayerNorm(config.width) for _ in range(2 * config.layers + 1))
         for embedding in (self.tokens, self.positions):
             nn.init.normal_(embedding.weight, std=config.width**-0.5)  # logits of about 1
@@ -65,7 +66,8 @@ class Transformer(nn.Module):  # type: ignore[misc]
         residual = self.tokens(tokens) + self.positions.weight[: tokens.shape[1]]
         x = self.norms[0](residual)
         for index, branch in enumerate(self.branches):
-            x, residual = self._add_and_normalize(branch(x), residual, self.norms[index + 1])
+            norm = cast(nn.LayerNorm, self.norms[index + 1])
+            x, residual = self._add_and_normalize(branch(x), residual, norm)
         return self._losses(x, labels)
 
     def _add_and_normalize(

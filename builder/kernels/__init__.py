@@ -1,1 +1,1 @@
-"""A user's own CUDA kernel: how it is declared, found and turned into a program."""
+"""Users' own CUDA kernels: declaring, loading and compiling them."""

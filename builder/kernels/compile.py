@@ -1,4 +1,4 @@
-"""Compiles kernels ahead of a build: each distinct source once, in parallel, through the cache."""
+"""Compiles kernels with NVRTC, in parallel and through the cache."""
 
 import functools
 import json
@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # every worker imports this module, and needs no NumPy
     from trt_fuse.plugins.jit.program import Program
 
 Fields = dict[str, str]
-_Compiled = tuple[Fields, tuple[str, ...]]  # and why the cache has no copy
+_Compiled = tuple[Fields, tuple[str, ...]]  # the code, and the cache's warnings
 
 _KIND = "kernel"
 _FILE = "code.json"
@@ -44,8 +44,8 @@ def compile_programs(
     if not sources:
         return []
     target, store = _target(portable), open_cache(cache)
-    jobs = {source: functools.partial(_code_of, source, target, cache) for source in sources}
-    missing = [source for source in sources if not store.has(_KIND, _description(source, target))]
+    jobs = {source: functools.partial(_compile, source, target, cache) for source in sources}
+    missing = [source for source in sources if not store.has(_KIND, _cache_key(source, target))]
     workers = min(workers or usable_cores(), len(missing))
     code: dict[Source, Fields] = {}
 
@@ -80,7 +80,7 @@ def _target(portable: bool) -> int:
         return nvrtc.target_for(OLDEST_COMPUTE_CAPABILITY)
 
 
-def _description(source: Source, target: int) -> dict[str, JSON]:
+def _cache_key(source: Source, target: int) -> dict[str, JSON]:
     return {
         "format_version": _FORMAT_VERSION,
         "source": source.text,
@@ -92,11 +92,11 @@ def _description(source: Source, target: int) -> dict[str, JSON]:
     }
 
 
-def _code_of(source: Source, target: int, cache: bool, progress: Progress) -> _Compiled:
+def _compile(source: Source, target: int, cache: bool, progress: Progress) -> _Compiled:
     def make(folder: Path) -> None:
         (folder / _FILE).write_text(json.dumps(nvrtc.compile_source(source, target)))
 
-    description = _description(source, target)
+    description = _cache_key(source, target)
     with open_cache(cache).entry(_KIND, description, make, f"{source.entry}, sm_{target}") as entry:
         fields: Fields = json.loads((entry.folder / _FILE).read_text())
     return fields, entry.warnings

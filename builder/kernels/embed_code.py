@@ -1,4 +1,4 @@
-"""Gives each CompiledKernel node of a model its compiled code."""
+"""Compiles the CompiledKernel nodes of a model, and stores the code in their attributes."""
 
 from collections.abc import Mapping, Sequence
 
@@ -29,9 +29,9 @@ def embed_code(
     progress: Progress = no_progress,
     portable: bool = False,
 ) -> tuple[str, ...]:
-    """Edits a result of `graph_passes.fuse`. Code that it came with is dropped, never run.
+    """Adds the compiled code to a fused model, in place, and returns the cache's warnings.
 
-    Returns the cache's warnings, each once.
+    Code that the model already holds is replaced, never run.
     """
     if not any(map(compiled_node.is_compiled, model_nodes(fused.proto))):
         return ()

@@ -1,4 +1,4 @@
-"""`trt_fuse.Kernel`: all that a user says about a kernel of their own."""
+"""`trt_fuse.Kernel`: the declaration of a user's own CUDA kernel."""
 
 import contextlib
 import functools
@@ -13,12 +13,18 @@ import numpy as np
 import onnx
 from numpy.typing import DTypeLike
 
-from trt_fuse.builder.kernels import proof
+from trt_fuse.builder.kernels import shape_check
+from trt_fuse.builder.kernels.callbacks import (
+    Callback,
+    Callbacks,
+    Launch,
+    UnmetRequirement,
+    same_type_and_shape,
+)
 from trt_fuse.builder.kernels.examples import read_example
 from trt_fuse.builder.kernels.onnx_text import FunctionLike, read_function
 from trt_fuse.builder.kernels.operands import FLOATS, RANKS, Operands, numpy_type
-from trt_fuse.builder.kernels.plan import Plan, Rule, Rules, Unmet, alike
-from trt_fuse.builder.kernels.user_code import PlacedError, Text, caller, read_text
+from trt_fuse.builder.kernels.user_code import LocatedError, Text, caller, read_text
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.fusing import CHOICES
 from trt_fuse.graph_passes.fusions import compiled_node
@@ -33,7 +39,7 @@ _RESERVED = (*CHOICES, "all", "auto", "none")
 
 
 class Kernel:
-    """A CUDA kernel that stands for an ONNX function. docs/kernels.md describes the arguments.
+    """A CUDA kernel that implements an ONNX function. docs/kernels.md describes the arguments.
 
     `outputs`, `blocks`, `threads`, `shared_bytes` and `requires` are functions of the op's inputs,
     each of which has a `dtype`, an `ndim`, and a symbolic `shape` and `size`.
@@ -45,11 +51,11 @@ class Kernel:
         *,
         source: str | os.PathLike[str],
         definition: FunctionLike,
-        outputs: Rule,
-        blocks: Rule | int,
-        threads: Rule | int = 256,
-        shared_bytes: Rule | int = 0,
-        requires: Rule = alike,
+        outputs: Callback,
+        blocks: Callback | int,
+        threads: Callback | int = 256,
+        shared_bytes: Callback | int = 0,
+        requires: Callback = same_type_and_shape,
         dtypes: Sequence[DTypeLike] | Mapping[str, Sequence[DTypeLike]] = FLOATS,
         ranks: Sequence[int] | Mapping[str, Sequence[int]] = RANKS,
         patterns: list[FunctionLike] | tuple[FunctionLike, ...] = (),
@@ -67,15 +73,15 @@ class Kernel:
             self._patterns = [read_function(given, place, "pattern", check) for given in listed]
             self._operands = Operands(self.definition.input, dtypes, ranks)
             self.examples = tuple(read_example(given, self.definition) for given in examples)
-        except PlacedError:
+        except LocatedError:
             raise
         except InputError as error:
-            raise PlacedError(str(error), place) from error
-        self._rules = Rules(name, place, requires, outputs, blocks, threads, shared_bytes)
+            raise LocatedError(str(error), place) from error
+        self._callbacks = Callbacks(name, place, requires, outputs, blocks, threads, shared_bytes)
         spellings = [
             FunctionPattern(f, self.definition) for f in (self.definition, *self._patterns)
         ]
-        op = UserOp(name, self.definition, spellings, self._operands.admit, self._admit)
+        op = UserOp(name, self.definition, spellings, self._operands.check, self._check_site)
         self.fusion = op.fusion()
 
     def __repr__(self) -> str:
@@ -88,18 +94,18 @@ class Kernel:
         output_types: Sequence[DTypeLike],
         input_ranks: Sequence[int],
     ) -> Program:
-        """For a node of its fusion, which an older version of the kernel may have made."""
+        """Returns the program for a fused node, or refuses one that no longer suits the kernel."""
         types = [np.dtype(dtype) for dtype in input_types]
         try:
             parameters = self._parameters_at(node)
-            self._operands.admit_types(types, input_ranks)
-            plan = self._plan(types, input_ranks, parameters)
+            self._operands.check_types(types, input_ranks)
+            launch = self._launch(types, input_ranks, parameters)
         except Mismatch as mismatch:
             raise InputError(
                 f"Node {node.name!r} doesn't suit the kernel {self.name!r} at {self.place}: "
                 f"{mismatch.reason}. Expand the model, and fuse it again."
             ) from None
-        pairs = [pair for r in plan.requirements for pair in zip(r.left, r.right, strict=True)]
+        pairs = [pair for r in launch.requirements for pair in zip(r.left, r.right, strict=True)]
         return kernel_program(
             self._source.content,
             self._source.start.file,
@@ -108,26 +114,26 @@ class Kernel:
             types,
             output_types,
             input_ranks,
-            plan.output_shapes,
-            plan.blocks,
-            plan.threads,
-            plan.shared_bytes,
+            launch.output_shapes,
+            launch.blocks,
+            launch.threads,
+            launch.shared_bytes,
             parameters,
             pairs,
         )
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Its Python may read anything, so its answers count as well as its text."""
+        """Hashes the kernel's text and what its callbacks return, since they may read anything."""
         parts: list[object] = [self.name, self._source.content, self._operands.describe()]
         parts += [f.SerializeToString() for f in (self.definition, *self._patterns)]
-        for file in self._rules.files:
+        for file in self._callbacks.files:
             with contextlib.suppress(OSError):
                 parts.append(Path(file).read_bytes())
-        for types, ranks in self._operands.probes():
+        for types, ranks in self._operands.sample_signatures():
             with contextlib.suppress(Mismatch, InputError):
                 parts.append(
-                    (ranks, self._plan(types, ranks, formula.defaults_of(self.definition)))
+                    (ranks, self._launch(types, ranks, formula.defaults_of(self.definition)))
                 )
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
@@ -138,20 +144,20 @@ class Kernel:
             raise Mismatch("operand", "it was fused with another definition")
         return parameters
 
-    def _plan(
+    def _launch(
         self, types: Sequence[np.dtype[Any]], ranks: Sequence[int], parameters: Parameters
-    ) -> Plan:
+    ) -> Launch:
         try:
-            return self._rules.plan(types, ranks, parameters, len(self.definition.output))
-        except Unmet as unmet:
+            return self._callbacks.evaluate(types, ranks, parameters, len(self.definition.output))
+        except UnmetRequirement as unmet:
             given = ", ".join(f"{t} of rank {n}" for t, n in zip(types, ranks, strict=True))
             raise Mismatch("operand", f"the kernel needs {unmet.need}, and gets {given}") from None
 
-    def _admit(self, use: Use) -> None:
+    def _check_site(self, use: Use) -> None:
         inputs, outputs = ([v.shape or () for v in side] for side in (use.inputs, use.outputs))
         types = [numpy_type(value) for value in use.inputs]
-        plan = self._plan(types, list(map(len, inputs)), use.parameters)
-        if reason := proof.objection(plan, inputs, outputs):
+        launch = self._launch(types, list(map(len, inputs)), use.parameters)
+        if reason := shape_check.find_mismatch(launch, inputs, outputs):
             raise Mismatch("shape", reason)
 
 
@@ -163,11 +169,11 @@ def _check_name(name: str) -> None:
 
 
 def _check_source(source: Text) -> None:
-    """NVRTC finds no file but by an absolute path, and the cache wouldn't see that one change."""
+    """Refuses an #include by absolute path, since the cache can't see that file change."""
     for number, line in enumerate(source.content.split("\n"), 1):
         if re.match(r'\s*#\s*include\s*["<]/', line):
             message = "A kernel can't include a file. Put its text in the source."
-            raise PlacedError(message, source.place(number))
+            raise LocatedError(message, source.place(number))
 
 
 def _check_definition(function: onnx.FunctionProto) -> None:

@@ -21,7 +21,7 @@ ENTRY_POINT_GROUP = "trt_fuse.kernels"
 
 
 def load_kernels(files: Iterable[StrPath] = ()) -> tuple[Kernel, ...]:
-    """Runs each file, then loads each entry point. Where two kernels match, the earlier wins."""
+    """Returns the kernels of the files, then the installed ones. Earlier ones win a site."""
     distinct = {path.resolve(): path for path in as_paths(files)}.values()
     found = [kernel for path in distinct for kernel in _from_file(path)]
     by_name: dict[str, Kernel] = {}

@@ -1,4 +1,4 @@
-"""Reads a kernel's definition and patterns, and says on which line one is wrong."""
+"""Parses a kernel's ONNX definition and patterns, with file and line in each error."""
 
 import os
 import re
@@ -7,14 +7,17 @@ from collections.abc import Callable
 import onnx
 import onnx.parser
 
-from trt_fuse.builder.kernels.user_code import Place, PlacedError, Text, read_text
+from trt_fuse.builder.kernels.user_code import LocatedError, Location, Text, read_text
 from trt_fuse.graph_passes.user_ops.formula import Flaw
 
 FunctionLike = str | os.PathLike[str] | onnx.FunctionProto
 
 
 def read_function(
-    given: FunctionLike, declared_at: Place, role: str, check: Callable[[onnx.FunctionProto], None]
+    given: FunctionLike,
+    declared_at: Location,
+    role: str,
+    check: Callable[[onnx.FunctionProto], None],
 ) -> onnx.FunctionProto:
     text, function = None, onnx.FunctionProto()
     if isinstance(given, onnx.FunctionProto):
@@ -25,8 +28,8 @@ def read_function(
     try:
         check(function)
     except Flaw as flaw:
-        place = _place_of(flaw.node, function, text) if text else declared_at
-        raise PlacedError(f"The {role} is invalid: {flaw.cause}.", place) from None
+        place = _location_of(flaw.node, function, text) if text else declared_at
+        raise LocatedError(f"The {role} is invalid: {flaw.cause}.", place) from None
     return function
 
 
@@ -34,16 +37,16 @@ def _parse(text: Text, role: str) -> onnx.FunctionProto:
     try:
         return onnx.parser.parse_function(text.content)
     except (onnx.parser.ParseError, ValueError, IndexError, RuntimeError) as error:
-        said = error.args[0]
-        said = said.decode(errors="replace") if isinstance(said, bytes) else str(said)
-        position = re.search(r"line: (\d+)", said)
-        cause = said.strip().splitlines()[-1].rstrip(". ")
+        message = error.args[0]
+        message = message.decode(errors="replace") if isinstance(message, bytes) else str(message)
+        position = re.search(r"line: (\d+)", message)
+        cause = message.strip().splitlines()[-1].rstrip(". ")
         place = text.place(int(position[1]) if position else 1)
-        raise PlacedError(f"The {role} isn't an ONNX function's text: {cause}.", place) from None
+        raise LocatedError(f"The {role} isn't an ONNX function's text: {cause}.", place) from None
 
 
-def _place_of(node: onnx.NodeProto | None, function: onnx.FunctionProto, text: Text) -> Place:
-    """The parser keeps no positions, so this looks for the node's assignment, or the signature."""
+def _location_of(node: onnx.NodeProto | None, function: onnx.FunctionProto, text: Text) -> Location:
+    """Searches the text for the node, or else the signature: the parser keeps no positions."""
     code = re.sub(r"#.*", "", text.content)
     wanted, skipped = r"=>", 0
     if node is not None and node.output:

@@ -20,23 +20,23 @@ Types = list[np.dtype[Any]]
 
 
 class Operands:
-    """Each choice is one list for all inputs, or a dict of lists for those that it names."""
+    """Reads `dtypes` and `ranks`. Each is one list for all inputs, or a dict by input name."""
 
     def __init__(self, names: Sequence[str], types: object, ranks: object) -> None:
         self._names = list(names)
-        self._types = [list(map(_type, t)) for t in self._each("dtypes", types, FLOATS)]
-        self._ranks = [list(map(_rank, r)) for r in self._each("ranks", ranks, RANKS)]
+        self._types = [list(map(_type, t)) for t in self._per_input("dtypes", types, FLOATS)]
+        self._ranks = [list(map(_rank, r)) for r in self._per_input("ranks", ranks, RANKS)]
 
-    def admit(self, inputs: Sequence[Value]) -> None:
+    def check(self, inputs: Sequence[Value]) -> None:
         for value in inputs:
             if value.dtype not in BOUNDARY_TYPES:
                 reason = f"{value.name!r} is {dtypes.name(value.dtype)}, which no plugin takes"
                 raise Mismatch("dtype", reason)
             if value.shape is None:
                 raise Mismatch("shape", f"the rank of {value.name!r} isn't known")
-        self.admit_types(list(map(numpy_type, inputs)), [value.rank or 0 for value in inputs])
+        self.check_types(list(map(numpy_type, inputs)), [value.rank or 0 for value in inputs])
 
-    def admit_types(self, types: Sequence[np.dtype[Any]], ranks: Sequence[int]) -> None:
+    def check_types(self, types: Sequence[np.dtype[Any]], ranks: Sequence[int]) -> None:
         for index, name in enumerate(self._names):
             if types[index] not in self._types[index]:
                 taken = _either(self._types[index])
@@ -49,8 +49,8 @@ class Operands:
     def describe(self) -> str:
         return repr((self._types, self._ranks))
 
-    def probes(self) -> Iterator[tuple[Types, list[int]]]:
-        """A few signatures, in which every type and rank of every input turns up."""
+    def sample_signatures(self) -> Iterator[tuple[Types, list[int]]]:
+        """Yields a few signatures that cover every type and rank of every input."""
         for turn in range(max(map(len, self._types))):
             types = [choices[turn % len(choices)] for choices in self._types]
             for rank in range(MAX_RANK + 1):
@@ -58,7 +58,7 @@ class Operands:
                 yield types, ranks
                 yield types, [ranks[0], *map(min, self._ranks[1:])]
 
-    def _each(self, option: str, given: object, default: Sequence[Any]) -> list[list[Any]]:
+    def _per_input(self, option: str, given: object, default: Sequence[Any]) -> list[list[Any]]:
         by_name = given if isinstance(given, Mapping) else dict.fromkeys(self._names, given)
         if unknown := [name for name in by_name if name not in self._names]:
             known = ", ".join(self._names)

@@ -1,4 +1,4 @@
-"""Exports one part of a pipeline to ONNX in FP32, under the names that Optimum's exports have."""
+"""Exports one part of a pipeline to ONNX in FP32, with Optimum's input and output names."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class _Signature:
     outputs: dict[str, dict[int, str]]
 
 
-class _Traced(torch.nn.Module):  # type: ignore[misc]
+class _Traced(torch.nn.Module):
     def __init__(self, model: torch.nn.Module, signature: _Signature) -> None:
         super().__init__()
         self.model, self.signature = model, signature
@@ -35,7 +35,7 @@ class _Traced(torch.nn.Module):  # type: ignore[misc]
 
 
 def export_part(source: Source, part: str, variant: str | None, target: Path) -> Fingerprint:
-    """A model over 2 GB leaves its weights in files beside `target`."""
+    """Writes the part to `target`, with external data if it is over 2 GB."""
     model = _load(source, part, variant)
     signature = {UNET: _unet, VAE_DECODER: _vae_decoder}.get(part, _text_encoder)(model, source)
     with torch.no_grad():
@@ -74,7 +74,7 @@ def _load(source: Source, part: str, variant: str | None) -> Any:
 
 
 def _text_encoder(model: Any, source: Source) -> _Signature:
-    """Every hidden state is an output: SDXL and clip_skip read earlier ones."""
+    """Makes every hidden state an output, since SDXL and clip_skip read earlier ones."""
     names = ["last_hidden_state"] + ["text_embeds"] * hasattr(model, "text_projection")
     states = [f"hidden_states.{index}" for index in range(model.config.num_hidden_layers + 1)]
 
@@ -88,8 +88,8 @@ def _text_encoder(model: Any, source: Source) -> _Signature:
 
 def _unet(model: Any, source: Source) -> _Signature:
     config = model.config
-    takes_more = model.class_embedding is not None or config.encoder_hid_dim is not None
-    if takes_more or config.addition_embed_type not in (None, "text_time"):
+    has_other_inputs = model.class_embedding is not None or config.encoder_hid_dim is not None
+    if has_other_inputs or config.addition_embed_type not in (None, "text_time"):
         raise InputError(
             f"The UNet of {source.folder} takes class labels or image embeddings, which its "
             "engine would not. Pass a pipeline of Stable Diffusion 1.5, 2 or XL."

@@ -13,14 +13,14 @@ _FP16_ROUNDING, _FP16_UNDERFLOW = 2.0**-10, 2.0**-24
 
 
 def fingerprint_of(model: Any) -> Fingerprint:
-    """Starts with the first matrix, which in a text encoder grows with the vocabulary."""
+    """Samples the weight matrices, including the first, which grows with added tokens."""
     matrices = [(name, p) for name, p in model.named_parameters() if p.ndim > 1]
     sampled = matrices[:: math.ceil(len(matrices) / _SAMPLES)]
     return {name: (p.numel(), _first_value(p)) for name, p in sampled}
 
 
 def changed_weight(model: Any, fingerprint: Fingerprint) -> str | None:
-    """Passes over names that the model lacks, since libraries rename them between versions."""
+    """Returns the name of a weight that differs. Skips missing names: libraries rename them."""
     for name, parameter in model.named_parameters():
         if name not in fingerprint or parameter.is_meta:
             continue

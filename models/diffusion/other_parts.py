@@ -10,7 +10,7 @@ _NOT_A_MODEL = re.compile(r"Tokenizer|Scheduler|Processor|FeatureExtractor")
 
 
 def unbuilt_parts(source: Source) -> dict[str, str | None]:
-    """Maps the name of each to its class, or to None where model_index.json doesn't list it."""
+    """Maps each such model's name to its class, or to None if model_index.json lacks it."""
     found: dict[str, str | None] = {
         file.parent.name: None
         for file in sorted(source.folder.glob("[!.]*/*"))

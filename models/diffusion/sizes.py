@@ -1,4 +1,4 @@
-"""From ranges of batch and resolution to the profile of each model."""
+"""Turns the ranges of batch size and resolution into each model's optimization profile."""
 
 import re
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class Range(NamedTuple):
 
 @dataclass(frozen=True)
 class Sizes:
-    """In images and pixels."""
+    """The batch size in images, and the height and width in pixels."""
 
     batch: Range
     height: Range
@@ -81,7 +81,7 @@ def profile_of(part: str, inputs: Sequence[ModelInput], source: Source, sizes: S
 
 
 def _axes_by_input(part: str, source: Source, sizes: Sizes) -> dict[str, list[_Axis | None]]:
-    """None stands for an axis that the model itself must fix."""
+    """Returns the axes of each possible input. None is an axis that must be static."""
 
     def single(size: int) -> _Axis:
         return _Axis(Range(size, size, size))

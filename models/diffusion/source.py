@@ -1,4 +1,4 @@
-"""Finds a pipeline's folder, and reads from its configs what the shapes depend on."""
+"""Finds or downloads a pipeline's folder, and reads the sizes in its configs."""
 
 import importlib.util
 import json
@@ -27,7 +27,7 @@ _SUPPORTED = "Pass a pipeline of Stable Diffusion 1.5, 2 or XL."
 
 @dataclass(frozen=True)
 class Source:
-    """Where a config is absent, as in some ONNX exports, the values are SD 1.5's."""
+    """A pipeline's folder. Values default to SD 1.5's, since some exports have no configs."""
 
     folder: Path
     is_onnx: bool
@@ -50,7 +50,7 @@ class Source:
 
     @property
     def size_step(self) -> int:
-        """An image's sides are multiples of it, so that the UNet halves them without a rest."""
+        """What height and width must be multiples of, for the UNet to halve them exactly."""
         return self.pixels_per_latent * self._downscaling(UNET)
 
     @property
@@ -70,7 +70,7 @@ class Source:
 
     @property
     def vae_overflows_fp16(self) -> bool:
-        """Every VAE has force_upcast on by default, but diffusers heeds it only for SDXL."""
+        """Every VAE has force_upcast on by default, but diffusers honours it only for SDXL."""
         is_xl = "text_encoder_2" in self.parts
         return is_xl and bool(self.config(VAE_DECODER).get("force_upcast", True))
 

@@ -1,4 +1,4 @@
-"""Modules that answer to a diffusers pipeline as its own do, and compute with engines."""
+"""Drop-in replacements for a diffusers pipeline's modules, which run engines."""
 
 import copy
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from trt_fuse.builder.runtime.engine import Engine
 from trt_fuse.errors import InputError, TrtFuseError
 
 
-class _StandIn(torch.nn.Module):  # type: ignore[misc]
+class _StandIn(torch.nn.Module):
     def __init__(self, part: str, engine: Engine, original: Any) -> None:
         super().__init__()
         self.part, self.engine, self.config = part, engine, original.config
@@ -32,32 +32,34 @@ class _StandIn(torch.nn.Module):  # type: ignore[misc]
         return self.anchor.device
 
     def _run(self, tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-        """Whatever the pipeline passes, the engine must take: to drop it would alter the image."""
+        """Runs the engine. Refuses an input that it lacks: dropping one would alter the image."""
         given = {name: value for name, value in tensors.items() if value is not None}
         if unknown := sorted(given.keys() - self.engine.inputs.keys()):
             raise InputError(
                 f"The engine for {self.part} doesn't take {', '.join(unknown)}. "
                 "Leave that out, or use a pipeline without engines."
             )
-        outputs = self.engine.run({name: self._held(name, value) for name, value in given.items()})
+        outputs = self.engine.run(
+            {name: self._buffered(name, value) for name, value in given.items()}
+        )
         return {name: torch.as_tensor(array).to(self.anchor) for name, array in outputs.items()}
 
-    def _held(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """Converts into the same tensor at each step, which lets the engine replay its graph."""
-        held = self._inputs.get(name)
-        if held is None or (held.shape, held.device) != (tensor.shape, self.device):
+    def _buffered(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Copies an input into a reused buffer, so that the engine can replay its CUDA graph."""
+        buffer = self._inputs.get(name)
+        if buffer is None or (buffer.shape, buffer.device) != (tensor.shape, self.device):
             dtype = getattr(torch, self.engine.inputs[name].dtype.name)
             with torch.inference_mode(False):  # or it could be written only in that mode
-                held = torch.empty(tensor.shape, dtype=dtype, device=self.device)
-            self._inputs[name] = held
-        return held.copy_(tensor.detach())
+                buffer = torch.empty(tensor.shape, dtype=dtype, device=self.device)
+            self._inputs[name] = buffer
+        return buffer.copy_(tensor.detach())
 
     def _run_in_batches(self, name: str, tensor: torch.Tensor, **others: Any) -> dict[str, Any]:
         size = self.engine.inputs[name].max_shape[0]
         results = [self._run({name: batch, **others}) for batch in tensor.split(size)]
         return {key: torch.cat([result[key] for result in results]) for key in results[0]}
 
-    def _only(self, outputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    def _single_output(self, outputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
         if len(outputs) != 1:
             raise InputError(f"The engine for {self.part} must have one output. Export it again.")
         return next(iter(outputs.values()))
@@ -127,11 +129,11 @@ class UNet(_StandIn):
             **(added_cond_kwargs or {}),
             **others,
         }
-        noise = self._only(self._run(tensors))
+        noise = self._single_output(self._run(tensors))
         return UNet2DConditionOutput(sample=noise) if return_dict else (noise,)
 
     def _timesteps(self, timestep: torch.Tensor, batch: int) -> torch.Tensor:
-        """Exports differ: it is a scalar, one value or one for each sample, of any type."""
+        """Shapes the timestep as the export wants it: a scalar, one value or one per sample."""
         wanted = self.engine.inputs["timestep"]
         if wanted.dtype.kind == "i" and timestep.is_floating_point() and timestep.frac().any():
             raise InputError(
@@ -145,7 +147,7 @@ class UNet(_StandIn):
 
 class VaeDecoder(_StandIn):
     def forward(self, latents: torch.Tensor) -> torch.Tensor:
-        image = self._only(self._run_in_batches("latent_sample", latents))
+        image = self._single_output(self._run_in_batches("latent_sample", latents))
         if not image.isfinite().all():  # diffusers would make a black image of it
             culprit = "the VAE" if latents.isfinite().all() else "the UNet or a text encoder"
             raise TrtFuseError(
@@ -156,7 +158,7 @@ class VaeDecoder(_StandIn):
 
 
 def vae_with_engine(part: str, engine: Engine, original: Any) -> Any:
-    """A copy that shares the encoder, which image-to-image needs, and leaves `original` whole."""
+    """Returns a shallow copy of the VAE that decodes with the engine and keeps the encoder."""
     vae = copy.copy(original)
     vae._modules = original._modules.copy()
     vae.decoder = VaeDecoder(part, engine, original)

@@ -39,7 +39,7 @@ def _attribute(part: str) -> str:
 
 
 def _original(pipeline: Any, part: str, weights: Fingerprint) -> Any:
-    """The pipeline's own model, if the engine computes what it does."""
+    """Returns the pipeline's own model, or refuses one that the engine wouldn't match."""
     name = _attribute(part)
     model = getattr(pipeline, name, None)
     if model is None:

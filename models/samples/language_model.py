@@ -1,4 +1,4 @@
-"""GPT-2 in small, with the loss that `transformers` computes when it is given labels."""
+"""A small GPT-2, with the loss that `transformers` computes when it is given labels."""
 
 import numpy as np
 import onnx

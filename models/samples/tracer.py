@@ -1,4 +1,4 @@
-"""Records ops into an ONNX graph, spelled as PyTorch's TorchScript exporter spells them."""
+"""Records ops into an ONNX graph, named as PyTorch's TorchScript exporter names them."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence

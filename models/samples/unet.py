@@ -1,4 +1,4 @@
-"""Stable Diffusion 1.5's UNet in small: the same blocks in the same order, on two levels."""
+"""A small Stable Diffusion 1.5 UNet: the same blocks in the same order, on two levels."""
 
 import math
 

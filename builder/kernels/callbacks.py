@@ -1,4 +1,4 @@
-"""Calls a kernel's Python with symbolic shapes, to learn its outputs, launch and requirements."""
+"""Calls a kernel's `requires`, `outputs` and launch functions with symbolic shapes."""
 
 import inspect
 import math
@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from trt_fuse.builder.kernels.user_code import Place, PlacedError, running_user_code
+from trt_fuse.builder.kernels.user_code import LocatedError, Location, running_user_code
 from trt_fuse.graph_passes.user_ops.formula import Parameters
 from trt_fuse.plugins.jit.extent import Extent, symbolic_shapes
 from trt_fuse.plugins.jit.program import Size
 
 # A function of the op's inputs, and of those of its attributes that it names.
-Rule = Callable[..., Any]
+Callback = Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class Operand:
-    """An input as a kernel's Python sees it. Its type and rank are known, and its sizes aren't."""
+    """An input as the callbacks see it: its type and rank are known, and its sizes symbolic."""
 
     dtype: np.dtype[Any]
     shape: tuple[Extent, ...]
@@ -41,7 +41,7 @@ class Requirement:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Launch:
     requirements: tuple[Requirement, ...]
     output_shapes: tuple[tuple[Size, ...], ...]
     blocks: Size
@@ -50,14 +50,14 @@ class Plan:
 
 
 @dataclass
-class Unmet(Exception):
-    """A requirement that types and ranks alone rule out."""
+class UnmetRequirement(Exception):
+    """A requirement that types and ranks alone callback out."""
 
     need: str
 
 
-def alike(*inputs: Operand) -> dict[str, Any]:
-    """What a kernel is taken to require unless it says otherwise."""
+def same_type_and_shape(*inputs: Operand) -> dict[str, Any]:
+    """The default `requires`: all inputs have the same type and shape."""
     shapes = {
         f"input {index} shaped as input 0": (x.shape, inputs[0].shape)
         for index, x in enumerate(inputs[1:], 1)
@@ -66,56 +66,56 @@ def alike(*inputs: Operand) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Rules:
+class Callbacks:
     kernel: str
-    place: Place
-    requires: Rule
-    outputs: Rule
-    blocks: Rule | int
-    threads: Rule | int
-    shared_bytes: Rule | int
+    place: Location
+    requires: Callback
+    outputs: Callback
+    blocks: Callback | int
+    threads: Callback | int
+    shared_bytes: Callback | int
 
     @property
     def files(self) -> list[str]:
-        rules = (self.requires, self.outputs, self.blocks, self.threads, self.shared_bytes)
-        return sorted({self.place.file, *(self._place_of(rule).file for rule in rules)})
+        callbacks = (self.requires, self.outputs, self.blocks, self.threads, self.shared_bytes)
+        return sorted({self.place.file, *(self._location_of(each).file for each in callbacks)})
 
-    def plan(
+    def evaluate(
         self,
         types: Sequence[np.dtype[Any]],
         ranks: Sequence[int],
         parameters: Parameters,
         outputs: int,
-    ) -> Plan:
+    ) -> Launch:
         inputs = list(map(Operand, types, symbolic_shapes(ranks)))
 
-        def evaluate(name: str, read: Callable[[Any], Any]) -> Any:
-            rule = getattr(self, name)
+        def call(name: str, read: Callable[[Any], Any]) -> Any:
+            callback = getattr(self, name)
             subject = f"`{name}` of kernel {self.kernel!r} fails for inputs of rank {list(ranks)}"
-            with running_user_code(subject, otherwise=self._place_of(rule)):
-                result = _call(rule, inputs, parameters)
+            with running_user_code(subject, otherwise=self._location_of(callback)):
+                result = _call(callback, inputs, parameters)
             try:
                 return read(result)
             except TypeError as error:
                 message = f"`{name}` of kernel {self.kernel!r} must give {error}."
-                raise PlacedError(message, self._place_of(rule)) from None
+                raise LocatedError(message, self._location_of(callback)) from None
 
-        return Plan(
-            evaluate("requires", _requirements),  # first, so that the others can rely on it
-            evaluate("outputs", lambda given: _shapes(given, outputs)),
-            *(evaluate(name, _size) for name in ("blocks", "threads", "shared_bytes")),
+        return Launch(
+            call("requires", _requirements),  # first, so that the others can rely on it
+            call("outputs", lambda given: _shapes(given, outputs)),
+            *(call(name, _size) for name in ("blocks", "threads", "shared_bytes")),
         )
 
-    def _place_of(self, rule: object) -> Place:
-        code = getattr(rule, "__code__", None)
-        return Place(code.co_filename, code.co_firstlineno) if code else self.place
+    def _location_of(self, callback: object) -> Location:
+        code = getattr(callback, "__code__", None)
+        return Location(code.co_filename, code.co_firstlineno) if code else self.place
 
 
-def _call(rule: Rule | int, inputs: Sequence[Operand], parameters: Parameters) -> Any:
-    if not callable(rule):
-        return rule
-    named = inspect.signature(rule).parameters
-    return rule(*inputs, **{name: value for name, value in parameters.items() if name in named})
+def _call(callback: Callback | int, inputs: Sequence[Operand], parameters: Parameters) -> Any:
+    if not callable(callback):
+        return callback
+    named = inspect.signature(callback).parameters
+    return callback(*inputs, **{name: value for name, value in parameters.items() if name in named})
 
 
 def _is_size(given: object) -> bool:
@@ -146,13 +146,13 @@ def _requirements(given: Any) -> tuple[Requirement, ...]:
     for need, condition in given.items():
         if isinstance(condition, bool | np.bool_):
             if not condition:
-                raise Unmet(need)
+                raise UnmetRequirement(need)
             continue
         pair = condition if isinstance(condition, list | tuple) else ()
         sides = [(side,) if _is_size(side) else side for side in pair]
         if len(sides) != 2 or not all(map(_is_shape, sides)):
             raise TypeError(f"{expected}, unlike that of {need!r}")
         if len(sides[0]) != len(sides[1]):
-            raise Unmet(need)
+            raise UnmetRequirement(need)
         found.append(Requirement(need, *_shapes(sides, 2)))
     return tuple(found)

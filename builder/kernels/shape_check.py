@@ -1,17 +1,17 @@
-"""Holds a kernel's formulas against what a graph knows of its shapes before it runs."""
+"""Checks a kernel's requirements and output shapes against a graph's symbolic shapes."""
 
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 
-from trt_fuse.builder.kernels.plan import Plan
+from trt_fuse.builder.kernels.callbacks import Launch
 from trt_fuse.graph_passes.ir import dims
 from trt_fuse.graph_passes.ir.dims import Dim, Shape
 from trt_fuse.plugins.jit.extent import postfix_of
 from trt_fuse.plugins.jit.program import Size
 
-_MOST_THREADS = 1024
-_ON_NUMBERS: dict[str, Callable[[int, int], int]] = {
+_MAX_THREADS = 1024
+_OPERATORS: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
@@ -22,26 +22,26 @@ _ON_NUMBERS: dict[str, Callable[[int, int], int]] = {
 }
 
 
-def objection(plan: Plan, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> str | None:
-    """Why the plan isn't proven right for tensors of these shapes, if it isn't."""
+def find_mismatch(launch: Launch, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> str | None:
+    """Returns why the kernel may not suit tensors of these shapes, or None if it does."""
     apply = functools.cache(_apply)  # so that a size which can't be worked out equals itself
 
     def evaluate(sizes: Iterable[Size]) -> Shape:
         return tuple(_evaluate(size, inputs, apply) for size in sizes)
 
-    for requirement in plan.requirements:
-        if doubt := _doubt(evaluate(requirement.left), evaluate(requirement.right)):
-            return f"the kernel needs {requirement.need}, and {doubt}"
-    for index, (declared, actual) in enumerate(zip(plan.output_shapes, outputs, strict=True)):
-        if doubt := _doubt(evaluate(declared), actual):
-            return f"the kernel's output {index} must have the graph's shape, and {doubt}"
-    (threads,) = evaluate([plan.threads])
-    if isinstance(threads, int) and not 0 < threads <= _MOST_THREADS:
-        return f"the kernel asks for {threads} threads a block, and CUDA has 1 to {_MOST_THREADS}"
+    for requirement in launch.requirements:
+        if difference := _difference(evaluate(requirement.left), evaluate(requirement.right)):
+            return f"the kernel needs {requirement.need}, and {difference}"
+    for index, (declared, actual) in enumerate(zip(launch.output_shapes, outputs, strict=True)):
+        if difference := _difference(evaluate(declared), actual):
+            return f"the kernel's output {index} must have the graph's shape, and {difference}"
+    (threads,) = evaluate([launch.threads])
+    if isinstance(threads, int) and not 0 < threads <= _MAX_THREADS:
+        return f"the kernel asks for {threads} threads a block, and CUDA has 1 to {_MAX_THREADS}"
     return None
 
 
-def _doubt(left: Shape, right: Shape) -> str | None:
+def _difference(left: Shape, right: Shape) -> str | None:
     verb = "is not" if dims.conflict(left, right) else "isn't known to be"
     return None if left == right else f"{dims.describe(left)} {verb} {dims.describe(right)}"
 
@@ -49,7 +49,7 @@ def _doubt(left: Shape, right: Shape) -> str | None:
 def _evaluate(size: Size, shapes: Sequence[Shape], apply: Callable[[str, Dim, Dim], Dim]) -> Dim:
     stack: list[Dim] = []
     for word in postfix_of(size).split():
-        if word in _ON_NUMBERS:
+        if word in _OPERATORS:
             stack[-2:] = [apply(word, *stack[-2:])]
         elif word.startswith("x"):
             index, axis = map(int, word[1:].split("."))
@@ -63,7 +63,7 @@ def _apply(word: str, a: Dim, b: Dim) -> Dim:
     if word.endswith("_div") and b == 0:
         return dims.unknown()
     if isinstance(a, int) and isinstance(b, int):
-        return _ON_NUMBERS[word](a, b)
+        return _OPERATORS[word](a, b)
     if any(isinstance(size, int) and size < 0 for size in (a, b)):
         return dims.unknown()
     if word == "*":
