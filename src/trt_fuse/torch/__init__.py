@@ -9,7 +9,7 @@ if importlib.util.find_spec("torch") is None:
         f"trt_fuse.torch needs PyTorch: {install_command('torch')}", name="torch"
     )
 
-from trt_fuse.torch import losses, norms, tensor_ops  # noqa: F401 (they register the operators)
+from trt_fuse.torch import ops  # noqa: F401 (it registers the operators)
 from trt_fuse.torch.compiled import make_operator
 from trt_fuse.torch.swaps import use_plugins
 

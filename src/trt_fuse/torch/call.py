@@ -1,4 +1,4 @@
-"""What an operator declares. Its kernel, fake kernel and ONNX nodes all follow from that."""
+"""The base classes that declare an operator: its kernel, fake kernel and ONNX node follow."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,10 +9,8 @@ import numpy as np
 import torch
 
 from trt_fuse.errors import InputError
-from trt_fuse.plugins.harness.host_api import MAX_RANK
 from trt_fuse.plugins.host import Attributes
-from trt_fuse.plugins.ops import evaluate
-from trt_fuse.plugins.spec import Array
+from trt_fuse.plugins.spec import MAX_RANK, Array, OpSpec
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 INDICES = (torch.int32, torch.int64)
@@ -50,7 +48,7 @@ class Call:
         raise NotImplementedError
 
     def attributes(self) -> Attributes:
-        """Those of its ONNX node."""
+        """Returns the attributes of the call's ONNX node."""
         raise NotImplementedError
 
     def results(self) -> list[TensorType]:
@@ -60,7 +58,7 @@ class Call:
         return self.attributes()
 
     def reads_hwc8(self) -> bool:
-        """Whether the plugin is to read the first tensor as it lies, with its channels last."""
+        """Whether the plugin reads the first tensor in place, in kHWC8 (channels_last)."""
         return False
 
     def writes_hwc8(self) -> bool:
@@ -71,8 +69,8 @@ class Call:
         return False
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
-        """The results, slowly and without the plugin."""
-        return evaluate(self.plugin, self.attributes(), inputs)
+        """Computes the results on the CPU, without the plugin."""
+        raise NotImplementedError
 
     def tensors(self) -> dict[str, Any]:
         given = ((name, getattr(self, name)) for name in self.tensor_names)
@@ -86,9 +84,9 @@ class Call:
         # A symbolic condition becomes a guard, or an assertion if it depends on data.
         torch._check_with(InputError, condition, lambda: self._refusal(need))
 
-    def require_tensor(self, name: str, dtypes: Sequence[torch.dtype], fewest_axes: int) -> None:
+    def require_tensor(self, name: str, dtypes: Sequence[torch.dtype], min_rank: int) -> None:
         self._require_type(name, dtypes)
-        ranks = range(fewest_axes, MAX_RANK + 1)
+        ranks = range(min_rank, MAX_RANK + 1)
         self.require(
             getattr(self, name).ndim in ranks, f"{name} with {ranks[0]} to {MAX_RANK} axes"
         )
@@ -96,7 +94,7 @@ class Call:
     def require_operand(
         self, name: str, dtypes: Sequence[torch.dtype], shape: Shape, shape_in_words: str
     ) -> None:
-        """Passes an optional tensor that is absent."""
+        """Requires the tensor `name` to have this shape and one of these types, or to be None."""
         if (tensor := getattr(self, name)) is None:
             return
         self._require_type(name, dtypes)
@@ -104,10 +102,6 @@ class Call:
         self.require(tensor.ndim == len(shape), need)
         for size, wanted in zip(tensor.shape, shape, strict=True):
             self.require(size == wanted, need)
-
-    def require_choice(self, name: str, *choices: str) -> None:
-        if (given := getattr(self, name)) not in choices:
-            self.require(False, f"{name} to be {' or '.join(map(repr, choices))}, not {given!r}")
 
     def require_axis(self, axis: int, rank: int) -> None:
         self.require(-rank <= axis < rank, f"an axis from {-rank} to {rank - 1}, not {axis}")
@@ -122,6 +116,39 @@ class Call:
             for name, tensor in self.tensors().items()
         )
         return f"trt_fuse.{self.name} needs {need}. It got {', '.join(given)}."
+
+
+class OpCall(Call):
+    """A call of one of the library's ops. Its name, plugin and limits come from `spec`.
+
+    A subclass has a field or a property for each of the spec's attributes.
+    """
+
+    spec: ClassVar[OpSpec]
+    dtypes: ClassVar[Sequence[torch.dtype]] = FLOATS  # of the first tensor
+
+    def __init_subclass__(cls) -> None:
+        if "spec" in vars(cls):
+            cls.name, cls.plugin = cls.spec.name, cls.spec.plugin
+
+    def check(self) -> None:
+        self.require_tensor(self.tensor_names[0], self.dtypes, self.spec.min_rank)
+        for name, value in self.attributes().items():
+            attribute = self.spec.attributes[name]
+            if not attribute.accepts(value):
+                self.require(False, f"{name} to be {attribute.requirement}, not {value!r}")
+        self.check_operands()
+
+    def check_operands(self) -> None:
+        """Checks what the spec doesn't cover: the other tensors, and how the shapes agree."""
+        raise NotImplementedError
+
+    def attributes(self) -> Attributes:
+        attributes = self.spec.attributes.items()
+        return {name: type(a.default)(getattr(self, name)) for name, a in attributes}
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
+        return self.spec.evaluate(self.attributes(), inputs)
 
 
 def _type_name(dtype: torch.dtype) -> str:

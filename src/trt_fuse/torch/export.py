@@ -1,4 +1,4 @@
-"""Teaches both of PyTorch's ONNX exporters to write an operator as its plugin node."""
+"""Makes both of PyTorch's ONNX exporters write an operator as its plugin node."""
 
 import dataclasses
 import importlib.util
@@ -6,7 +6,7 @@ import inspect
 from typing import Any
 
 import torch
-from torch.onnx import symbolic_helper
+from torch.onnx import symbolic_helper, utils
 
 from trt_fuse.plugins.library import PLUGIN_NAMESPACE, PLUGIN_VERSION
 from trt_fuse.torch.call import Call, TensorType
@@ -14,7 +14,7 @@ from trt_fuse.torch.call import Call, TensorType
 _OLDEST_OPSET = 11
 _IDENTITY = {"plugin_namespace": PLUGIN_NAMESPACE, "plugin_version": PLUGIN_VERSION}
 # TorchScript's letters for the types of arguments and attributes. Any other is a tensor, "v".
-_LETTERS: dict[Any, str] = {bool: "b", int: "i", float: "f", str: "s", list[int]: "is"}
+_LETTERS: dict[Any, Any] = {bool: "b", int: "i", float: "f", str: "s", list[int]: "is"}
 
 
 def register(qualified_name: str, declared: type[Call]) -> None:
@@ -28,7 +28,7 @@ def register(qualified_name: str, declared: type[Call]) -> None:
     parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
     vars(symbolic)["__signature__"] = inspect.Signature(parameters)
     parsing = symbolic_helper.parse_args(*letters)
-    torch.onnx.register_custom_op_symbolic(qualified_name, parsing(symbolic), _OLDEST_OPSET)
+    utils.register_custom_op_symbolic(qualified_name, parsing(symbolic), _OLDEST_OPSET)
 
     if importlib.util.find_spec("onnxscript"):  # without it, there is no dynamo exporter
         from onnxscript.function_libs.torch_lib.registration import torch_op
@@ -80,7 +80,7 @@ def _torchscript_node(graph: Any, call: Call) -> Any:
 
 
 def _result_types(call: Call) -> list[tuple[list[int | None], torch.dtype]]:
-    """A result's size is fixed if it is the same for tiny and for huge dynamic axes."""
+    """Infers the results' types. A size is static if tiny and huge dynamic axes both give it."""
 
     def type_of(value: Any, dynamic: int) -> TensorType:
         sizes = value.type().varyingSizes()

@@ -12,13 +12,13 @@ from trt_fuse.plugins.host import Format, Layer, TensorSpec
 from trt_fuse.torch.call import NUMPY_TYPES, Call
 
 # A layer owns no device memory, so dropping one harms no captured graph or kernel in flight.
-_MOST_LAYERS = 1024
+_MAX_LAYERS = 1024
 
 _Input = tuple[tuple[int, ...], torch.dtype, Format]
 
 
 def checked_outputs(call: Call) -> list[torch.Tensor]:
-    """Not yet written. This is all of the fake kernel, so it can't disagree with the real one."""
+    """Checks the call and allocates its outputs. This is also the whole of the fake kernel."""
     first, *others = tensors = call.tensors().values()
     if any(tensor.device != first.device for tensor in others):
         places = ", ".join(f"{name} on {t.device}" for name, t in call.tensors().items())
@@ -58,7 +58,7 @@ def run(call: Call) -> list[torch.Tensor]:
 
 
 def enqueue(call: Call, outputs: list[torch.Tensor], stream: int) -> None:
-    """Copies and workspace are freed on return: the allocator reuses them in stream order."""
+    """Launches the plugin. Temporaries are freed on return, and reused in stream order."""
     tensors = list(call.tensors().values())
     formats = [Format.LINEAR] * len(tensors)
     if call.reads_hwc8():
@@ -79,7 +79,7 @@ def enqueue(call: Call, outputs: list[torch.Tensor], stream: int) -> None:
         )
 
 
-@functools.lru_cache(_MOST_LAYERS)
+@functools.lru_cache(_MAX_LAYERS)
 def _layer(
     plugin: str, fields: tuple[tuple[str, Any], ...], inputs: tuple[_Input, ...]
 ) -> tuple[Layer, threading.Lock]:

@@ -1,4 +1,4 @@
-"""Makes a `torch.ops.trt_fuse` operator of a `Call`."""
+"""Registers a `Call` subclass as an operator in `torch.ops.trt_fuse`."""
 
 import dataclasses
 import functools
@@ -46,7 +46,9 @@ def register(declared: _Declared) -> _Declared:
     _LIBRARY.impl(declared.name, kernel(launch.run), "CompositeExplicitAutograd")
     torch.library.register_fake(qualified, kernel(launch.checked_outputs), lib=_LIBRARY)
     backward = functools.partial(_backward, declared.name)
-    torch.library.register_autograd(qualified, backward, setup_context=_note_inputs, lib=_LIBRARY)
+    torch.library.register_autograd(
+        qualified, backward, setup_context=_save_input_types, lib=_LIBRARY
+    )
     export.register(qualified, declared)
     return declared
 
@@ -56,12 +58,12 @@ def _argument(field: dataclasses.Field[Any]) -> str:
     return f"{_SCHEMA_TYPES[field.type]} {field.name}{default}"
 
 
-def _note_inputs(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+def _save_input_types(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     ctx.types = [(x.shape, x.dtype) if isinstance(x, torch.Tensor) else None for x in inputs]
 
 
 def _backward(name: str, ctx: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
-    """Leaves the error to an operator, as torch.compile traces this even if it is never to run."""
+    """Raises through an operator, since torch.compile traces a backward that may never run."""
     return tuple(
         torch.ops.trt_fuse._no_gradient(list(gradients), *described, name) if needed else None
         for described, needed in zip(ctx.types, ctx.needs_input_grad, strict=False)

@@ -1,6 +1,7 @@
 """Swaps the operators into a model."""
 
 import importlib
+import pkgutil
 import sys
 import warnings
 from collections.abc import Iterable
@@ -9,24 +10,17 @@ from torch import nn
 from torch.torch_version import TorchVersion
 
 from trt_fuse.errors import InputError
+from trt_fuse.plugins.ops import SPECS
 from trt_fuse.torch.swaps import images, layers  # noqa: F401 (images has an operator)
 from trt_fuse.torch.swaps.swap import Rule, Swapper, restore
 
-_ALL = (
-    "transpose_layernorm",
-    "softmax_cross_entropy",
-    "groupnorm",
-    "add_layernorm",
-    "geglu",
-    "linear_cross_entropy",
-    "pointwise",
-)
-# PyTorch's own kernels are good at these.
-_BY_NAME_ONLY = ("softmax", "transpose", "matmul", "bmm")
-_RULES_BY_LIBRARY = {
-    "diffusers": "diffusion",
-    "transformers": "language",
-    "trt_fuse.models.transformer": "sample",
+_ALL = (*(name for name, spec in SPECS.items() if not spec.opt_in), "pointwise")
+_OPT_IN = tuple(name for name, spec in SPECS.items() if spec.opt_in)
+# Every file in a library's folder is imported for its RULES, so a new family needs no listing.
+_FOLDER_BY_LIBRARY = {
+    "diffusers": "diffusers",
+    "transformers": "transformers",
+    "trt_fuse.models.transformer": "samples",
 }
 _RELEASES = {"diffusers": ("0.43", "1"), "transformers": ("5.17", "6")}
 
@@ -59,8 +53,8 @@ def use_plugins(model: nn.Module, fusions: str | Iterable[str] = "all") -> dict[
 def _chosen(named: list[str]) -> list[str]:
     chosen: list[str] = []
     for name in named:
-        if name not in (*_ALL, *_BY_NAME_ONLY, "all", "none"):
-            known = ", ".join(("all", "none", *_ALL, *_BY_NAME_ONLY))
+        if name not in (*_ALL, *_OPT_IN, "all", "none"):
+            known = ", ".join(("all", "none", *_ALL, *_OPT_IN))
             raise InputError(f"There is no fusion {name!r}. Choose from {known}.")
         chosen += {"all": _ALL, "none": ()}.get(name, (name,))
     return chosen
@@ -68,16 +62,18 @@ def _chosen(named: list[str]) -> list[str]:
 
 def _rules(model: nn.Module) -> list[Rule]:
     """Imports the rules of only those libraries whose classes the model has."""
-    homes = {f"{type(module).__module__}." for module in model.modules()}
+    packages = {f"{type(module).__module__}." for module in model.modules()}
     rules: list[Rule] = []
-    for library, name in _RULES_BY_LIBRARY.items():
-        if any(home.startswith(f"{library}.") for home in homes) and _is_known_release(library):
-            rules += importlib.import_module(f"{__name__}.{name}").RULES
+    for library, folder in _FOLDER_BY_LIBRARY.items():
+        if any(name.startswith(f"{library}.") for name in packages) and _is_known_release(library):
+            package = importlib.import_module(f"{__name__}.{folder}")
+            for family in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+                rules += importlib.import_module(family.name).RULES
     return [*rules, *layers.RULES]
 
 
 def _is_known_release(library: str) -> bool:
-    """A swapped forward restates the library's own, which may differ in another release."""
+    """Whether the library's version is one whose forwards the swaps reimplement. Warns if not."""
     if library not in _RELEASES:
         return True
     version, (oldest, beyond) = sys.modules[library].__version__, _RELEASES[library]

@@ -1,4 +1,4 @@
-"""Steps on (N,C,H,W) tensors that spare a channels_last model a copy or a kernel."""
+"""Helpers for (N,C,H,W) tensors that save a channels_last model a copy or a kernel."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ def as_image(pixels: Tensor) -> Tensor:
 
 
 def project(conv: Any, image: Tensor) -> Tensor:
-    """`conv(image)`. A 1x1 convolution becomes a product, whose kernel adds the bias too."""
+    """Computes `conv(image)`. A 1x1 convolution becomes a matmul, which adds the bias too."""
     is_product = (
         is_plain(conv, nn.Conv2d)
         and (conv.kernel_size, conv.stride, conv.padding, conv.groups)

@@ -1,21 +1,21 @@
-"""PyTorch's own layers, as operators."""
+"""The swaps for PyTorch's own layers, and helpers for the model families."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trt_fuse.plugins.harness.host_api import MAX_RANK
+from trt_fuse.plugins.spec import MAX_RANK
 from trt_fuse.torch.call import FLOATS
 from trt_fuse.torch.swaps.swap import Fusions, Rule, Swapper, is_plain
 
 ops = torch.ops.trt_fuse
 
 
-def suits(x: Tensor, fewest_axes: int) -> bool:
-    """Autocast gives PyTorch's ops types of its own choice, so they are left to it."""
+def is_eligible(x: Tensor, min_rank: int) -> bool:
+    """Whether the operators take `x`. Under autocast they don't, since it chooses the types."""
     is_autocast = x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
-    return x.dtype in FLOATS and fewest_axes <= x.ndim <= MAX_RANK and not is_autocast
+    return x.dtype in FLOATS and min_rank <= x.ndim <= MAX_RANK and not is_autocast
 
 
 def is_group_norm(norm: Any) -> bool:
@@ -33,10 +33,10 @@ def group_norm(
 
 
 def add_and_normalize(norm: nn.Module, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-    """`norm` of the sum, and the sum."""
+    """Returns `norm(x + residual)` and the sum."""
     if (
         is_layer_norm(norm)
-        and suits(x, 2)
+        and is_eligible(x, 2)
         and x.dtype == residual.dtype
         and x.shape == residual.shape
     ):
@@ -53,23 +53,23 @@ def _is_affine(norm: Any) -> bool:
 
 
 def _group_norm_forward(norm: nn.GroupNorm, _: Fusions, input: Tensor) -> Tensor:
-    return group_norm(norm, input) if suits(input, 3) else nn.GroupNorm.forward(norm, input)
+    return group_norm(norm, input) if is_eligible(input, 3) else nn.GroupNorm.forward(norm, input)
 
 
 def _linear_forward(linear: nn.Linear, _: Fusions, input: Tensor) -> Tensor:
-    if linear.bias is None and suits(input, 2):
+    if linear.bias is None and is_eligible(input, 2):
         return ops.matmul(input, linear.weight, True)
     return nn.Linear.forward(linear, input)
 
 
 def _softmax_forward(softmax: nn.Module, _: Fusions, input: Tensor) -> Tensor:
-    if suits(input, 1):
+    if is_eligible(input, 1):
         return ops.softmax(input, softmax.dim, isinstance(softmax, nn.LogSoftmax))
     return type(softmax).forward(softmax, input)
 
 
 def has_dense_weight(linear: Any) -> bool:
-    """Quantised and sharded weights are subclasses, which only PyTorch's own ops can read."""
+    """Whether the weight is a plain parameter, not a quantised or sharded subclass."""
     return type(linear.weight) is nn.Parameter
 
 

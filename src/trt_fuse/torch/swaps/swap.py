@@ -1,4 +1,4 @@
-"""How a module gets another forward, and what makes it safe to bypass one."""
+"""Replaces a module's forward, restores it, and tells when it is safe to bypass one."""
 
 import functools
 from collections import Counter
@@ -53,7 +53,7 @@ Rule = Callable[[nn.Module, Swapper], None]
 def _while_swapped(
     forward: Callable[..., Any], module: nn.Module, fusions: Fusions, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """The module may have got another class since, or been restored under another's wrapper."""
+    """Calls `forward`, unless the module has since changed class or been restored."""
     if getattr(module, _CLASS, None) is type(module):
         return forward(module, fusions, *args, **kwargs)
     return type(module).forward(module, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Causal language models of the transformers library."""
+"""The LM head and loss of causal language models."""
 
 import inspect
 from typing import Any
@@ -8,15 +8,13 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions, CausalLMOutputWithPast
-from transformers.models.gpt2.modeling_gpt2 import GPT2Block, GPT2LMHeadModel
+from transformers.models.gpt2.modeling_gpt2 import GPT2LMHeadModel
 
 from trt_fuse.torch.call import FLOATS
 from trt_fuse.torch.swaps.layers import (
-    add_and_normalize,
     has_dense_weight,
-    is_layer_norm,
+    is_eligible,
     ops,
-    suits,
 )
 from trt_fuse.torch.swaps.swap import Fusions, Rule, Swapper, is_plain
 
@@ -28,26 +26,7 @@ _PLAIN_HEADS = {
     "transformers.models.qwen2.modeling_qwen2.Qwen2ForCausalLM",
     "transformers.models.qwen3.modeling_qwen3.Qwen3ForCausalLM",
 }
-# The names of a block's arguments differ between releases of the library.
-_BLOCK_ARGUMENTS = list(inspect.signature(GPT2Block.forward).parameters)[2:]
 _LOSS_OPTIONS = ("num_items_in_batch", "ignore_index", "shift_labels")
-
-
-def _gpt2_block_forward(
-    block: Any, _: Fusions, hidden_states: Tensor, *args: Any, **kwargs: Any
-) -> Tensor:
-    options = {"use_cache": False, **dict(zip(_BLOCK_ARGUMENTS, args, strict=False)), **kwargs}
-    options.pop("encoder_attention_mask", None)
-    if options.pop("encoder_hidden_states", None) is not None:
-        return GPT2Block.forward(block, hidden_states, *args, **kwargs)
-    attended = block.attn(block.ln_1(hidden_states), **options)[0]
-    normalized, total = add_and_normalize(block.ln_2, attended, hidden_states)
-    return total + block.mlp(normalized)
-
-
-def _swap_gpt2_block(block: nn.Module, swapper: Swapper) -> None:
-    if is_plain(block, GPT2Block) and is_layer_norm(block.ln_2):
-        swapper.swap(block, _gpt2_block_forward, ["add_layernorm"])
 
 
 def _next_token_loss(
@@ -59,7 +38,7 @@ def _next_token_loss(
     shift_labels: Tensor | None = None,
     **operands: Tensor | None,
 ) -> Tensor:
-    """What ForCausalLMLoss computes, by the operator `loss_of`, whose first input has the rows."""
+    """Computes ForCausalLMLoss with the operator `loss_of`. `inputs[0]` has a row per token."""
     if shift_labels is None:
         shift_labels = functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
     targets = shift_labels.reshape(-1).to(inputs[0].device)
@@ -92,14 +71,14 @@ def _has_causal_loss(model: Any) -> bool:
 
 
 def _head_forward(model: Any, _: Fusions, *args: Any, **kwargs: Any) -> Any:
-    """Given labels, returns no logits, unless the call names `logits_to_keep` or wants a tuple."""
+    """Computes the loss without logits, unless the call has `logits_to_keep` or wants a tuple."""
     head, return_dict = model.lm_head, kwargs.get("return_dict")
     wants_loss_alone = (
         kwargs.get("labels") is not None
         and "logits_to_keep" not in kwargs
         and (model.config.return_dict if return_dict is None else return_dict)
     )
-    can_fuse = is_plain(head, nn.Linear) and suits(head.weight, 2) and _has_causal_loss(model)
+    can_fuse = is_plain(head, nn.Linear) and is_eligible(head.weight, 2) and _has_causal_loss(model)
     if len(args) > 1 or not (wants_loss_alone and can_fuse):
         return type(model).forward(model, *args, **kwargs)
 
@@ -133,4 +112,4 @@ def _calls_loss_function(model: Any) -> bool:
     return "loss_function" in inspect.unwrap(type(model).forward).__code__.co_names
 
 
-RULES: tuple[Rule, ...] = (_swap_gpt2_block, _swap_loss)
+RULES: tuple[Rule, ...] = (_swap_loss,)

@@ -8,9 +8,9 @@ from trt_fuse.models.transformer import Transformer
 from trt_fuse.torch.swaps.layers import (
     add_and_normalize,
     has_dense_weight,
+    is_eligible,
     is_layer_norm,
     ops,
-    suits,
 )
 from trt_fuse.torch.swaps.swap import Rule, Swapper
 
@@ -20,7 +20,7 @@ def _add_and_normalize(x: Tensor, residual: Tensor, norm: nn.Module) -> tuple[Te
 
 
 def _losses(model: Transformer, x: Tensor, labels: Tensor) -> Tensor:
-    if not suits(x, 2):
+    if not is_eligible(x, 2):
         return Transformer._losses(model, x, labels)
     return ops.linear_cross_entropy(x, model.tokens.weight, labels, reduction="none").to(x.dtype)
 

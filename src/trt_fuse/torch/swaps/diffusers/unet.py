@@ -21,10 +21,10 @@ from trt_fuse.torch.swaps.images import (
 from trt_fuse.torch.swaps.layers import (
     add_and_normalize,
     group_norm,
+    is_eligible,
     is_group_norm,
     is_layer_norm,
     ops,
-    suits,
 )
 from trt_fuse.torch.swaps.swap import Fusions, Rule, Swapper, is_plain
 
@@ -34,13 +34,13 @@ def _is_convolution(conv: Any) -> bool:
 
 
 def _without_bias(conv: nn.Conv2d, x: Tensor) -> Tensor:
-    """PyTorch adds a convolution's bias in a kernel of its own."""
+    """Convolves without the bias, which PyTorch would add in a separate kernel."""
     return functional.conv2d(
         x, conv.weight, None, conv.stride, conv.padding, conv.dilation, conv.groups
     )
 
 
-def _is_usual_resnet(block: Any) -> bool:
+def _is_supported_resnet(block: Any) -> bool:
     return (
         is_group_norm(block.norm1)
         and is_group_norm(block.norm2)
@@ -59,12 +59,12 @@ def _resnet_forward(
     block: Any,
     fusions: Fusions,
     input_tensor: Tensor,
-    temb: Tensor | None,
+    temb: Any,  # a tensor or None
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
     x = input_tensor
-    if args or kwargs or not (_is_usual_resnet(block) and suits(x, 4)):
+    if args or kwargs or not (_is_supported_resnet(block) and is_eligible(x, 4)):
         return ResnetBlock2D.forward(block, x, temb, *args, **kwargs)
 
     if block.time_emb_proj is not None:
@@ -92,13 +92,13 @@ def _resnet_forward(
     return ((x if shortcut is None else shortcut(x)) + block.conv2(y)) / block.output_scale_factor
 
 
-def _swap_resnet(block: nn.Module, swapper: Swapper) -> None:
-    if is_plain(block, ResnetBlock2D) and _is_usual_resnet(block):
+def _swap_resnet(block: Any, swapper: Swapper) -> None:
+    if is_plain(block, ResnetBlock2D) and _is_supported_resnet(block):
         sites = ["groupnorm"] * 2 + ["pointwise"] * _ends_in_a_sum(block)
         swapper.swap(block, _resnet_forward, sites, [block.norm1, block.norm2])
 
 
-def _is_usual_attention(attention: Any) -> bool:
+def _is_supported_attention(attention: Any) -> bool:
     return (
         is_plain(attention, Attention)
         and type(attention.processor) is AttnProcessor2_0
@@ -113,7 +113,7 @@ def _is_usual_attention(attention: Any) -> bool:
 
 
 def _attend(attention: Any, x: Tensor, context: Tensor | None) -> Tensor:
-    """The stock processor's result, without the pass over it that divides by 1."""
+    """Computes attention as the stock processor does, but skips its division by 1."""
     context = x if context is None else context
     query, key, value = (
         projected.reshape(*projected.shape[:2], attention.heads, -1).transpose(1, 2)
@@ -123,7 +123,7 @@ def _attend(attention: Any, x: Tensor, context: Tensor | None) -> Tensor:
     return attention.to_out[1](attention.to_out[0](mixed))
 
 
-def _is_usual_block(block: Any) -> bool:
+def _is_supported_block(block: Any) -> bool:
     return block.norm_type == "layer_norm" and block.pos_embed is None and block._chunk_size is None
 
 
@@ -142,7 +142,7 @@ def _after_first_norm(
 ) -> Tensor:
     for attention, reads_context, norm in _attentions(block):
         source = context if reads_context else None
-        if "add_layernorm" in fusions and _is_usual_attention(attention):
+        if "add_layernorm" in fusions and _is_supported_attention(attention):
             y = _attend(attention, normalized, source)
         else:
             y = attention(normalized, encoder_hidden_states=source, attention_mask=None)
@@ -167,7 +167,7 @@ def _block_forward(
     block: Any, fusions: Fusions, hidden_states: Tensor, *args: Any, **options: Any
 ) -> Tensor:
     x = hidden_states
-    if args or _has_extras(options) or not _is_usual_block(block) or x.ndim != 3:
+    if args or _has_extras(options) or not _is_supported_block(block) or x.ndim != 3:
         return BasicTransformerBlock.forward(block, x, *args, **options)
     return _after_first_norm(
         block, fusions, x, block.norm1(x), options.get("encoder_hidden_states")
@@ -179,16 +179,16 @@ def _block_sites(block: Any) -> list[str]:
 
 
 def _swap_block(block: nn.Module, swapper: Swapper) -> None:
-    if is_plain(block, BasicTransformerBlock) and _is_usual_block(block):
+    if is_plain(block, BasicTransformerBlock) and _is_supported_block(block):
         swapper.swap(block, _block_forward, _block_sites(block))
 
 
-def _is_usual_transformer(model: Any) -> bool:
+def _is_supported_transformer(model: Any) -> bool:
     blocks = model.transformer_blocks
     return (
         model.is_input_continuous
         and len(blocks) > 0
-        and all(is_plain(b, BasicTransformerBlock) and _is_usual_block(b) for b in blocks)
+        and all(is_plain(b, BasicTransformerBlock) and _is_supported_block(b) for b in blocks)
     )
 
 
@@ -205,7 +205,11 @@ def _transformer_forward(
     **options: Any,
 ) -> Any:
     image, context = hidden_states, encoder_hidden_states
-    if args or _has_extras(options) or not (_is_usual_transformer(model) and suits(image, 4)):
+    if (
+        args
+        or _has_extras(options)
+        or not (_is_supported_transformer(model) and is_eligible(image, 4))
+    ):
         return Transformer2DModel.forward(model, image, context, *args, **options)
 
     x, normalized = _enter_transformer(model, fusions, model.norm(image))
@@ -243,8 +247,8 @@ def _leave_transformer(model: Any, fusions: Fusions, x: Tensor, like: Tensor) ->
     return image if model.use_linear_projection else model.proj_out(image)
 
 
-def _swap_transformer(model: nn.Module, swapper: Swapper) -> None:
-    if is_plain(model, Transformer2DModel) and _is_usual_transformer(model):
+def _swap_transformer(model: Any, swapper: Swapper) -> None:
+    if is_plain(model, Transformer2DModel) and _is_supported_transformer(model):
         sites = [site for block in model.transformer_blocks for site in _block_sites(block)]
         sites += ["pointwise"] + ["transpose_layernorm"] * _normalizes_after_transpose(model)
         swapper.swap(model, _transformer_forward, sites, model.transformer_blocks)
@@ -253,7 +257,7 @@ def _swap_transformer(model: nn.Module, swapper: Swapper) -> None:
 def _geglu_forward(
     layer: Any, _: Fusions, hidden_states: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    if args or kwargs or not suits(hidden_states, 1):
+    if args or kwargs or not is_eligible(hidden_states, 1):
         return GEGLU.forward(layer, hidden_states, *args, **kwargs)
     return ops.geglu(layer.proj(hidden_states))
 

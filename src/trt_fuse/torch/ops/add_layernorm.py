@@ -1,0 +1,45 @@
+"""The operators `add_layernorm` and `add_layernorm_with_sum`."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from trt_fuse.plugins.ops.add_layernorm.spec import SPEC
+from trt_fuse.torch.call import OpCall, TensorType
+from trt_fuse.torch.normalization import check_parameters
+from trt_fuse.torch.registration import register
+
+
+@register
+@dataclass
+class AddLayerNorm(OpCall):
+    spec = SPEC
+
+    x: Tensor
+    residual: Tensor
+    gamma: Tensor
+    beta: Tensor
+    bias: Tensor | None = None
+    epsilon: float = SPEC.defaults["epsilon"]
+
+    @property
+    def with_bias(self) -> bool:
+        return self.bias is not None
+
+    @property
+    def output_sum(self) -> bool:
+        return self.output_count == 2
+
+    def check_operands(self) -> None:
+        self.require_operand("residual", [self.x.dtype], self.x.shape, "x's shape")
+        self.require_operand("bias", [self.x.dtype], self.x.shape[-1:], "one value a channel")
+        check_parameters(self, self.x.shape[-1])
+
+    def results(self) -> list[TensorType]:
+        return [TensorType(self.x.shape, self.x.dtype)] * self.output_count
+
+
+@register
+class AddLayerNormWithSum(AddLayerNorm):
+    name = "add_layernorm_with_sum"
+    output_count = 2

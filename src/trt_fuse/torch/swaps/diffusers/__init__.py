@@ -1,0 +1,1 @@
+"""The swaps for diffusers: one file for each model family, with its `RULES`."""

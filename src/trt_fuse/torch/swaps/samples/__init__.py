@@ -1,0 +1,1 @@
+"""The swaps for the sample models in trt_fuse.models."""

@@ -1,0 +1,1 @@
+"""The swaps for transformers: one file for each model family, with its `RULES`."""
