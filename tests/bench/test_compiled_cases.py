@@ -8,9 +8,9 @@ from typer.testing import CliRunner
 
 from support.user_kernels import EXAMPLE, edited_example
 from trt_fuse.bench import report
+from trt_fuse.bench.cases.pointwise import CASES as POINTWISE_CASES
 from trt_fuse.bench.choice import choose_cases
 from trt_fuse.bench.kernels import Measurement
-from trt_fuse.bench.pointwise_cases import POINTWISE_CASES
 from trt_fuse.bench.workload import inputs_of
 from trt_fuse.cli.commands import app
 from trt_fuse.errors import InputError, TrtFuseError

@@ -5,19 +5,15 @@ import pytest
 from typer.testing import CliRunner
 
 from trt_fuse.bench import report
-from trt_fuse.bench.cases import (
-    CASES,
-    FP16,
-    Case,
-    cross_entropy,
-    groupnorm,
-    softmax,
-    transpose,
-    transpose_layernorm,
-)
+from trt_fuse.bench.case import FP16, Baseline, Case
+from trt_fuse.bench.cases import CASES
+from trt_fuse.bench.cases.groupnorm import groupnorm
+from trt_fuse.bench.cases.softmax import softmax
+from trt_fuse.bench.cases.softmax_cross_entropy import cross_entropy
+from trt_fuse.bench.cases.transpose import transpose
+from trt_fuse.bench.cases.transpose_layernorm import transpose_layernorm
 from trt_fuse.bench.choice import choose_cases
 from trt_fuse.bench.kernels import Measurement
-from trt_fuse.bench.product_cases import PRODUCT_CASES
 from trt_fuse.bench.workload import inputs_of
 from trt_fuse.cli.commands import app
 from trt_fuse.errors import InputError, TrtFuseError
@@ -40,15 +36,34 @@ def bench(*arguments):
     )
 
 
-def test_every_plugin_has_cases_that_it_accepts():
-    assert {case.op for case in [*CASES, *PRODUCT_CASES]} == set(BY_PLUGIN)
+def small_inputs(case):
+    """Keeps axis 1, which the attributes may have to divide, unless it is a matmul's."""
+    second = case.shape[1] if case.baseline == Baseline.FLOOR else 8
+    shape = (2, second, *(min(extent, 4) for extent in case.shape[2:]))
+    return case.make_inputs(shape, np.random.default_rng(0))
+
+
+def test_labels_are_distinct():
     assert len({case.label for case in CASES}) == len(CASES)
-    for case in CASES:
-        small = (1, case.shape[1], *(2 for _ in case.shape[2:]))
-        inputs = case.make_inputs(small, np.random.default_rng(0))
+
+
+@pytest.mark.parametrize("op", BY_PLUGIN)
+def test_each_plugin_accepts_its_cases(op):
+    for case in (case for case in CASES if case.op == op):
+        inputs = small_inputs(case)
         outputs = Layer(case.op, case.attributes, specs_of(inputs, case.format)).outputs
         expected = evaluate(case.op, case.attributes, inputs)
         assert [output.shape for output in outputs] == [array.shape for array in expected]
+
+
+@pytest.mark.parametrize("op", BY_PLUGIN)
+def test_the_pytorch_peer_computes_what_the_plugin_does(op):
+    torch = pytest.importorskip("torch")
+    for case in (case for case in CASES if case.op == op):
+        inputs = [a if a.dtype.kind == "i" else a.astype(np.float64) for a in small_inputs(case)]
+        outputs = case.eager()(*map(torch.tensor, inputs))
+        for output, expected in zip(outputs, evaluate(op, case.attributes, inputs), strict=True):
+            np.testing.assert_allclose(torch.atleast_1d(output), expected, atol=1e-9)
 
 
 def test_each_missed_target_is_named():

@@ -1,4 +1,4 @@
-"""The cases that are held to cuBLAS or to torch.compile."""
+"""The cases whose baseline is cuBLAS or torch.compile."""
 
 import json
 
@@ -7,16 +7,19 @@ import pytest
 from typer.testing import CliRunner
 
 from trt_fuse.bench import report
-from trt_fuse.bench.cases import FP16, geglu
+from trt_fuse.bench.case import FP16
+from trt_fuse.bench.cases.bmm import bmm
+from trt_fuse.bench.cases.geglu import geglu
+from trt_fuse.bench.cases.linear_cross_entropy import head
+from trt_fuse.bench.cases.matmul import matmul
 from trt_fuse.bench.kernels import Measurement
-from trt_fuse.bench.product_cases import PRODUCT_CASES, head, product
 from trt_fuse.bench.timing import turns
 from trt_fuse.bench.workload import inputs_of
 from trt_fuse.cli.commands import app
 from trt_fuse.plugins.host import Layer
 from trt_fuse.plugins.ops import evaluate
 
-PRODUCT, HEAD = product((1000, 1000, 1000), FP16), head((100, 8, 500), FP16)
+PRODUCT, HEAD = matmul((1000, 1000, 1000), FP16), head((100, 8, 500), FP16)
 RESULTS = [
     Measurement(geglu((2, 8)), 10**6, 2.0, 1.6, {"eager": 4.0}),
     Measurement(PRODUCT, 10**9, 10.0, 1.0, {"cuBLAS": 9.5}),
@@ -29,9 +32,9 @@ RESULTS = [
 @pytest.mark.parametrize(
     ("case", "shapes"),
     [
-        (product((6, 8, 16), FP16), [(6, 8), (8, 16), (6, 16)]),
-        (product((6, 8, 16), FP16, transpose_b=True), [(6, 8), (16, 8), (6, 16)]),
-        (product((64, 512, 8, 512), FP16), [(64, 512, 8), (64, 8, 512), (64, 512, 512)]),
+        (matmul((6, 8, 16), FP16), [(6, 8), (8, 16), (6, 16)]),
+        (matmul((6, 8, 16), FP16, transpose_b=True), [(6, 8), (16, 8), (6, 16)]),
+        (bmm((64, 512, 8, 512), FP16), [(64, 512, 8), (64, 8, 512), (64, 512, 512)]),
         (head((8192, 8, 50257), FP16), [(8192, 8), (50257, 8), (8192,), (8192,)]),
     ],
 )
@@ -55,7 +58,7 @@ def test_the_heads_reference_is_that_of_the_whole_weight():
 
 
 def test_the_check_sees_one_term_missing_from_a_deep_sum():
-    case = product((8, 4096, 64), FP16)
+    case = matmul((8, 4096, 64), FP16)
     (a, b), _ = inputs_of(case)
     (expected,) = case.expected([a, b])
     assert case.disagreement((expected + 1e-4 * expected.std()).astype(FP16), expected) is None
@@ -108,10 +111,6 @@ def test_without_peers_no_share_is_claimed(tmp_path):
     assert "matmul: held to cuBLAS, which wasn't timed" in report.summary(alone)
     assert "10%" not in report.table(alone)
     report.draw_chart(alone, "a card", tmp_path / "chart.png")
-
-
-def test_labels_are_distinct():
-    assert len({case.label for case in PRODUCT_CASES}) == len(PRODUCT_CASES)
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from trt_fuse import graph_passes
-from trt_fuse.bench.cases import Array, Case, Plugin
+from trt_fuse.bench.case import Case, Plugin
 from trt_fuse.builder.checks.compare import ROUNDING, Comparison, Tolerance
 from trt_fuse.builder.checks.reference import EvaluationError, Evaluator
 from trt_fuse.builder.common.signature import is_float
@@ -23,6 +23,7 @@ from trt_fuse.graph_passes.ir import definition
 from trt_fuse.graph_passes.user_ops.formula import call_of, defaults_of
 from trt_fuse.plugins.host import TensorSpec
 from trt_fuse.plugins.jit.program import PLUGIN_FIELDS
+from trt_fuse.plugins.spec import Array
 
 _IR_VERSION = 10
 
@@ -62,7 +63,7 @@ class CompiledCase(Case):
         return [results[name] for name in self.function.output]
 
     def disagreement(self, actual: Array, expected: Array) -> str | None:
-        """As the site check judges, since the definition is evaluated in FP32."""
+        """Compares with the site check's tolerance, since the definition is evaluated in FP32."""
         if _is_plainly_right(actual, expected):
             return None
         comparison = Comparison("sites", ROUNDING, Tolerance())
@@ -116,7 +117,7 @@ def cases_of(kernel: Kernel) -> list[CompiledCase]:
 
 
 def _is_plainly_right(actual: Array, expected: Array) -> bool:
-    """Spares a passing result the site check's statistics, whose percentiles take seconds."""
+    """A quick test that skips the site check's statistics, whose percentiles take seconds."""
     if actual.shape != expected.shape or not is_float(expected.dtype):
         return False
     if not expected.size or not np.isfinite(expected).all():

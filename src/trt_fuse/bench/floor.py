@@ -1,4 +1,4 @@
-"""The floor: the fastest of several kernels that only move a workload's bytes."""
+"""Times the memory floor: the fastest of several kernels that only move a workload's bytes."""
 
 import ctypes
 import functools

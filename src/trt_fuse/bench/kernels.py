@@ -6,9 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from trt_fuse.bench.cases import Case, Yardstick
+from trt_fuse.bench.case import Baseline, Case
 from trt_fuse.bench.floor import time_floor
 from trt_fuse.bench.workload import Workload
 
@@ -23,22 +21,18 @@ class Measurement:
     workspace_bytes: int = 0
 
     @property
-    def yardstick_us(self) -> float | None:
-        """None if the case is held to a peer that wasn't timed."""
-        held_to = self.case.held_to
-        return self.floor_us if held_to == Yardstick.FLOOR else self.peers.get(held_to)
+    def baseline_us(self) -> float | None:
+        """The baseline's time, or None if that is a peer that wasn't timed."""
+        baseline = self.case.baseline
+        return self.floor_us if baseline == Baseline.FLOOR else self.peers.get(baseline)
 
     @property
     def relative_speed(self) -> float | None:
-        return self.yardstick_us / self.us if self.yardstick_us else None
+        return self.baseline_us / self.us if self.baseline_us else None
 
     @property
     def workspace_share(self) -> float | None:
-        """Of the logits that a head doesn't write. None for any other op."""
-        if self.case.fusion != "linear_cross_entropy":
-            return None
-        tokens, _, classes = self.case.shape
-        return self.workspace_bytes / (tokens * classes * np.dtype(self.case.dtype).itemsize)
+        return self.case.workspace_share(self.workspace_bytes)
 
 
 def measure(
@@ -79,7 +73,7 @@ def _time(workload: Workload, with_peers: bool) -> tuple[float, dict[str, float]
         return workload.time(), {}
     from trt_fuse.bench import peers
 
-    if workload.case.held_to == Yardstick.FLOOR:
+    if workload.case.baseline == Baseline.FLOOR:
         return workload.time(), peers.time_peers(workload)
     return peers.time_in_turns(workload)
 

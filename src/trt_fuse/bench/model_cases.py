@@ -89,7 +89,7 @@ def unet(config: Mapping[str, Any] = _SD15, batch: int = 2, device: str = "cuda"
     )
 
 
-def _for_inference(model: nn.Module) -> nn.Module:
+def _for_inference(model: Any) -> Any:
     model.eval().requires_grad_(False)
     # A fresh norm scales by 1 and adds 0, which would hide a fusion that drops or swaps them.
     for norm in model.modules():

@@ -1,5 +1,6 @@
 """Times PyTorch and Liger on the very buffers that the plugin reads."""
 
+import importlib.util
 from types import SimpleNamespace
 from typing import Any
 
@@ -7,16 +8,26 @@ import numpy as np
 import torch
 from cuda.core import Device
 
+from trt_fuse.bench.case import Baseline, Case, Peer
 from trt_fuse.bench.timing import Replay, graph_of, median_microseconds, medians_in_turns
-from trt_fuse.bench.torch_ops import Peer, peers_of
 from trt_fuse.bench.workload import Workload
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.plugins.harness.device_memory import DeviceMemory
 from trt_fuse.plugins.host import Format, TensorSpec
 
 
+def peers_of(case: Case) -> dict[str, Peer]:
+    eager = case.eager()
+    if case.baseline == Baseline.CUBLAS:  # which is all that eager and torch.compile would call
+        return {Baseline.CUBLAS: Peer(eager)}
+    torch.compiler.reset()  # or it would stop compiling after a few shapes
+    peers = {"eager": Peer(eager), "torch.compile": Peer(torch.compile(eager, dynamic=False))}
+    liger = case.liger() if importlib.util.find_spec("liger_kernel") else None
+    return peers | ({"liger": liger} if liger else {})
+
+
 def time_peers(workload: Workload) -> dict[str, float]:
-    """One after the other."""
+    """Times the peers one after the other."""
     times = {}
     for name, peer in peers_of(workload.case).items():
         stream = Device().create_stream()
@@ -28,7 +39,7 @@ def time_peers(workload: Workload) -> dict[str, float]:
 
 
 def time_in_turns(workload: Workload) -> tuple[float, dict[str, float]]:
-    """The plugin's time, and each peer's."""
+    """Times the plugin and its peers in turns. Returns the plugin's time, and each peer's."""
     peers, plugin = peers_of(workload.case), graph_of(workload.launches)
     with torch.cuda.stream(torch.cuda.ExternalStream(int(plugin.stream.handle))), torch.no_grad():
         replays = [plugin.launch, *(_replay(name, peer, workload) for name, peer in peers.items())]
@@ -57,7 +68,7 @@ def _replay(name: str, peer: Peer, workload: Workload) -> Replay:
 
 
 def _check(name: str, outputs: list[Any], workload: Workload) -> None:
-    """Loosely: it is there to catch a peer that computes something else."""
+    """Raises if a peer computes something else. The tolerance is loose on purpose."""
     for output, expected in zip(outputs, workload.expected, strict=True):
         actual = torch.atleast_1d(output)[-len(expected) :].float().cpu().numpy()
         if not np.linalg.norm(actual - expected) <= 0.05 * np.linalg.norm(expected):

@@ -1,7 +1,6 @@
 """The kernel benchmark's results as tables, as JSON and as a chart."""
 
 import json
-import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from trt_fuse.bench.cases import Yardstick
+from trt_fuse.bench.case import Baseline
 from trt_fuse.bench.kernels import Measurement
 from trt_fuse.bench.markdown import markdown_table
-from trt_fuse.bench.targets import HEAD_MEAN_LEAD, floor_target, shortfalls
+from trt_fuse.bench.targets import floor_target, shortfalls
 
 __all__ = ["as_json", "draw_chart", "floor_target", "shortfalls", "summary", "table"]
 
@@ -22,9 +21,9 @@ _PEER_STYLES = {"eager": ("o", "C0"), "torch.compile": ("D", "C1"), "liger": ("^
 
 
 def table(measurements: Sequence[Measurement]) -> str:
-    """In Markdown, one for each yardstick, with times in microseconds."""
+    """Formats a Markdown table for each baseline, with times in microseconds."""
     tables = []
-    for group in _by_yardstick(measurements).values():
+    for group in _by_baseline(measurements).values():
         peers = _peer_names(group)
         rows = [_cells(measurement, peers) for measurement in group]
         tables.append(markdown_table([list(rows[0]), *(list(row.values()) for row in rows)]))
@@ -33,14 +32,14 @@ def table(measurements: Sequence[Measurement]) -> str:
 
 def summary(measurements: Sequence[Measurement]) -> str:
     lines = ["Geometric means:"]
-    yardsticks = _by_yardstick(measurements)
-    for yardstick, members in yardsticks.items():
+    baselines = _by_baseline(measurements)
+    for baseline, members in baselines.items():
         groups = defaultdict(list)
         for measurement in members:
             groups[measurement.case.fusion].append(measurement)
-        if yardstick == Yardstick.FLOOR:
-            groups["all" if len(yardsticks) == 1 else "all held to the floor"] = members
-        lines += [f"  {name}: {_means(group, yardstick)}" for name, group in groups.items()]
+        if baseline == Baseline.FLOOR:
+            groups["all" if len(baselines) == 1 else "all held to the floor"] = members
+        lines += [f"  {name}: {_means(group, baseline)}" for name, group in groups.items()]
     return "\n".join(lines)
 
 
@@ -56,7 +55,7 @@ def as_json(measurements: Sequence[Measurement], device: str, commit: str | None
             "us": m.us,
             "floor_us": m.floor_us,
             "peers": m.peers,
-            "held_to": m.case.held_to,
+            "held_to": m.case.baseline,
             "workspace_share": m.workspace_share,
         }
         for m in measurements
@@ -68,14 +67,14 @@ def as_json(measurements: Sequence[Measurement], device: str, commit: str | None
 def draw_chart(measurements: Sequence[Measurement], device: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    groups = _by_yardstick(measurements)
+    groups = _by_baseline(measurements)
     height = 0.9 + 0.6 * len(groups) + 0.24 * len(measurements)
     figure = Figure(figsize=(10, height), layout="constrained")
     sizes = [len(group) for group in groups.values()]
     panels = figure.subplots(len(groups), squeeze=False, height_ratios=sizes)[:, 0]
     legend: dict[str, Any] = {}
-    for axes, (yardstick, group) in zip(panels, groups.items(), strict=True):
-        _draw_panel(axes, group, yardstick)
+    for axes, (baseline, group) in zip(panels, groups.items(), strict=True):
+        _draw_panel(axes, group, baseline)
         handles, labels = axes.get_legend_handles_labels()
         legend.update(zip(labels, handles, strict=True))
     panels[0].set_title(device)
@@ -83,9 +82,9 @@ def draw_chart(measurements: Sequence[Measurement], device: str, path: Path) -> 
     figure.savefig(path, dpi=110)
 
 
-def _draw_panel(axes: Any, group: Sequence[Measurement], yardstick: Yardstick) -> None:
+def _draw_panel(axes: Any, group: Sequence[Measurement], baseline: Baseline) -> None:
     rows = range(len(group))
-    full_speed = 100 * np.array([m.yardstick_us or np.nan for m in group])
+    full_speed = 100 * np.array([m.baseline_us or np.nan for m in group])
     axes.barh(rows, full_speed / [m.us for m in group], 0.7, color="#a6cee3", label="trt-fuse")
     for name, (marker, color) in _PEER_STYLES.items():
         if name in _peer_names(group):
@@ -93,45 +92,46 @@ def _draw_panel(axes: Any, group: Sequence[Measurement], yardstick: Yardstick) -
             axes.scatter(shares, rows, s=22, marker=marker, color=color, label=name)
     axes.axvline(100, color="black", linewidth=0.8)
     axes.set_yticks(rows, [m.case.label for m in group], fontsize=8)
-    owner = "the memory floor" if yardstick == Yardstick.FLOOR else yardstick
+    owner = "the memory floor" if baseline == Baseline.FLOOR else baseline
     axes.set(ylim=(len(rows) - 0.5, -0.5), xlim=(0, None), xlabel=f"% of {owner}'s speed")
 
 
 def _cells(m: Measurement, peers: Sequence[str]) -> dict[str, str]:
-    """A row, by its columns' headings."""
+    """Returns a row's cells, by column heading."""
     plugin = {"Plugin": f"{m.us:.2f}"}
     others = {name: f"{m.peers[name]:.2f}" if name in m.peers else "" for name in peers}
-    speed = {f"Of {m.case.held_to}": f"{m.relative_speed:.0%}" if m.relative_speed else ""}
-    if m.case.held_to == Yardstick.FLOOR:
+    speed = {f"Of {m.case.baseline}": f"{m.relative_speed:.0%}" if m.relative_speed else ""}
+    if m.case.baseline == Baseline.FLOOR:
         floor = {"Floor": f"{m.floor_us:.2f}"}
         cells = {"MB": f"{m.bytes / 1e6:.1f}"} | plugin | floor | speed | others
     else:
-        cells = {"TFLOP/s": f"{2 * math.prod(m.case.shape) / m.us / 1e6:.0f}"}
+        cells = {"TFLOP/s": f"{m.case.flops / m.us / 1e6:.0f}"}
         cells |= plugin | others | speed
     if m.workspace_share is not None:
         cells["Workspace, of logits"] = f"{m.workspace_share:.2%}"
     return {"Case": m.case.label} | cells | {"Missed": ", ".join(shortfalls(m))}
 
 
-def _means(group: Sequence[Measurement], yardstick: Yardstick) -> str:
+def _means(group: Sequence[Measurement], baseline: Baseline) -> str:
     speeds = [m.relative_speed for m in group if m.relative_speed]
     if not speeds:
-        return f"held to {yardstick}, which wasn't timed"
+        return f"held to {baseline}, which wasn't timed"
     speed = statistics.geometric_mean(speeds)
-    if yardstick == Yardstick.CUBLAS:
+    if baseline == Baseline.CUBLAS:
         return f"{speed:.0%} of cuBLAS's speed"
-    if yardstick == Yardstick.COMPILE:
-        verdict = "meets" if speed >= HEAD_MEAN_LEAD else "misses"
-        return f"{speed:.2f} times torch.compile, which {verdict} the target of {HEAD_MEAN_LEAD}"
+    if baseline == Baseline.COMPILE:
+        target = group[0].case.baseline_target
+        verdict = "meets" if speed >= target else "misses"
+        return f"{speed:.2f} times torch.compile, which {verdict} the target of {target}"
     text = f"{speed:.0%} of the floor's speed"
     if leads := [min(m.peers.values()) / m.us for m in group if m.peers]:
         text += f", {statistics.geometric_mean(leads):.2f} times the fastest peer"
     return text
 
 
-def _by_yardstick(measurements: Sequence[Measurement]) -> dict[Yardstick, list[Measurement]]:
-    groups = {y: [m for m in measurements if m.case.held_to == y] for y in Yardstick}
-    return {yardstick: group for yardstick, group in groups.items() if group}
+def _by_baseline(measurements: Sequence[Measurement]) -> dict[Baseline, list[Measurement]]:
+    groups = {y: [m for m in measurements if m.case.baseline == y] for y in Baseline}
+    return {baseline: group for baseline, group in groups.items() if group}
 
 
 def _peer_names(measurements: Sequence[Measurement]) -> list[str]:

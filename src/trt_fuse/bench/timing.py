@@ -1,4 +1,4 @@
-"""The one clock that plugins, floor, peers and models are all timed by."""
+"""Times plugins, the memory floor, peers and models, all by the same method."""
 
 import itertools
 import statistics
@@ -16,14 +16,14 @@ _ROUNDS = 15
 
 
 def turns(contestants: int, rounds: int) -> list[int]:
-    """Who runs when. Each round starts with the next contestant."""
+    """Returns the order of the runs. Each round starts with the next contestant."""
     return [(start + step) % contestants for start in range(rounds) for step in range(contestants)]
 
 
 def medians_in_turns(
     replays: Sequence[Replay], calls: int, stream: Stream, rounds: int = _ROUNDS
 ) -> list[float]:
-    """Each one's microseconds a call, where a replay puts `calls` of them on the stream.
+    """Returns each replay's median microseconds per call. A replay enqueues `calls` calls.
 
     A card slows under sustained arithmetic. Taking turns, all contestants meet the same clocks.
     """

@@ -6,16 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trt_fuse.bench.cases import DISTINCT_ELEMENTS, Array, Case
+from trt_fuse.bench.case import DISTINCT_ELEMENTS, Case
 from trt_fuse.bench.timing import Launches, time_as_graph
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.plugins.harness.device_memory import DeviceMemory
 from trt_fuse.plugins.harness.numpy_run import logical, specs_of, stored
 from trt_fuse.plugins.host import Layer, TensorSpec
+from trt_fuse.plugins.spec import Array
 
 _ROTATED_BYTES = 300e6  # six times an H100's L2
-_FEWEST_SETS, _MOST_SETS = 2, 64
-_FEWEST_CALLS = 8
+_MIN_SETS, _MAX_SETS = 2, 64
+_MIN_CALLS = 8
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,14 @@ class Buffers:
 
 
 def inputs_of(case: Case) -> tuple[list[Array], list[TensorSpec]]:
-    """The inputs' first items, and the specs of the whole."""
+    """Returns a sample of the inputs (their first items), and the full-size specs."""
     shape = case.shape
     if case.batched:
         batch, *item = shape
         most = max(DISTINCT_ELEMENTS // case.item_size, 1)
         shape = (max(n for n in range(1, min(batch, most) + 1) if batch % n == 0), *item)
     sample = case.make_inputs(shape, np.random.default_rng(0))
-    return sample, case.whole(specs_of(sample, case.format))
+    return sample, case.full_inputs(specs_of(sample, case.format))
 
 
 class Workload:
@@ -47,15 +48,13 @@ class Workload:
         self.written_bytes = sum(spec.nbytes for spec in self.layer.outputs)
         count = math.ceil(_ROTATED_BYTES / (self.read_bytes + self.written_bytes))
         contents = list(map(stored, sample, specs_of(sample, case.format)))
-        self.sets = [
-            self._allocate(contents) for _ in range(np.clip(count, _FEWEST_SETS, _MOST_SETS))
-        ]
+        self.sets = [self._allocate(contents) for _ in range(np.clip(count, _MIN_SETS, _MAX_SETS))]
         self._workspace = DeviceMemory(self.layer.workspace_bytes)
 
     @property
     def rotation(self) -> list[int]:
         """Which set each call of one replay uses."""
-        return list(range(len(self.sets))) * math.ceil(_FEWEST_CALLS / len(self.sets))
+        return list(range(len(self.sets))) * math.ceil(_MIN_CALLS / len(self.sets))
 
     @property
     def launches(self) -> Launches:

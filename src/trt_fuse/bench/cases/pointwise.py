@@ -1,12 +1,13 @@
-"""The pointwise groups that are timed."""
+"""The benchmark cases and peers of pointwise groups."""
 
 import numpy as np
 import onnx.parser
 from numpy.typing import DTypeLike
 
-from trt_fuse.bench.cases import FP16, FP32, Array, Case, Shape, normal
+from trt_fuse.bench.case import FP16, FP32, Case, Function, Shape, normal
 from trt_fuse.bench.compiled import CompiledCase
 from trt_fuse.graph_passes.fusions.compiled_node import OP
+from trt_fuse.plugins.spec import Array
 
 _GROUPS = {
     "swiglu": "(gate, up) => (y) { s = Sigmoid(gate) silu = Mul(gate, s) y = Mul(silu, up) }",
@@ -22,6 +23,19 @@ _GROUPS = {
 }
 
 
+class PointwiseCase(CompiledCase):
+    def eager(self) -> Function:
+        from torch.nn import functional
+
+        groups: dict[str, Function] = {
+            "swiglu": lambda gate, up: [functional.silu(gate) * up],
+            "gated residual": lambda x, gate, skip: [x * gate.tanh() + skip],
+            "bias silu": lambda x, bias: [functional.silu(x + bias)],
+            "bit mask": lambda x, flags: [x * (flags & 1)],
+        }
+        return groups[self.mode]
+
+
 def pointwise(mode: str, shape: Shape, dtype: DTypeLike) -> Case:
     function = onnx.parser.parse_function(f'<opset_import: ["" : 18]> Group {_GROUPS[mode]}')
 
@@ -34,12 +48,12 @@ def pointwise(mode: str, shape: Shape, dtype: DTypeLike) -> Case:
         ]
 
     batched = sum(name != "bias" for name in function.input)
-    return CompiledCase(
+    return PointwiseCase(
         "pointwise", OP, {}, shape, dtype, make_inputs, batched, mode=mode, function=function
     )
 
 
-POINTWISE_CASES = [
+CASES = [
     pointwise("swiglu", (8192, 4096), FP16),
     pointwise("gated residual", (4096, 4096), FP32),
     pointwise("bias silu", (16, 1024, 4096), FP16),
