@@ -1,7 +1,6 @@
 """A pipeline that is already ONNX, which needs no PyTorch. Only its inputs are realistic."""
 
 import dataclasses
-import importlib.util
 import json
 import sys
 
@@ -283,8 +282,8 @@ def test_pytorch_is_not_given_a_path_that_is_not_utf_8(folder, tmp_path, monkeyp
         trt_fuse.build_pipeline(folder.rename(odd), tmp_path / "out", backend="rtx")
 
 
-@pytest.mark.skipif(bool(importlib.util.find_spec("torch")), reason="PyTorch is installed")
-def test_a_hub_name_without_the_extra_says_what_to_install():
+def test_a_hub_name_without_the_extra_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(InputError, match=r"pip install .*'diffusers"):
         find_source("someone/model", None, None)
 

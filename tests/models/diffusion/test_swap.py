@@ -30,7 +30,10 @@ REASON = "the diffusion extra is not installed (scripts/setup diffusion)"
 torch = pytest.importorskip("torch", reason=REASON)
 diffusers = pytest.importorskip("diffusers", reason=REASON)
 
-pytestmark = [pytest.mark.slow, pytest.mark.rtx]
+pytestmark = pytest.mark.rtx
+
+# Each pipeline takes a minute or two to build, so by default only SD 1.5 is built.
+SD2, SDXL = (pytest.param(kind, marks=pytest.mark.slow) for kind in ("sd2", "sdxl"))
 
 SIZES = {"batch": (1, 1, 2), "height": "16:32:48", "width": "24:32:40"}
 TOLERANCE = 1e-4  # of pixels from 0 to 1
@@ -110,7 +113,7 @@ def assert_same(actual, expected, tolerance=TOLERANCE):
     np.testing.assert_allclose(actual, expected, atol=tolerance, rtol=0, strict=True)
 
 
-@pytest.mark.parametrize("kind", ["sd15", "sd2", "sdxl"])
+@pytest.mark.parametrize("kind", ["sd15", SD2, SDXL])
 def test_each_part_is_fused_checked_and_built(built, kind):
     results = built(kind).results
     encoders = ["text_encoder", "text_encoder_2"][: 1 + (kind == "sdxl")]
@@ -125,7 +128,7 @@ def test_each_part_is_fused_checked_and_built(built, kind):
     assert (profile.min["sample"], profile.max["sample"]) == ((1, 4, 8, 12), (4, 4, 24, 20))
 
 
-@pytest.mark.parametrize("kind", ["sd15", "sd2", "sdxl"])
+@pytest.mark.parametrize("kind", ["sd15", SD2, SDXL])
 @pytest.mark.parametrize(
     "options",
     [
@@ -145,13 +148,13 @@ def test_the_same_seed_gives_the_same_image(built, kind, options):
     assert pipeline.unet.engine.addresses == [pipeline.unet.engine.addresses[0]] * 4
 
 
-@pytest.mark.parametrize("kind", ["sd15", "sdxl"])
+@pytest.mark.parametrize("kind", ["sd15", SDXL])
 def test_the_tolerance_would_notice_another_prompt(built, kind):
     difference = images(swapped(built, kind), "two owls") - images(tiny_pipeline(kind))
     assert np.abs(difference).max() > 100 * TOLERANCE
 
 
-@pytest.mark.parametrize("kind", ["sd15", "sdxl"])
+@pytest.mark.parametrize("kind", ["sd15", SDXL])
 def test_clip_skip_reads_an_earlier_hidden_state(built, kind):
     plain = tiny_pipeline(kind)
     if not hasattr(plain.text_encoder, "text_model"):  # diffusers still looks for it
@@ -173,6 +176,7 @@ def test_image_to_image_keeps_the_vaes_encoder_and_the_original_stays_whole(buil
     assert len(fast.vae.decoder.engine.addresses) == 1
 
 
+@pytest.mark.slow
 def test_a_pipeline_in_fp16_takes_the_engines_and_upcasts_its_vae(built):
     pipeline = tiny_pipeline("sdxl").to(torch.float16)
     trt_fuse.use_engines(pipeline, built("sdxl").engines)
@@ -184,6 +188,7 @@ def test_a_pipeline_in_fp16_takes_the_engines_and_upcasts_its_vae(built):
     assert pipeline.unet.dtype == pipeline.vae.dtype == torch.float16
 
 
+@pytest.mark.slow
 def test_fp16_engines_give_nearly_the_same_image_and_leave_sdxls_vae_alone(built):
     fp16 = built("sdxl", "fp16")
     assert_same(images(swapped(built, "sdxl", "fp16")), images(tiny_pipeline("sdxl")), 0.05)
@@ -257,6 +262,7 @@ def test_the_example_writes_the_image_that_diffusers_does(built, tmp_path, monke
     assert_same(np.asarray(Image.open(png), np.float32) / 255, expected, 0.5 / 255 + TOLERANCE)
 
 
+@pytest.mark.slow
 def test_a_hub_name_is_resolved_and_a_variant_read(tmp_path, monkeypatch):
     """From the hub's cache, offline. The UNet also takes a guidance embedding, as LCM's does."""
     repository, commit = tmp_path / "hub/models--tests--tiny", "0" * 40
