@@ -108,7 +108,8 @@ def assert_builds_the_unet(venv, folder):
         for path in installed
         if path.parts[0] == "trt_fuse" and path.suffix not in (".py", ".pyc", ".so", ".typed")
     }
-    assert with_sources == {"plugins/jit", "plugins/include", "plugins/share"}
+    assert with_sources == {"plugins/jit", "plugins/include", "plugins/ops", "plugins/share"}
+    assert [p.name for p in installed if p.suffix == ".txt" and "ops" in p.parts] == ["ops.txt"]
 
     library = Path(run(command, "plugin-path", cwd=folder).strip())
     assert library.samefile(site_packages / LIBRARY)
