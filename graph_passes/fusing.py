@@ -1,4 +1,4 @@
-"""Replaces what the chosen fusions match by plugin nodes."""
+"""Replaces the sites that the chosen fusions match with plugin nodes."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ from trt_fuse.graph_passes.view import (
     without_weights,
 )
 
-# What `all` stands for. TensorRT does the other choices well itself, so they must be named.
+# The fusions of `--fusions all`. The other choices are opt-in.
 FUSIONS = (*(fusion.name for fusion in ALL), pointwise.NEEDED)
 CHOICES = (*FUSIONS, *(fusion.name for fusion in OPT_IN), pointwise.NAME)
 
@@ -71,7 +71,7 @@ def fuse(
 
 
 def carried_fusions(model: Model) -> set[str]:
-    """The names that would choose the plugin nodes that a valid model has already."""
+    """Returns the names of the fusions whose plugin nodes a model already contains."""
     return {
         pointwise.choice_of(node) if fusion_of(node) == pointwise.NAME else fusion_of(node)
         for node in model_nodes(model.proto)
@@ -90,7 +90,7 @@ def _pointwise_fusions(model: Model, names: Collection[str]) -> list[Fusion]:
 def _apply(
     model: Model, fusions: Sequence[Fusion], extra: Sequence[Fusion]
 ) -> tuple[dict[str, tuple[str, ...]], list[Skipped]]:
-    """Edits `model`. Returns the nodes that each new plugin node replaces, and the near misses."""
+    """Runs one pass in place. Returns the nodes that each plugin replaces, and the near misses."""
     calls, skipped_in_functions = _survey_functions(model, fusions, extra)
     inline(model.proto, holding=_must_be_inlined, also=calls.__contains__)
     graph = open_view(model, extra)
@@ -132,7 +132,7 @@ def _find(root: Graph, fusions: Sequence[Fusion]) -> Iterator[_Accepted | Skippe
 def _survey_functions(
     model: Model, fusions: Sequence[Fusion], extra: Sequence[Fusion]
 ) -> tuple[set[Call], list[Skipped]]:
-    """Returns the calls that hold part of a site, and the near misses inside the other calls."""
+    """Returns the function calls to inline for a site, and the near misses in the other calls."""
     if not model.proto.functions or not fusions:
         return set(), []
     trial = without_weights(model.proto)

@@ -1,4 +1,4 @@
-"""Opens a model for a pass, with the type rules of the ops that ONNX can't infer."""
+"""Opens a model as a typed graph (a view), with type rules for the ops that ONNX can't infer."""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +27,10 @@ _TYPE_RULES = (
 
 
 def open_view(model: Model, extra: Sequence[Fusion] = ()) -> Graph:
-    """Refuses the faults that no pass can work around. Changes nothing until it is committed."""
+    """Returns the model's typed graph. Edits reach the model only through `commit`.
+
+    Raises InputError for an invalid plugin or loss node, which no pass can work around.
+    """
     for opset in model.proto.opset_import:
         if opset.domain == DOMAIN and opset.version != VERSION:
             raise InputError(
@@ -45,7 +48,7 @@ def open_view(model: Model, extra: Sequence[Fusion] = ()) -> Graph:
 
 
 def copy_of(model: Model) -> Model:
-    """External weights stay where they are."""
+    """Copies the proto. The copy shares the external weights."""
     proto = onnx.ModelProto()
     proto.CopyFrom(model.proto)
     return Model(proto, model.folder)

@@ -179,10 +179,14 @@ def _check_source(source: Text) -> None:
 def _check_definition(function: onnx.FunctionProto) -> None:
     formula.check_definition(function)
     if len(function.input) + len(function.output) > MAX_TENSORS:
-        raise formula.Flaw(f"it can have at most {MAX_TENSORS} inputs and outputs in all")
+        raise formula.InvalidFunction(
+            f"it can have at most {MAX_TENSORS} inputs and outputs in all"
+        )
     for name in formula.defaults_of(function):
         if not _is_identifier(name):
-            raise formula.Flaw(f"attribute {name!r} needs a name that CUDA source can use")
+            raise formula.InvalidFunction(
+                f"attribute {name!r} needs a name that CUDA source can use"
+            )
 
 
 def _is_identifier(name: str) -> bool:

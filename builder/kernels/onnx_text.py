@@ -8,7 +8,7 @@ import onnx
 import onnx.parser
 
 from trt_fuse.builder.kernels.user_code import LocatedError, Location, Text, read_text
-from trt_fuse.graph_passes.user_ops.formula import Flaw
+from trt_fuse.graph_passes.user_ops.formula import InvalidFunction
 
 FunctionLike = str | os.PathLike[str] | onnx.FunctionProto
 
@@ -27,7 +27,7 @@ def read_function(
         function = _parse(text, role)
     try:
         check(function)
-    except Flaw as flaw:
+    except InvalidFunction as flaw:
         place = _location_of(flaw.node, function, text) if text else declared_at
         raise LocatedError(f"The {role} is invalid: {flaw.cause}.", place) from None
     return function

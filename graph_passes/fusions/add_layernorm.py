@@ -33,7 +33,7 @@ class _Biased:
 
 
 @dataclass(frozen=True)
-class _Found:
+class _Match:
     norm: LayerNorm
     channels: int
     x: Value
@@ -42,7 +42,7 @@ class _Found:
     sums: list[Node]  # all that lies between those three and `total`
     total: Value
     views: list[Node]  # the reshapes and casts between that and the normalisation
-    ends: casts.Ends
+    boundary: casts.Boundary
 
 
 def _match(graph: Graph) -> Iterator[Site | Decline]:
@@ -67,27 +67,27 @@ def _site(norm: LayerNorm, taken: Container[Node]) -> Site | None:
     channels = norms.row_length(norm, total, -1)
     norms.require_epsilon(norm.anchor, norm.epsilon)
 
-    ends = casts.ends(norm.anchor, [*add.inputs, *filter(None, [last.bias])], norm.output)
-    x, residual, *rest = ends.inputs
+    boundary = casts.boundary(norm.anchor, [*add.inputs, *filter(None, [last.bias])], norm.output)
+    x, residual, *rest = boundary.inputs
     bias, sums = rest[0] if rest else None, [add, *last.nodes]
     for term, other in ((x, residual), (residual, x)):
         if bias is None and (first := _private_bias(term, add, taken)):
             x, residual, bias, sums = first.rows, other, first.bias, [*first.nodes, *sums]
     views += norm.input_casts
-    found = _Found(norm, channels, x, residual, bias, sums, total, views, ends)
+    found = _Match(norm, channels, x, residual, bias, sums, total, views, boundary)
     targets = [value for view in views if view.op in RESHAPES for value in view.inputs[1:]]
     return Site(
         norm.anchor,
-        nodes=[*sums, *views, *norm.nodes, *ends.casts_after],
+        nodes=[*sums, *views, *norm.nodes, *boundary.casts_after],
         inputs=[value for value in (x, residual, bias, norm.gamma, norm.beta, *targets) if value],
-        outputs=[ends.output],
+        outputs=[boundary.output],
         optional=[total, *(view.output for view in views)],
         rewrite=lambda writer, with_sum: _rewrite(writer, found, with_sum),
     )
 
 
 def _is_unit_scale(node: Node) -> bool:
-    """Diffusers divides the output of every attention by 1."""
+    """Whether the node multiplies or divides by 1, as diffusers does after every attention."""
     is_scale = node.op in ("Mul", "Div") and node.inputs[1].scalar == 1
     return is_scale and node.output.rank == node.inputs[0].rank
 
@@ -113,7 +113,7 @@ def _without_bias(value: Value, taken: Container[Node]) -> _Biased | None:
 
 
 def _private_bias(term: Value, add: Node, taken: Container[Node]) -> _Biased | None:
-    """The bias inside a term, if nothing but `add` needs the term."""
+    """Splits the bias off a term of the sum, if only `add` reads that term."""
     biased, scales = trace(term, _is_unit_scale)
     found = _without_bias(biased, taken)
     if found is None:
@@ -141,9 +141,9 @@ def _require_rows(norm: LayerNorm, add: Node) -> None:
         raise Decline(norm.anchor, "shape", reason)
 
 
-def _rewrite(writer: Writer, found: _Found, with_sum: bool) -> Node:
-    norm, output = found.norm, found.ends.output
-    needed = [found.ends.dtype, found.total.dtype] if with_sum else [found.ends.dtype]
+def _rewrite(writer: Writer, found: _Match, with_sum: bool) -> Node:
+    norm, output = found.norm, found.boundary.output
+    needed = [found.boundary.dtype, found.total.dtype] if with_sum else [found.boundary.dtype]
     dtype = dtypes.common_float(needed) or dtypes.FP32
     x, residual = (
         writer.cast(_stretched(writer, term, other, found.total), dtype)
@@ -162,11 +162,11 @@ def _rewrite(writer: Writer, found: _Found, with_sum: bool) -> Node:
         output_sum=int(with_sum),
     )
     y, *extra = plugin.outputs
-    writer.redirect_shape_readers([*found.sums, *found.ends.casts_before], x, found.x)
+    writer.redirect_shape_readers([*found.sums, *found.boundary.casts_before], x, found.x)
     for view in found.views:
         y = writer.repeat(view, y) if view.op in RESHAPES else y
         writer.move_shape_readers(view.output, y)
-    writer.redirect_shape_readers([*norm.nodes, *found.ends.casts_after][:-1], y)
+    writer.redirect_shape_readers([*norm.nodes, *found.boundary.casts_after][:-1], y)
     writer.replace(output, writer.cast(y, output.dtype))
     if with_sum:
         writer.replace(found.total, writer.cast(extra[0], found.total.dtype))
@@ -174,7 +174,7 @@ def _rewrite(writer: Writer, found: _Found, with_sum: bool) -> Node:
 
 
 def _stretched(writer: Writer, term: Value, other: Value, total: Value) -> Value:
-    """The plugin doesn't broadcast, and a dynamic axis may turn out to be 1 in one term alone."""
+    """Expands a term to the sum's shape: the plugin can't broadcast a dynamic axis that is 1."""
     if term.shape == total.shape:
         return term
     return writer.op("Expand", term, writer.op("Shape", other))

@@ -1,6 +1,6 @@
-"""The node of the generic plugin, which runs a pointwise group or a user's kernel.
+"""The CompiledKernel node, which runs a pointwise group or a user's kernel.
 
-It carries its own definition, so `expand` needs nothing but the node. The builder adds the code.
+The node stores its definition, so `expand` needs nothing else. The builder adds the compiled code.
 """
 
 from collections.abc import Mapping, Sequence
@@ -25,9 +25,9 @@ def compiled_fusion(
     match: Matcher,
     function: onnx.FunctionProto | None = None,
 ) -> Fusion:
-    """A fusion whose sites call `add_compiled`.
+    """Returns a fusion whose rewrites call `add_compiled`.
 
-    `function` gives types and a meaning to the nodes that call it by its domain and name.
+    `function` is a user's definition, which also defines the nodes that call it by domain and name.
     """
     return Fusion(name, OP, ATTRIBUTES, match, output_types, define, function)
 
@@ -39,10 +39,7 @@ def add_compiled(
     inputs: Sequence[Value],
     attributes: Mapping[str, Any] | None = None,
 ) -> Node:
-    """Adds a node that computes `function` of `inputs`, with these values of its attributes.
-
-    The values also stand on the node, where `attributes_of` finds them.
-    """
+    """Adds a node that computes `function` of `inputs`, with these values of its attributes."""
     call = onnx.helper.make_node(function.name, [], [], **(attributes or {}))
     closed = definition.bound(function, call)
     closed.attribute_proto.extend(call.attribute)
@@ -65,12 +62,12 @@ def fusion_of(node: onnx.NodeProto) -> str:
 
 
 def definition_of(node: onnx.NodeProto) -> onnx.FunctionProto:
-    """Raises Fault if it is damaged, which it isn't in a model that a pass has opened."""
+    """Returns the node's definition. Raises Fault if it is damaged, as `open_view` checks."""
     return definition.decode(_text(node, "definition"))
 
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
-    """The values that `add_compiled` was given."""
+    """Returns the attribute values that `add_compiled` was given."""
     return {a.name: onnx.helper.get_attribute_value(a) for a in definition_of(node).attribute_proto}
 
 

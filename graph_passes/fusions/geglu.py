@@ -30,10 +30,10 @@ _TO_THE_END = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class _Found:
+class _Match:
     product: GatedGelu
     gate_first: bool
-    ends: casts.Ends
+    boundary: casts.Boundary
     nodes: list[Node]
 
 
@@ -60,20 +60,23 @@ def _site(product: GatedGelu) -> Site | None:
         spans = " and ".join(f"{span.start}:{span.stop}" for span in (value, gate))
         raise Decline(anchor, "shape", f"columns {spans} aren't the two halves of {width}")
 
-    ends = casts.ends(anchor, [x], product.output)
-    nodes = [*dict.fromkeys(cuts), *product.nodes, *ends.casts_after]
-    found = _Found(product, gate == first, ends, nodes)
+    boundary = casts.boundary(anchor, [x], product.output)
+    nodes = [*dict.fromkeys(cuts), *product.nodes, *boundary.casts_after]
+    found = _Match(product, gate == first, boundary, nodes)
     return Site(
         anchor,
         nodes=nodes,
-        inputs=ends.inputs,
-        outputs=[ends.output],
+        inputs=boundary.inputs,
+        outputs=[boundary.output],
         rewrite=lambda writer, _: _rewrite(writer, found),
     )
 
 
 def _columns(anchor: Node, part: Value, width: int) -> range:
-    """The indices of the last axis that `part` holds. It must hold all of every other axis."""
+    """Returns the columns of the last axis that a Split or Slice puts in `part`.
+
+    Raises Decline if it cuts any other axis.
+    """
     cut = part.producer
     assert cut is not None
     shape = cut.inputs[0].shape or ()
@@ -118,19 +121,19 @@ def _integers(value: Value | None) -> list[int]:
     return [] if value is None or value.constant is None else value.constant.reshape(-1).tolist()
 
 
-def _rewrite(writer: Writer, found: _Found) -> Node:
-    ends = found.ends
+def _rewrite(writer: Writer, found: _Match) -> Node:
+    boundary = found.boundary
     plugin = add_plugin(
         writer,
         SPEC.plugin,
-        [writer.cast(ends.inputs[0], ends.dtype)],
+        [writer.cast(boundary.inputs[0], boundary.dtype)],
         outputs=1,
         approximate=found.product.approximate,
         gate_first=int(found.gate_first),
     )
-    writer.redirect_shape_readers(ends.casts_before, *ends.inputs)
+    writer.redirect_shape_readers(boundary.casts_before, *boundary.inputs)
     writer.redirect_shape_readers(found.nodes[:-1], plugin.output)
-    writer.replace(ends.output, writer.cast(plugin.output, ends.output.dtype))
+    writer.replace(boundary.output, writer.cast(plugin.output, boundary.output.dtype))
     return plugin
 
 

@@ -133,7 +133,7 @@ def _with_affine(norm: GroupNorm) -> GroupNorm:
 
 
 @dataclass(frozen=True)
-class _Found:
+class _Match:
     norm: GroupNorm
     groups: int
     channels: int
@@ -141,7 +141,7 @@ class _Found:
     addend: Value | None
     grouping: list[Node]  # the views from x's shape to that of the normalisation's input
     with_silu: bool
-    ends: casts.Ends
+    boundary: casts.Boundary
     nodes: list[Node]
 
 
@@ -159,12 +159,12 @@ def _site(norm: GroupNorm, taken: Container[Node]) -> Site:
     norms.require_epsilon(norm.anchor, norm.epsilon)
     source, grouping = _ungrouped(norm)
     silu = silu_after(norm.output)
-    ends = casts.ends(norm.anchor, [source], silu[-1].output if silu else norm.output)
-    (x,), addend = ends.inputs, None
-    nodes = [*norm.nodes, *silu, *ends.casts_after]
+    boundary = casts.boundary(norm.anchor, [source], silu[-1].output if silu else norm.output)
+    (x,), addend = boundary.inputs, None
+    nodes = [*norm.nodes, *silu, *boundary.casts_after]
 
-    # What comes first goes too, unless something else needs it.
-    before = [*ends.casts_before, *grouping]
+    # The Add, casts and reshapes before the norm are fused too, unless something else reads them.
+    before = [*boundary.casts_before, *grouping]
     add = x.made_by("Add")
     terms = _image_and_addend(add) if add and add not in taken else None
     is_image = x.shape == norm.output.shape
@@ -173,7 +173,7 @@ def _site(norm: GroupNorm, taken: Container[Node]) -> Site:
     if _serve_only(before, nodes):
         nodes = [*before, *nodes]
 
-    found = _Found(norm, groups, channels, x, addend, grouping, bool(silu), ends, nodes)
+    found = _Match(norm, groups, channels, x, addend, grouping, bool(silu), boundary, nodes)
     reshapes = [node for node in (*grouping, norm.ungrouping) if node and node.op in RESHAPES]
     targets = [] if is_image else [value for node in reshapes for value in node.inputs[1:]]
     operands = (x, addend, norm.gamma, norm.beta, norm.group_scale, norm.group_shift, *targets)
@@ -181,13 +181,13 @@ def _site(norm: GroupNorm, taken: Container[Node]) -> Site:
         norm.anchor,
         nodes=nodes,
         inputs=[value for value in operands if value],
-        outputs=[ends.output],
+        outputs=[boundary.output],
         rewrite=lambda writer, _: _rewrite(writer, found),
     )
 
 
 def _sizes(norm: GroupNorm) -> tuple[int, int]:
-    """Proves that each normalised run of elements is some whole channels of one image.
+    """Returns the numbers of groups and channels, if each group is whole channels of one image.
 
     Reshapes keep the order of elements, so it is enough that they keep N and that G divides C.
     """
@@ -215,7 +215,7 @@ def _sizes(norm: GroupNorm) -> tuple[int, int]:
 
 
 def _ungrouped(norm: GroupNorm) -> tuple[Value, list[Node]]:
-    """The nearest tensor in the result's shape, or else the normalisation's own input."""
+    """Walks back to the nearest tensor of the result's shape, or else stays at the norm's input."""
     image = norm.output.shape
     source, views = trace(norm.input, lambda node: is_view(node) and node.output.shape != image)
     return (source, views) if source.shape == image else (norm.input, [])
@@ -235,15 +235,15 @@ def _serve_only(first: list[Node], rest: list[Node]) -> bool:
     return is_sealed([*first, *rest], rest[-1].output)
 
 
-def _rewrite(writer: Writer, found: _Found) -> Node:
-    norm, ends = found.norm, found.ends
+def _rewrite(writer: Writer, found: _Match) -> Node:
+    norm, boundary = found.norm, found.boundary
     image, views = found.x, [found.x]
     for node in found.grouping:
         if node.op in RESHAPES:
             views.append(writer.repeat(node, views[-1]))
     if image.shape != norm.output.shape and norm.ungrouping:
         image = writer.repeat(norm.ungrouping, views[-1])
-    x = writer.cast(image, ends.dtype)
+    x = writer.cast(image, boundary.dtype)
     inputs = [x, *norms.affine(writer, *_gamma_and_beta(writer, found), found.channels, x)]
     if found.addend:
         inputs.append(writer.cast(_as_rows(writer, found.addend, found.channels), x.dtype))
@@ -258,11 +258,11 @@ def _rewrite(writer: Writer, found: _Found) -> Node:
         with_addend=int(found.addend is not None),
     )
     writer.redirect_shape_readers(found.nodes[:-1], *views, image)
-    writer.replace(ends.output, writer.cast(plugin.output, ends.output.dtype))
+    writer.replace(boundary.output, writer.cast(plugin.output, boundary.output.dtype))
     return plugin
 
 
-def _gamma_and_beta(writer: Writer, found: _Found) -> tuple[Value | None, Value | None]:
+def _gamma_and_beta(writer: Writer, found: _Match) -> tuple[Value | None, Value | None]:
     """Multiplies the scale and shift of each group into those of its channels."""
     norm = found.norm
     if not norm.group_scale and not norm.group_shift:
@@ -278,7 +278,7 @@ def _gamma_and_beta(writer: Writer, found: _Found) -> tuple[Value | None, Value 
 
 
 def _as_rows(writer: Writer, addend: Value, channels: int) -> Value:
-    """(N,C), which is usually what the model had before it added the axes of the pixels."""
+    """Returns the addend as (N,C), preferably the tensor from before the model unsqueezed it."""
     rows, _ = trace(addend, lambda node: node.op in RESHAPES and node.output.rank != 2)
     is_rows = rows.shape is not None and rows.shape[1:] == (channels,)
     return rows if is_rows else writer.reshape(addend, [-1, channels])

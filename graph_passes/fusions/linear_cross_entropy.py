@@ -43,12 +43,16 @@ Move = Callable[[Writer, Value], Value]
 Route = list[tuple[Node, Value]]  # each node after the product, and the logits as it reads them
 
 _ARITHMETIC = ("Add", "Mul", "Div", "Sub", "Tanh")
-_ON_THE_WAY = (*CASTS, *RESHAPES, *_ARITHMETIC, "Transpose", "Slice", "Gather")
+_BETWEEN_PRODUCT_AND_LOSS = (*CASTS, *RESHAPES, *_ARITHMETIC, "Transpose", "Slice", "Gather")
 
 
 @dataclass(frozen=True)
 class Stage:
-    """The logits after `node`."""
+    """The logits after `node`, one step between the product and the loss.
+
+    Slicing or reshaping the rows of the logits equals doing so to the rows of the hidden states,
+    which are far narrower. `move` does that, to a tensor whose hidden axis is last.
+    """
 
     node: Node
     shape: dims.Shape
@@ -64,9 +68,9 @@ class Projection:
 
 
 def _route_to(logits: Value) -> tuple[Node, Route] | None:
-    """The product with one matrix that the logits come from, if there is one."""
+    """Walks back from the logits to a product with one matrix, if there is one."""
     route: Route = []
-    while len(route) < MAX_STEPS and (node := logits.made_by(*_ON_THE_WAY)):
+    while len(route) < MAX_STEPS and (node := logits.made_by(*_BETWEEN_PRODUCT_AND_LOSS)):
         operands = node.inputs if node.op in ("Add", "Mul") else node.inputs[:1]
         logits = max(operands, key=_likeness_to_logits)
         route.insert(0, (node, logits))
@@ -82,7 +86,7 @@ def _likeness_to_logits(operand: Value) -> tuple[int, int, bool]:
 
 
 def _projection_of(start: Node, route: Route) -> Projection:
-    """Raises Decline if a step does more to the logits than add a bias, or move or drop rows."""
+    """Reads the steps after the product. Each may only add a bias, or move or drop rows."""
     product, shape = product_of(start), _shape_after(start)
     stages = [Stage(start, shape, len(shape) - 1)]
     bias = product.addend and _as_bias(product.addend, start, stages[0])
@@ -172,7 +176,7 @@ def _reshaped(node: Node, last: Stage) -> Stage:
 
 
 def _regrouping(node: Node, last: Stage, shape: dims.Shape, axis: int) -> Move | None:
-    """Gives the hidden states the rows of `shape`, in the same order."""
+    """Returns a move that reshapes the hidden states to the rows of `shape`."""
     rows = [size if isinstance(size, int) else -1 for size in dims.without(shape, axis)]
     if rows.count(-1) <= 1 and 0 not in rows:
         return lambda writer, x: _with_rows(writer, x, writer.ints(rows))
@@ -211,7 +215,7 @@ _MOVES: dict[str, Callable[[Node, Stage], Stage]] = {
 
 
 def _match(graph: Graph) -> Iterator[Site | Decline]:
-    """A loss with no projection isn't a near miss, and softmax_cross_entropy reports its own."""
+    """Matches the losses that follow a product. softmax_cross_entropy reports on the others."""
     for loss in losses(graph):
         if isinstance(loss, Decline) or loss.log_probs.from_probabilities:
             continue
@@ -260,7 +264,7 @@ def _require_plain(loss: Loss, projection: Projection) -> None:
 
 
 def _require_unread(graph: Graph, nodes: Sequence[Node], loss: Loss) -> None:
-    """Decided here, not by the guards, so that softmax_cross_entropy can have the site instead."""
+    """Declines if an intermediate is read elsewhere. Unlike the guards, it suggests --outputs."""
     inner = [v for node in nodes for v in node.outputs if v is not loss.output]
     if unwanted := [value.name for value in inner if value.escapes]:
         outputs = [output.name for output in graph.proto.output]
@@ -284,11 +288,11 @@ def _rewrite(writer: Writer, loss: Loss, projection: Projection, nodes: Sequence
     for stage in projection.stages:
         if stage.move and (moved := stage.move(writer, x)) is not x:
             x, moved.shape = moved, (*dims.without(stage.shape, stage.axis), hidden)
-        _measure_without_logits(writer, nodes, stage, x, classes)
+        _redirect_logits_shapes(writer, nodes, stage, x, classes)
 
     rows = list(range(len(loss.rows)))
     like_logits = x
-    if loss.axis < len(rows):  # it is only measured
+    if loss.axis < len(rows):  # only its shape is read
         perm = [*rows[: loss.axis], len(rows), *rows[loss.axis :]]
         like_logits = writer.op("Transpose", x, perm=perm)
     labels, ignore_index = loss_sites.hard_labels(writer, loss, like_logits, classes)
@@ -309,10 +313,10 @@ def _rewrite(writer: Writer, loss: Loss, projection: Projection, nodes: Sequence
     return plugin
 
 
-def _measure_without_logits(
+def _redirect_logits_shapes(
     writer: Writer, nodes: Sequence[Node], stage: Stage, x: Value, classes: tuple[Value, int]
 ) -> None:
-    """Whatever has this stage's shape gets its sizes from `x` and the weight."""
+    """Has the Shape nodes on this stage's logits read `x` and the weight instead."""
     weight, axis = classes
     places = list(range(len(stage.shape) - 1))
     places.insert(stage.axis, len(stage.shape) + axis)
@@ -337,7 +341,7 @@ def _output_types(node: Node) -> list[TensorType]:
 
 
 def _define(writer: Writer, node: Node) -> list[Value]:
-    """The product stays in X's type: in FP32, an engine without the plugin would be far slower."""
+    """Keeps the product in X's type: in FP32, an engine without the plugin would be far slower."""
     x, weight, labels, *bias = node.inputs
     product = writer.op("MatMul", x, writer.op("Transpose", weight, perm=[1, 0]))
     logits, axis = writer.cast(product, dtypes.FP32), (x.rank or 0) - 1

@@ -10,7 +10,8 @@ Mul or Div              x
 from collections.abc import Iterator
 
 from trt_fuse.graph_passes.fusions.base import add_plugin, plugin_fusion
-from trt_fuse.graph_passes.fusions.common.casts import checked_shape, ends, require_floats
+from trt_fuse.graph_passes.fusions.common import casts
+from trt_fuse.graph_passes.fusions.common.casts import checked_shape, require_floats
 from trt_fuse.graph_passes.fusions.common.single_ops import known_shape, match_each
 from trt_fuse.graph_passes.ir import dtypes, loss_formula
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
@@ -30,12 +31,12 @@ def _site(node: Node) -> Site:
     rank = len(known_shape(node, node.inputs[0], SPEC.ranks))
     axis = node.attrs["axis"] % rank
     unscaled, scale, scaling = _unscaled(node.inputs[0])
-    edge = ends(node, [unscaled], node.output)
-    (x,), nodes = edge.inputs, [*scaling, node, *edge.casts_after]
+    boundary = casts.boundary(node, [unscaled], node.output)
+    (x,), nodes = boundary.inputs, [*scaling, node, *boundary.casts_after]
 
     def rewrite(writer: Writer, _: bool) -> Node:
-        writer.redirect_shape_readers([*edge.casts_before, *nodes], x)
-        source = writer.cast(x, edge.dtype)
+        writer.redirect_shape_readers([*boundary.casts_before, *nodes], x)
+        source = writer.cast(x, boundary.dtype)
         spans_axes = writer.opset < loss_formula.FIRST_OPSET_WITH_SOFTMAX_AXIS and axis < rank - 1
         plugin = add_plugin(
             writer,
@@ -49,14 +50,14 @@ def _site(node: Node) -> Site:
         result = plugin.output
         if spans_axes:
             result = writer.op("Reshape", result, writer.op("Shape", x))
-        writer.replace(edge.output, writer.cast(result, edge.output.dtype))
+        writer.replace(boundary.output, writer.cast(result, boundary.output.dtype))
         return plugin
 
-    return Site(node, nodes, [x], [edge.output], rewrite)
+    return Site(node, nodes, [x], [boundary.output], rewrite)
 
 
 def _unscaled(value: Value) -> tuple[Value, float, list[Node]]:
-    """Goes back over the constant factors that nothing else needs, and the casts between them."""
+    """Walks back over constant factors with no other reader. Returns x, the scale and the nodes."""
     found: tuple[Value, float, list[Node]] = (value, 1.0, [])
     scale, steps = 1.0, list[Node]()
     while len(steps) < MAX_STEPS and only_reader(value):

@@ -44,7 +44,7 @@ def _site(loss: Loss) -> Site:
 
 
 def _optional(loss: Loss) -> list[Value]:
-    """The softmax or its logarithm, and what follows from it before soft labels come in."""
+    """Returns the softmax or log-softmax, and what is computed from it without the labels."""
     form = loss.log_probs
     if form.written is None or (loss.is_soft and not loss.aligned):
         return []
@@ -59,8 +59,8 @@ def _rewrite(writer: Writer, loss: Loss, with_extra: bool) -> Node:
     form, scale = loss.log_probs, loss_sites.scale_of(loss)
     logits = writer.repeat(form.view, form.logits) if form.view else form.logits
     for value in (value for node in loss.nodes for value in node.outputs):
-        if twin := next((v for v in (form.logits, logits) if v.shape == value.shape), None):
-            writer.move_shape_readers(value, twin)
+        if substitute := next((v for v in (form.logits, logits) if v.shape == value.shape), None):
+            writer.move_shape_readers(value, substitute)
 
     written = form.written if with_extra else None
     if written:
@@ -96,7 +96,7 @@ def _rewrite(writer: Writer, loss: Loss, with_extra: bool) -> Node:
 
 
 def _as_stored(writer: Writer, logits: Value, loss: Loss) -> tuple[Value, int]:
-    """Skips the copies that only widen the logits or move their class axis. Returns that axis."""
+    """Returns the logits and their class axis from before any widening cast or transpose."""
     axis = loss.axis
     if (transpose := logits.made_by("Transpose")) and not loss.is_soft:
         perm = transpose.attrs.get("perm", range(len(loss.shape))[::-1])

@@ -25,7 +25,7 @@ from trt_fuse.plugins.ops.transpose_layernorm.spec import SPEC
 
 
 @dataclass(frozen=True)
-class _Found:
+class _Match:
     norm: LayerNorm
     x: Value
     channels: int
@@ -69,7 +69,7 @@ def _site(norm: LayerNorm) -> Site | None:
     if not all(is_exact_cast(view) for view in views if view.op in CASTS):
         raise Decline(norm.anchor, "dtype", "its input is rounded after the Transpose")
 
-    found = _Found(norm, x, norms.row_length(norm, x, 1), transposes, views, output)
+    found = _Match(norm, x, norms.row_length(norm, x, 1), transposes, views, output)
     return Site(
         norm.anchor,
         nodes=[*transposes, *views, *norm.nodes, *narrowing],
@@ -94,7 +94,7 @@ def _behind_transposes(norm: LayerNorm, transposed: Value) -> tuple[Value, list[
     raise Decline(norm.anchor, "permutation", reason)
 
 
-def _rewrite(writer: Writer, found: _Found, with_transposed: bool) -> Node:
+def _rewrite(writer: Writer, found: _Match, with_transposed: bool) -> Node:
     x, dtype = found.x, found.output.dtype
     image = _unflattened(x) if found.transposes else x
     source = writer.cast(image, dtype if dtypes.holds(dtype, x.dtype) else dtypes.FP32)
@@ -128,7 +128,7 @@ def _rewrite(writer: Writer, found: _Found, with_transposed: bool) -> Node:
 
 
 def _unflattened(x: Value) -> Value:
-    """The (N,C,H,W) behind an FP16 (N,C,HW): only at rank 4 can the plugin take kHWC8."""
+    """Returns the (N,C,H,W) that an FP16 (N,C,HW) came from, as kHWC8 needs rank 4."""
     reshape = x.made_by("Reshape")
     if reshape is None or x.shape is None or x.rank != 3 or x.dtype != dtypes.FP16:
         return x

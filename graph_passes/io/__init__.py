@@ -1,1 +1,1 @@
-"""Reads and writes ONNX files, and walks what they hold."""
+"""Reads and writes ONNX files, and iterates over their contents."""

@@ -24,7 +24,7 @@ _EXPORT_AGAIN = "The file is damaged: export it again."
 
 @dataclass(frozen=True)
 class Extent:
-    """Where one tensor's bytes lie."""
+    """The location of one tensor's bytes."""
 
     file: Path
     offset: int
@@ -36,7 +36,7 @@ def is_external(tensor: onnx.TensorProto) -> bool:
 
 
 def byte_size(tensor: onnx.TensorProto) -> int:
-    """The size of the tensor's raw data, going by its type and shape."""
+    """Returns the size of the tensor's raw data, from its type and shape."""
     try:
         bits = 8 * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
     except KeyError:

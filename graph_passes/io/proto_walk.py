@@ -28,7 +28,7 @@ def model_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 
 
 def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """Unlike onnx's own walk, this reaches sparse tensors and functions' default attributes."""
+    """Yields every tensor, including the sparse ones and functions' defaults that onnx skips."""
     yield from _graph_tensors(model.graph)
     for function in model.functions:
         yield from _attribute_tensors(function.attribute_proto)

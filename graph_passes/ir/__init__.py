@@ -1,1 +1,1 @@
-"""A typed onnx-graphsurgeon view of a model, and the means to patch the model through it."""
+"""A typed onnx-graphsurgeon view of a model, and the tools that edit the model through it."""

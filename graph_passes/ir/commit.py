@@ -11,7 +11,7 @@ from trt_fuse.graph_passes.ir.order import arrange, names_read, with_dependencie
 
 
 def commit(graph: Graph) -> None:
-    """A node goes only when nothing reads it any more, so no rewrite can strand a reader."""
+    """Writes the added nodes into the proto, and removes those that nothing reads any more."""
     for body in graph.bodies:
         commit(body)
     if any(part.added for part in graph.walk()):
@@ -55,7 +55,7 @@ def _patch(graph: Graph) -> None:
 
 
 def _redefine(graph: Graph) -> dict[str, onnx.NodeProto]:
-    """Returns each tensor's producer. An added node takes a name away from a loaded one."""
+    """Returns each tensor's producer. An added node replaces a loaded one with the same output."""
     producers = {}
     for node in graph.added:
         node.proto.input[:] = [value.name for value in node.inputs]
@@ -75,7 +75,7 @@ def _undeclare(field: Any, names: Container[str]) -> None:
 
 
 def _declare_plugin_tensors(graph: Graph) -> None:
-    """No other tool can infer these, and the site check needs them."""
+    """Adds value_info for the plugins' tensors, which no other tool can infer."""
     present = {name for node in graph.proto.node if node.domain == DOMAIN for name in node.output}
     values = {
         value.name: value

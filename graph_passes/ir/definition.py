@@ -22,7 +22,7 @@ OLD_SOFTMAXES = ("Hardmax", "LogSoftmax", "Softmax")  # before opset 13, took al
 
 
 def bound(function: onnx.FunctionProto, call: onnx.NodeProto) -> onnx.FunctionProto:
-    """The function with the attributes of `call` filled in, and with nothing that it can spare."""
+    """Returns the function with the attributes of `call` filled in, and without metadata."""
     return onnx.FunctionProto(
         name=function.name,
         input=function.input,
@@ -48,7 +48,7 @@ def decode(text: str) -> onnx.FunctionProto:
 
 
 def typed(function: onnx.FunctionProto, arguments: Sequence[Value]) -> Graph:
-    """A view of the function's body for these arguments. Raises Fault unless it stands alone."""
+    """Returns the body, typed for these arguments. Raises Fault unless it is self-contained."""
     require(len(arguments) == len(function.input), f"{len(function.input)} input(s)")
     require(len(function.output) > 0, "a definition with an output")
     tensors = all_tensors(onnx.ModelProto(functions=[function]))
@@ -71,7 +71,7 @@ def typed(function: onnx.FunctionProto, arguments: Sequence[Value]) -> Graph:
 
 
 def require_opset(body: Graph, opset: int) -> None:
-    """Raises Fault unless `write` can spell the body for a model of `opset`."""
+    """Raises Fault unless `write` can express the body in a model of `opset`."""
     own = body.context.opset
     for node in body.nodes:
         has_other_spelling = node.axes or node.op == "CastLike" or _is_small_constant(node)
@@ -105,7 +105,7 @@ def write(writer: Writer, body: Graph, arguments: Sequence[Value]) -> list[Value
 
 
 def is_redefined(op: str, opsets: Sequence[int]) -> bool:
-    """Whether it changes between these in a way that its attributes don't show."""
+    """Whether the op's meaning changes between these opsets though its signature doesn't."""
     return min(opsets) < _REDEFINED_AT.get(op, 0) <= max(opsets)
 
 
@@ -120,7 +120,7 @@ def _is_small_constant(node: Node) -> bool:
 
 
 def _means_the_same(node: Node, own: int, other: int) -> bool:
-    """Most new versions of an op only add a type, an attribute or an optional input."""
+    """Whether the node means the same in both opsets. Most versions only add an option."""
     ours, theirs = schema_of(node.op, own), schema_of(node.op, other)
     if ours is None or theirs is None:
         return False

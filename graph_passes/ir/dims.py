@@ -21,7 +21,7 @@ _serial = itertools.count()
 
 
 def unknown() -> Dim:
-    """A dimension that is equal to no other."""
+    """Returns a new dimension that is equal to no other."""
     return f"?{next(_serial)}"
 
 
@@ -30,7 +30,7 @@ def named(name: str) -> Dim:
 
 
 def declarable(dim: Dim) -> int | str | None:
-    """The dimension as a model would declare it: a size, the model's own name, or nothing."""
+    """Returns the dimension as value_info would hold it: a size, the model's name, or None."""
     if isinstance(dim, int):
         return dim
     return unquote(dim[1:]) if dim.startswith(_NAMED) and "*" not in dim else None
@@ -64,7 +64,7 @@ def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
 
 
 def shortened(dim: Dim, count: int) -> Dim:
-    """max(dim - count, 0), which x[1:] and x[:-1] have in common."""
+    """Returns max(dim - count, 0), so that x[1:] and x[:-1] get the same length."""
     if isinstance(dim, int):
         return max(dim - count, 0)
     return _join(1, Counter([f"({quote(dim)}-{count})"])) if count else dim

@@ -14,7 +14,7 @@ MAX_ELEMENTS = 64  # shapes, axes and scalars; weights are never read
 
 
 def fold(node: Node) -> Array | None:
-    """The contents of the node's output, as far as they are known. Its type must be inferred."""
+    """Returns the contents of the node's typed output, as far as they are known."""
     rule = _RULES.get(node.op)
     if rule is None or not has_at_most(node.output, MAX_ELEMENTS):
         return None
@@ -103,7 +103,7 @@ def _arithmetic(node: Node) -> Array | None:
 
 
 def _equal(node: Node) -> Array | None:
-    """Exporters test each size of an Expand against -1, which no dimension is."""
+    """Folds Equal, with which exporters test each size of an Expand against -1."""
     a, b = (value.data for value in node.inputs)
     if a is None or b is None:
         return None

@@ -27,10 +27,10 @@ FunctionId = tuple[str, str, str]
 
 
 class Fault(Exception):
-    """A node contradicts its op's contract. The message is the cause."""
+    """A node is invalid for its op. The message is the cause."""
 
 
-class DoubtfulShapes(Fault):
+class ShapeInferenceFault(Fault):
     """ONNX's inference rejects the shapes of a node's inputs, but a runtime may accept them."""
 
 
@@ -109,7 +109,7 @@ class Node(gs.Node):  # type: ignore[misc]
     outputs: list[Value]
     # Its place in the loaded graph. Added nodes have none.
     position = -1
-    # Of a reduction, Squeeze or Unsqueeze, whether given as attribute, input or by omission.
+    # The axes of a reduction, Squeeze or Unsqueeze, whether an attribute, an input or the default.
     # Sorted, and not negative where the rank is known. None if they are computed.
     axes: tuple[int, ...] | None = None
     bodies: tuple[Graph, ...] = ()  # of an If, Loop or Scan, in the order of its attributes
@@ -149,7 +149,7 @@ class Node(gs.Node):  # type: ignore[misc]
 
 
 def label_of(node: onnx.NodeProto) -> str:
-    """What a user can search the model for: the node's name, or else its output's."""
+    """Returns a name to search the model for: the node's, or else its output's."""
     return str(node.name or next(filter(None, node.output), node.op_type))
 
 
@@ -162,7 +162,7 @@ def callee_of(node: onnx.NodeProto) -> FunctionId:
 
 
 class Names:
-    """Hands out names that nothing in the model has, in any scope."""
+    """Generates names that are unique in the whole model."""
 
     def __init__(self, taken: Iterable[str]) -> None:
         self._taken = set(taken)

@@ -1,7 +1,7 @@
-"""Puts a node in canonical form and works out its outputs.
+"""Infers a node's attributes, output types and shapes, and small constant values.
 
-ONNX infers one node at a time here. Its whole-model inference needs the model under 2 GB,
-believes stale declarations, and loses track of dimensions at most computed Reshapes.
+ONNX infers one node at a time here. Its whole-model inference needs the model under 2 GB, believes
+stale declarations, and loses track of dimensions at most computed Reshapes.
 """
 
 import functools
@@ -18,7 +18,7 @@ from onnx import AttributeProto
 from trt_fuse.graph_passes.io.model_io import read_tensor
 from trt_fuse.graph_passes.ir import dims, dtypes, evaluation
 from trt_fuse.graph_passes.ir.folding import MAX_ELEMENTS, fold
-from trt_fuse.graph_passes.ir.graph import Context, DoubtfulShapes, Fault, Node, Value, require
+from trt_fuse.graph_passes.ir.graph import Context, Fault, Node, ShapeInferenceFault, Value, require
 
 _REQUIRED = onnx.defs.OpSchema.FormalParameterOption.Single
 _TO_THE_END = 2**31 - 1
@@ -65,7 +65,7 @@ def infer(node: Node, context: Context) -> None:
             if schema is None and node.op == "LayerNormalization" and (scale := node.input(1)):
                 node.output.dtype = scale.dtype or node.output.dtype
     except Fault as fault:
-        node.fault, node.is_invalid = str(fault), not isinstance(fault, DoubtfulShapes)
+        node.fault, node.is_invalid = str(fault), not isinstance(fault, ShapeInferenceFault)
 
 
 def read_constant(value: Value, tensor: onnx.TensorProto, folder: Path) -> None:
@@ -102,7 +102,7 @@ def _plain(attribute: AttributeProto) -> Any:
 
 
 def _check_signature(node: Node, schema: onnx.defs.OpSchema) -> None:
-    """Lets every later step take the operands and attributes of a sound node for granted."""
+    """Checks the node against its schema, so that later steps can rely on its operands."""
     if not schema.min_input <= len(node.inputs) <= schema.max_input:
         raise Fault(f"it can't have {len(node.inputs)} inputs")
     if not schema.min_output <= len(node.outputs) <= schema.max_output:
@@ -163,7 +163,7 @@ def _evaluate(node: Node, context: Context) -> None:
 def _ask_onnx(
     node: Node, schema: onnx.defs.OpSchema, context: Context, types: dict[str, int]
 ) -> bool:
-    """Returns False where ONNX is stricter about types or attributes than runtimes are."""
+    """Runs ONNX's inference. Returns False if it rejects types or attributes that runtimes take."""
     inputs = [value for value in node.inputs if value.name]
     try:
         found = onnx.shape_inference.infer_node_outputs(
@@ -188,7 +188,7 @@ def _ask_onnx(
         if isinstance(error, onnx.shape_inference.InferenceError):
             listed = ", ".join(dims.describe(value.shape) for value in inputs)
             is_strict = node.op in _STRICT_ABOUT_SHAPES or not _infer_types(node, schema, context)
-            kind = Fault if is_strict else DoubtfulShapes
+            kind = Fault if is_strict else ShapeInferenceFault
             raise kind(f"{cause} (input shapes: {listed})") from error
         return False
     for value in node.outputs:
@@ -299,7 +299,7 @@ def _expanded(node: Node) -> dims.Shape | None:
 
 
 def _resized(node: Node) -> dims.Shape | None:
-    """Whole-number scales multiply the dimensions, so a scale of 1 keeps the batch."""
+    """Infers a Resize. Whole-number scales multiply the dimensions, so 1 keeps the batch."""
     source, found, scales = node.inputs[0].shape, node.output.shape, node.input(2)
     is_cropped = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
     factors = None if scales is None or "axes" in node.attrs or is_cropped else scales.constant
@@ -312,7 +312,7 @@ def _resized(node: Node) -> dims.Shape | None:
 
 
 def _convolved(node: Node) -> dims.Shape | None:
-    """An axis keeps its length if the stride is 1 and the padding makes up for the kernel."""
+    """Infers a Conv. An axis keeps its length at stride 1 if the padding offsets the kernel."""
     source, kernel, found = node.inputs[0].shape, node.inputs[1].shape, node.output.shape
     if source is None or kernel is None or found is None or len(kernel) != len(source):
         return None

@@ -142,7 +142,7 @@ def _look_up(graph: Graph, name: str, reader: str) -> Value:
 
 
 def _fall_back_on(declared: onnx.TypeProto, value: Value, node: Node, context: Context) -> None:
-    """Declarations go stale when a model is edited, so they only fill in what is unknown."""
+    """Fills in unknown types from value_info, which is too often stale to override inference."""
     hint = Value(value.name)
     read_type(hint, declared, dims.named)
     if not value.dtype and value.other_type is None:
@@ -184,7 +184,7 @@ def _infer_composite(node: Node, graph: Graph) -> bool:
 
 
 def _body_arguments(node: Node) -> list[Value]:
-    """Types for the inputs that a body doesn't declare. Their shapes may change as it repeats."""
+    """Returns types for a body's inputs, without shapes, which may change between iterations."""
     arguments = [Value("", value.dtype) for value in node.inputs]
     if node.op == "Loop":
         arguments[:2] = Value("", dtypes.INT64, ()), Value("", dtypes.BOOL, ())

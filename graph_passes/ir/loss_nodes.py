@@ -10,7 +10,7 @@ LOSS_OPS = (SOFTMAX_LOSS, LIKELIHOOD_LOSS)
 
 
 def output_types(node: Node) -> list[TensorType]:
-    """Unlike ONNX's inference, this takes the float labels that PyTorch's exporters write."""
+    """Infers a loss node. Unlike ONNX, it accepts the float labels that PyTorch exports."""
     require(len(node.inputs) >= 2 and node.outputs, "scores, labels and an output")
     scores, labels = node.inputs[:2]
     require(scores.dtype in (*dtypes.FLOATS, dtypes.UNKNOWN), "floating-point scores")
@@ -26,7 +26,7 @@ def output_types(node: Node) -> list[TensorType]:
 def loss_shape(
     scores: Value, labels: Value, weights: Value | None, axis: int, reduction: str
 ) -> dims.Shape | None:
-    """Checks the operands of a loss against each other."""
+    """Checks the operands of a loss against each other, and returns the shape of the loss."""
     require(reduction in loss_formula.REDUCTIONS, f"reduction none, sum or mean, not {reduction!r}")
     is_soft = labels.dtype in dtypes.FLOATS
     require(not is_soft or scores.shape is not None, "scores of a known rank for float labels")
@@ -44,7 +44,7 @@ def loss_shape(
 
 
 def write_out(graph: Graph, node: Node) -> None:
-    """Gives each output that no rewrite has taken over a definition in standard ops."""
+    """Decomposes a loss node into standard ops, for each output that no plugin has replaced."""
     if graph.replaced.issuperset(node.outputs):
         return
     writer = Writer(graph, node)

@@ -1,4 +1,4 @@
-"""Adds standard ONNX nodes to a graph, spelled for its opset."""
+"""Adds standard ONNX nodes to a graph, in the form that its opset requires."""
 
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from trt_fuse.graph_passes.ir.inline import rename
 
 
 class Writer:
-    """Names what it adds after `anchor`. A node that nothing comes to read is never written."""
+    """Adds nodes, named after `anchor`. `commit` drops those that nothing reads."""
 
     def __init__(self, graph: Graph, anchor: Node, inputs_ready_after: int = -1) -> None:
         self.opset = graph.context.opset
@@ -81,20 +81,20 @@ class Writer:
         return value if value.shape == tuple(shape) else self.op("Reshape", value, self.ints(shape))
 
     def along(self, op: str, value: Value, axes: Sequence[int], **attrs: Any) -> Value:
-        """A reduction, Squeeze or Unsqueeze. Each moved its axes to an input at some opset."""
+        """Adds a reduction, Squeeze or Unsqueeze, with `axes` as an attribute or an input."""
         schema = schema_of(op, self.opset)
         if schema is not None and "axes" in schema.attributes:
             return self.op(op, value, axes=list(axes), **attrs)
         return self.op(op, value, self.ints(axes), **attrs)
 
     def size(self, value: Value, axis: int) -> Value:
-        """One dimension, as an INT64 scalar."""
+        """Returns one dimension of `value`, as an INT64 scalar."""
         if value.shape is not None and isinstance(value.shape[axis], int):
             return self.ints(value.shape[axis])
         return self.op("Gather", self.op("Shape", value), self.ints(axis))
 
     def repeat(self, node: Node, source: Value) -> Value:
-        """Does what `node` does, to `source` in place of its first input."""
+        """Adds a copy of `node` that reads `source` in place of its first input."""
         attrs = {attribute.name: node.attrs[attribute.name] for attribute in node.proto.attribute}
         return self.op(node.op, source, *node.inputs[1:], **attrs)
 
@@ -137,26 +137,28 @@ class Writer:
             if old.name:
                 self.replace(old, new)
 
-    def move_shape_readers(self, old: Value, twin: Value) -> None:
-        """Points Shape and Size at a tensor of the same shape, so that `old` needn't exist."""
+    def move_shape_readers(self, old: Value, substitute: Value) -> None:
+        """Redirects the Shape and Size nodes on `old` to `substitute`, of the same shape."""
         readers, old.shape_readers = old.shape_readers, []
         for reader in readers:
             # The plugin's own inputs may be computed from an earlier reader.
-            if twin not in self._after_plugin or reader.position > self._inputs_ready_after:
-                self.replace(reader.output, self.repeat(reader, twin))
+            if substitute not in self._after_plugin or reader.position > self._inputs_ready_after:
+                self.replace(reader.output, self.repeat(reader, substitute))
 
-    def redirect_shape_readers(self, nodes: Sequence[Node], *twins: Value) -> None:
-        """Moves the shape readers of each output of `nodes` to the first twin of its shape."""
+    def redirect_shape_readers(self, nodes: Sequence[Node], *substitutes: Value) -> None:
+        """Calls `move_shape_readers` on each output of `nodes` that a substitute fits."""
         for value in (value for node in nodes for value in node.outputs if value.shape is not None):
-            if twin := next((twin for twin in twins if twin.shape == value.shape), None):
-                self.move_shape_readers(value, twin)
+            if substitute := next(
+                (substitute for substitute in substitutes if substitute.shape == value.shape), None
+            ):
+                self.move_shape_readers(value, substitute)
 
     def rebuild_shape_readers(
         self, old: Value, sources: Sequence[Value], places: Sequence[int]
     ) -> None:
-        """Has Shape and Size take `old`'s sizes from `places` in the sources' shapes, end to end.
+        """Recomputes the Shape and Size nodes on `old` from the shapes of `sources`.
 
-        The sources must not depend on those readers.
+        `places` index those shapes, concatenated. The sources must not depend on those nodes.
         """
         readers, old.shape_readers = old.shape_readers, []
         for reader in readers:

@@ -1,4 +1,5 @@
-"""Reads each computation, however it was spelled, into the one form that fusions match.
+"""The pattern matcher, the guards on its matches, and the patterns that several fusions share.
 
-A form describes nodes and changes none, so a spelling that no fusion takes is left as it was.
+Each shared pattern reads a computation, however it was exported, into one dataclass. Nothing here
+changes the graph.
 """

@@ -1,6 +1,6 @@
-"""Finds attention, which TensorRT runs as one kernel so long as no plugin stands in it.
+"""Finds the nodes of attention, which TensorRT fuses only if no plugin is among them.
 
-It errs on the side of finding: a node that is wrongly spared only stays with TensorRT.
+It prefers false positives, which merely leave a node to TensorRT.
 """
 
 from collections import deque
@@ -12,31 +12,51 @@ from trt_fuse.graph_passes.ir.quantize_ops import DEQUANTIZE, QUANTIZE
 from trt_fuse.graph_passes.match.walks import CASTS, RESHAPES
 
 _PRODUCTS = ("MatMul", "Einsum")
-_WHOLE = ("Attention", "com.microsoft.MultiHeadAttention", "com.microsoft.GroupQueryAttention")
+_ATTENTION_OPS = (
+    "Attention",
+    "com.microsoft.MultiHeadAttention",
+    "com.microsoft.GroupQueryAttention",
+)
 _LAYOUT = frozenset((*CASTS, *RESHAPES, "Transpose"))
-# Scales, masks and caps, and on the way in also rotary embeddings, caches and repeated heads.
-_GLUE = _LAYOUT | {
+# Scaling, masking and soft-capping, and before the products also RoPE, KV caches and grouped heads.
+_AROUND_PRODUCTS = _LAYOUT | {
     *("Add", "Sub", "Mul", "Div", "Neg", "Where", "Tanh", "Max", "Min", "Clip", "ReduceMax"),
     *("Concat", "Expand", "Gather", "Slice", "Split", "Tile", "Dropout", "RotaryEmbedding"),
     *(*QUANTIZE, *DEQUANTIZE, "Sum", "Pad", "Trilu"),
 }
 
-Hearts = dict[Node, Node]
+AnchorByNode = dict[Node, Node]
 
 
-def attention_nodes(graph: Graph, constants: Collection[Value]) -> Hearts:
-    """For each node that is part of an attention, the softmax or Attention node at its heart."""
+def attention_nodes(graph: Graph, constants: Collection[Value]) -> AnchorByNode:
+    """Maps each node of an attention to its anchor: the softmax or the Attention node."""
     products = {n: n for n in graph.nodes if n.op in _PRODUCTS and not _is_projection(n, constants)}
-    between = _walk(products, _readers, _GLUE).keys() & _walk(products, _sources, _GLUE).keys()
+    between = (
+        _walk(products, _readers, _AROUND_PRODUCTS).keys()
+        & _walk(products, _sources, _AROUND_PRODUCTS).keys()
+    )
     softmaxes = {node: node for node in graph.nodes if node in between and _is_softmax(node)}
-    whole = {node: node for node in graph.nodes if node.op in _WHOLE}
+    whole = {node: node for node in graph.nodes if node.op in _ATTENTION_OPS}
 
-    before, after = _walk(softmaxes, _sources, _GLUE), _walk(softmaxes, _readers, _GLUE)
-    scores = {node: heart for node, heart in before.items() if node in products}
-    mixes = {node: heart for node, heart in after.items() if node in products}
-    splitting = _only(_GLUE, _walk(whole | scores | mixes, _sources, _GLUE))
-    joining = _only(_LAYOUT, _walk(whole | mixes, _readers, _LAYOUT))
-    return joining | splitting | _only(_GLUE, before) | mixes | scores | softmaxes | whole
+    before, after = (
+        _walk(softmaxes, _sources, _AROUND_PRODUCTS),
+        _walk(softmaxes, _readers, _AROUND_PRODUCTS),
+    )
+    scores = {node: anchor for node, anchor in before.items() if node in products}
+    contexts = {node: anchor for node, anchor in after.items() if node in products}
+    splitting = _only(
+        _AROUND_PRODUCTS, _walk(whole | scores | contexts, _sources, _AROUND_PRODUCTS)
+    )
+    joining = _only(_LAYOUT, _walk(whole | contexts, _readers, _LAYOUT))
+    return (
+        joining
+        | splitting
+        | _only(_AROUND_PRODUCTS, before)
+        | contexts
+        | scores
+        | softmaxes
+        | whole
+    )
 
 
 def _is_projection(product: Node, constants: Collection[Value]) -> bool:
@@ -45,31 +65,31 @@ def _is_projection(product: Node, constants: Collection[Value]) -> bool:
 
 
 def _is_softmax(node: Node) -> bool:
-    """One that is spelled out is known by its Exp."""
+    """Whether the node is a Softmax, or the Exp of a decomposed one."""
     is_summed = node.op == "Exp" and any(reader.op == "ReduceSum" for reader in _readers(node))
     return is_summed or node.op == "Softmax"
 
 
-def _only(ops: Collection[str], hearts: Hearts) -> Hearts:
-    return {node: heart for node, heart in hearts.items() if node.op in ops}
+def _only(ops: Collection[str], anchor_by_node: AnchorByNode) -> AnchorByNode:
+    return {node: anchor for node, anchor in anchor_by_node.items() if node.op in ops}
 
 
 def _walk(
-    starts: Hearts, neighbours: Callable[[Node], Iterable[Node]], through: Collection[str]
-) -> Hearts:
-    """What is reached by way of `through` ops, or ends the way, with its nearest start's heart.
+    starts: AnchorByNode, neighbours: Callable[[Node], Iterable[Node]], through: Collection[str]
+) -> AnchorByNode:
+    """Maps each node that is reached through `through` ops to the anchor of its nearest start.
 
-    All starts share one walk, so a mask that every layer reads is visited once.
+    All starts share one breadth-first search, so a mask that every layer reads is visited once.
     """
-    reached: Hearts = {}
+    reached: AnchorByNode = {}
     pending = deque(starts.items())
     while pending:
-        node, heart = pending.popleft()
+        node, anchor = pending.popleft()
         for other in neighbours(node):
             if other not in reached:
-                reached[other] = heart
+                reached[other] = anchor
                 if other.op in through:
-                    pending.append((other, heart))
+                    pending.append((other, anchor))
     return reached
 
 

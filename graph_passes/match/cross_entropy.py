@@ -14,7 +14,7 @@ from trt_fuse.graph_passes.match.patterns import either, find, op, scalar, tenso
 from trt_fuse.graph_passes.match.site import Decline
 from trt_fuse.graph_passes.match.walks import is_vector_along, origin
 
-_MAX_NODES = 64  # of one form, which keeps the cost of a node constant
+_MAX_NODES = 64  # in one match, which keeps matching linear in the graph's size
 _NEGATED = op("Neg", tensor("labels"))
 _SMOOTHED = op("Add", op("Mul", tensor("labels"), scalar("picked")), scalar("uniform"))
 _PICKED = op("GatherElements", tensor("x"), tensor("labels"))
@@ -110,7 +110,7 @@ def _over_classes(form: LogProbs, value: Value, node: Node) -> Loss | None:
         return _gathered(form, node) if node.op == "GatherElements" else _summed(form, node)
     except Decline:
         if form.from_probabilities or not (form.factors or node.op == "GatherElements"):
-            return None  # too little of a loss to be worth a mention
+            return None  # too unlike a loss to report as a near miss
         raise
 
 
@@ -181,7 +181,7 @@ def _class_weights(factors: list[Value], form: LogProbs, axis: int, node: Node) 
 
 
 def _with_plain_labels(found: Loss) -> Loss:
-    """Takes the sign and the smoothing off soft labels."""
+    """Moves a negation and label smoothing from soft labels into the loss's coefficients."""
     assert found.labels is not None
     if match := find(_NEGATED, found.labels):
         found = replace(found, labels=match["labels"], picked=-found.picked)
@@ -196,7 +196,7 @@ def _with_plain_labels(found: Loss) -> Loss:
 
 
 def _of_log_sum_exp(node: Node) -> Loss | None:
-    """x[label] - logsumexp(x), in either order."""
+    """Matches x[label] - logsumexp(x), or its negative."""
     if node.op != "Sub":
         return None
     for scale, (picked, total) in ((1.0, node.inputs), (-1.0, node.inputs[::-1])):

@@ -1,4 +1,4 @@
-"""The product of one tensor and the GELU of another, with GELU as one node or spelled out."""
+"""Matches value * gelu(gate), with GELU as one node or decomposed."""
 
 import math
 from collections.abc import Iterator
@@ -63,7 +63,7 @@ def _around(curve: Node) -> GatedGelu | None:
 
 
 def _results_after(value: Value) -> Iterator[Value]:
-    """The nearest tensors that arithmetic makes from `value`, nearest first."""
+    """Yields the first few tensors that arithmetic computes from `value`, nearest first."""
     queue = [value]
     for source in queue:
         for node in source.readers:
@@ -73,7 +73,7 @@ def _results_after(value: Value) -> Iterator[Value]:
 
 
 def _slack(argument: Polynomial) -> float:
-    """How far the constants may be from the true ones, given the types that they passed through."""
+    """Returns the relative tolerance for the constants, given the types that they are stored in."""
     constants = [v for node in argument.nodes for v in node.inputs if v.scalar is not None]
     types = {origin(value).dtype for value in constants}
     return max((_TOLERANCES.get(dtype, _FULL_TOLERANCE) for dtype in types), default=0)

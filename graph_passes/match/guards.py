@@ -1,4 +1,4 @@
-"""Checks every fusion's sites against the rest of the graph."""
+"""Declines the sites whose fusion would lose a tensor that is still read, or create a cycle."""
 
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Verdict:
 
 
 def judge(graph: Graph, sites: list[Site]) -> dict[Site, Verdict | Decline]:
-    """Of two sites that compute the same tensor, the earlier in `sites` is kept."""
+    """Accepts or declines each site. Of two that compute the same tensor, the earlier wins."""
     declined: dict[Site, Decline] = {}
     claimed: set[Value] = set()
     for site in sites:
@@ -29,13 +29,13 @@ def judge(graph: Graph, sites: list[Site]) -> dict[Site, Verdict | Decline]:
     readers = _OutsideReaders([site for site in sites if site not in declined])
     latest = _latest_moves(graph, sites)
     ready = {site: max(latest.get(value, -1) for value in site.inputs) for site in sites}
-    tangled = {site for site in sites if site.optional and ready[site] >= latest[site.optional[0]]}
+    cyclic = {site for site in sites if site.optional and ready[site] >= latest[site.optional[0]]}
     pending = deque(sites)
     while pending:
         site = pending.popleft()
-        if site not in declined and (decline := _objection(site, readers, site in tangled)):
+        if site not in declined and (decline := _find_decline(site, readers, site in cyclic)):
             declined[site] = decline
-            pending.extend(readers.release(site))  # its nodes stay, and read what others absorb
+            pending.extend(readers.release(site))  # its nodes stay, as outside readers of others
 
     providers: dict[Value, Site] = {}
     for site in sites:
@@ -49,7 +49,7 @@ def overlap(site: Site) -> Decline:
     return Decline(site.anchor, "overlap", "another fusion took its nodes")
 
 
-def _objection(site: Site, readers: "_OutsideReaders", tangled: bool) -> Decline | None:
+def _find_decline(site: Site, readers: "_OutsideReaders", cyclic: bool) -> Decline | None:
     for node in site.nodes:
         for value in node.outputs:
             if readers.is_result(value) or not (reader := readers.of(value)):
@@ -57,14 +57,14 @@ def _objection(site: Site, readers: "_OutsideReaders", tangled: bool) -> Decline
             if value not in site.optional:
                 reason = f"its intermediate {value.name!r} is also read by {reader}"
                 return Decline(site.anchor, "outside_reader", reason)
-            if tangled:
+            if cyclic:
                 reason = f"it would have to write {value.name!r}, which its inputs may depend on"
                 return Decline(site.anchor, "cycle", reason)
     return None
 
 
 class _OutsideReaders:
-    """Who would still read a tensor once the sites are fused. Sites may share nodes."""
+    """Tracks who would still read each tensor once the sites are fused. Sites may share nodes."""
 
     def __init__(self, sites: list[Site]) -> None:
         self._absorbed = Counter(node for site in sites for node in set(site.nodes))
@@ -107,11 +107,11 @@ class _OutsideReaders:
 
 
 def _latest_moves(graph: Graph, sites: list[Site]) -> dict[Value, int]:
-    """For each tensor, the position of the last node that it needs and that a rewrite may move.
+    """Maps each tensor to the position of its last ancestor that a rewrite may move.
 
-    Optional outputs, and readers of an intermediate's shape, come to depend on all of a plugin's
-    inputs. No cycle forms, through any number of sites, so long as those inputs only depend on
-    such nodes that come earlier.
+    A rewrite makes its optional output, and the Shape nodes on its intermediates, depend on all of
+    the plugin's inputs. No cycle can form so long as those inputs depend only on earlier moved
+    nodes.
     """
     moved = {site.optional[0] for site in sites if site.optional}
     absorbed = {value for site in sites for node in site.nodes for value in node.outputs}

@@ -1,4 +1,4 @@
-"""Layer normalisation, as one node or as the chain of ops that came before opset 17."""
+"""Matches LayerNorm, as one node or decomposed as it was before opset 17."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -75,7 +75,7 @@ def _from_chain(last: Node) -> LayerNorm | None:
 
 
 def _with_operand(norm: LayerNorm, kind: str, role: str) -> LayerNorm:
-    """Takes in the Mul or Add that follows, if its other operand is one number a channel."""
+    """Extends the match by the Mul or Add after it, if the other operand is per channel."""
     found = channel_operand(norm.output, kind, norm.axes[0]) if len(norm.axes) == 1 else None
     if found is None:
         return norm

@@ -1,4 +1,4 @@
-"""Log-probabilities, and what they are multiplied by on their way to becoming a loss."""
+"""Matches a log-softmax, and the factors and reshapes between it and the sum of a loss."""
 
 import math
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ class LogProbs:
 
     nodes: tuple[Node, ...]
     logits: Value
-    # Of the classes, in the view. None for the Log of given probabilities, where any will do.
+    # The class axis, after `view`. None for a plain Log of probabilities, where any axis may be it.
     axis: int | None
     shape: dims.Shape | None
     from_probabilities: bool = False
@@ -32,7 +32,7 @@ class LogProbs:
 
 
 def start(node: Node, opset: int) -> LogProbs | None:
-    """Reads the node as the step that takes a logarithm."""
+    """Starts a match at a node that takes the logarithm of probabilities."""
     if node.op == "LogSoftmax":
         return _of_softmax(node, (node,), "log_softmax", opset)
     if node.op == "Log":
@@ -49,7 +49,7 @@ def start(node: Node, opset: int) -> LogProbs | None:
 
 
 def extend(form: LogProbs, value: Value, node: Node) -> LogProbs | None:
-    """Takes in `node`, which reads the form's `value`, if the result is still such a form."""
+    """Extends the match by `node`, which reads its result `value`. Returns None if it can't."""
     longer = replace(form, nodes=(*form.nodes, node))
     if (factor := constant_factor(node, value)) is not None:
         return replace(longer, scale=form.scale * factor)
@@ -73,7 +73,7 @@ def extend(form: LogProbs, value: Value, node: Node) -> LogProbs | None:
 
 
 def constant_factor(node: Node, value: Value) -> float | None:
-    """The number that `node` multiplies `value` by, if that is all that it does."""
+    """Returns c if all that `node` does is multiply `value` by the constant c."""
     if node.op == "Neg":
         return -1.0
     if is_float_cast(node) and node.inputs[0] is value:

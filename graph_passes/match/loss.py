@@ -1,4 +1,4 @@
-"""The one form of a cross-entropy loss, and the steps that may follow its sum over classes."""
+"""A matched cross-entropy loss, and the ops that may follow its sum over the classes."""
 
 from dataclasses import dataclass, replace
 
@@ -55,7 +55,7 @@ class Loss:
 
 
 def extend(loss: Loss, node: Node) -> Loss | None:
-    """Takes in a node that reads the loss. The anchor moves if it changes what is summed."""
+    """Extends the match by a node that reads the loss. A reduction or mask becomes the anchor."""
     value = loss.output
     longer = replace(loss, nodes=(*loss.nodes, node), output=node.output)
     if node.op == "Div" and node.inputs[0] is value and _is_row_count(node.inputs[1], loss):
@@ -83,7 +83,7 @@ def extend(loss: Loss, node: Node) -> Loss | None:
 
 
 def combine(a: Loss, b: Loss, node: Node) -> Loss | None:
-    """Label smoothing: a hard-label loss plus the same loss against every class."""
+    """Matches label smoothing: a hard-label loss plus the same loss against every class."""
     sign = -1 if node.op == "Sub" else 1
     b = replace(b, picked=sign * b.picked, uniform=sign * b.uniform)
     exact, flat = (a, b) if a.labels else (b, a)
@@ -114,7 +114,7 @@ def _drops_class_axis(node: Node, loss: Loss) -> bool:
 
 
 def _ignored_by(mask: Value, *, keeps: bool) -> Ignore | None:
-    """Reads a mask that is true on the rows to keep, or else on the rows to ignore."""
+    """Finds the ignore_index behind a mask of the rows to keep (`keeps`) or to ignore."""
     mask, steps = trace(mask, lambda n: n.op == "Not" or _keeps_truth(n))
     negated = sum(step.op == "Not" for step in steps) % 2 == 1
     equal = mask.made_by("Equal")

@@ -12,7 +12,7 @@ from trt_fuse.graph_passes.match.walks import CASTS, is_float_cast
 Product = tuple[Value, ...]
 Terms = Mapping[Product, float]
 
-# Ample for any activation, and they keep the cost of a look constant.
+# These limits fit any activation, and keep matching linear in the graph's size.
 _MAX_NODES = 32
 _MAX_TERMS = 8
 _MAX_DEGREE = 4
@@ -42,7 +42,7 @@ class _TooLarge(Exception):
 
 
 def polynomial(value: Value) -> Polynomial | None:
-    """Looks back to the first ops that are not arithmetic. Returns None if they are far."""
+    """Expands `value` in the tensors that aren't arithmetic. Returns None if that is too large."""
     known: dict[Node, Terms] = {}
 
     def terms_of(value: Value) -> Terms:
@@ -92,7 +92,7 @@ def _times(a: Terms, b: Terms) -> Terms:
 
 
 def _collect(terms: Iterable[tuple[Product, float]]) -> Terms:
-    """A term that cancels stays, as its tensors may still broadcast or hold a NaN."""
+    """Sums like terms. One that cancels stays, as its tensors may broadcast or hold a NaN."""
     total: dict[Product, float] = defaultdict(float)
     for product, coefficient in terms:
         total[tuple(sorted(product, key=lambda value: value.name))] += coefficient

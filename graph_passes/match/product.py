@@ -1,4 +1,4 @@
-"""The one form of a matrix product, whether it is a MatMul or a Gemm."""
+"""Reads a MatMul or a Gemm as one kind of matrix product."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""SiLU, x * sigmoid(x), as one node or spelled out."""
+"""Matches SiLU, x * sigmoid(x), as one node or decomposed."""
 
 from trt_fuse.graph_passes.ir.graph import Node, Value
 from trt_fuse.graph_passes.match.patterns import either, find, number, op, tensor
@@ -13,7 +13,7 @@ _SILU = either(
 
 
 def silu_after(value: Value) -> list[Node]:
-    """The nodes of a SiLU that is all that reads `value`, with its result last. Else none."""
+    """Returns the nodes of a SiLU that is the only reader of `value`, in order, or []."""
     casts = casts_after(value)
     x = casts[-1].output if casts else value
     for last in _near_readers(x):
@@ -27,7 +27,7 @@ def silu_after(value: Value) -> list[Node]:
 
 
 def _near_readers(x: Value) -> list[Node]:
-    """The last node of every spelling reads x, at most through a cast."""
+    """Returns the nodes that may end a SiLU. Each spelling's last node reads x or a cast of x."""
     readers = x.readers[:MAX_STEPS]
     readers += [node for cast in readers if cast.op == "Cast" for node in cast.output.readers]
     return [node for node in readers if node.op in ("Mul", "Div", "Swish") and not node.fault]

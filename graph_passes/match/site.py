@@ -33,21 +33,21 @@ class Decline(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """A match that is proven right. The guards decide whether the rest of the graph allows it."""
+    """A subgraph that a plugin can replace. The guards check it against the rest of the graph."""
 
     anchor: Node
-    # The nodes that the plugin stands for. It is declined if their work would still be needed.
+    # The nodes that the plugin replaces. The site is declined if others read their intermediates.
     nodes: Sequence[Node]
     inputs: Sequence[Value]
     outputs: Sequence[Value]
     # Adds and returns the plugin node, with its optional output if the flag says so.
     rewrite: Callable[[Writer, bool], Node]
-    # An intermediate that the plugin can write too, then the others that follow cheaply from it.
+    # An intermediate that the plugin can also output, then the reshapes and casts of it.
     optional: Sequence[Value] = ()
 
 
 def attempt(match: Callable[..., Site | None], *args: Any) -> list[Site | Decline]:
-    """Runs a matcher that raises its Decline, and returns its finding, if any, as data."""
+    """Calls `match`, and returns a list of its Site or the Decline that it raised, if either."""
     try:
         site = match(*args)
     except Decline as decline:

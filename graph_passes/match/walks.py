@@ -7,23 +7,24 @@ from trt_fuse.graph_passes.ir.graph import Node, Value
 
 CASTS = ("Cast", "CastLike", "Identity")
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-# No exporter stacks more. Without a bound, each reader of a long chain would walk all of it.
+# The longest walk. No export needs more, and the bound keeps matching linear in the graph's size.
 MAX_STEPS = 16
 
 
 def is_exact_cast(node: Node) -> bool:
+    """Whether the node is a cast that changes no value."""
     if node.op not in CASTS:
         return False
     return node.op == "Identity" or dtypes.holds(node.output.dtype, node.inputs[0].dtype)
 
 
 def is_view(node: Node) -> bool:
-    """Whether the node keeps the elements and their order, but for rounding."""
+    """Whether the node is a reshape or a float cast, and so keeps the elements in order."""
     return node.op in RESHAPES or is_float_cast(node)
 
 
 def is_float_cast(node: Node) -> bool:
-    """Leaving such a cast out of a computation can only take a rounding error away."""
+    """Whether the node casts between float types. Skipping it only removes a rounding error."""
     return node.op in CASTS and all(v.dtype in dtypes.FLOATS for v in (node.inputs[0], node.output))
 
 
@@ -33,7 +34,7 @@ def is_transparent_cast(node: Node) -> bool:
 
 
 def trace(value: Value, through: Callable[[Node], bool]) -> tuple[Value, list[Node]]:
-    """Follows first inputs back. Returns where they lead, and the nodes from there to `value`."""
+    """Walks back along first inputs `through` nodes. Returns the source, and the nodes in order."""
     nodes: list[Node] = []
     while len(nodes) < MAX_STEPS and (node := value.producer) and not node.fault and through(node):
         nodes.append(node)
@@ -42,7 +43,7 @@ def trace(value: Value, through: Callable[[Node], bool]) -> tuple[Value, list[No
 
 
 def origin(value: Value) -> Value:
-    """The first tensor to hold the same numbers."""
+    """Returns the tensor that `value` is an exact cast of, or else `value`."""
     return trace(value, is_exact_cast)[0]
 
 
@@ -56,7 +57,7 @@ def only_reader(value: Value) -> Node | None:
 
 
 def steps_after(value: Value, through: Callable[[Node], bool]) -> list[Node]:
-    """The run of nodes that each take the last result as their first input, and alone read it."""
+    """Walks forward `through` nodes, while each is the only reader of its first input."""
     nodes: list[Node] = []
     while len(nodes) < MAX_STEPS and (reader := only_reader(value)) and not reader.fault:
         if reader.inputs[0] is not value or not through(reader):
@@ -71,7 +72,7 @@ def casts_after(value: Value) -> list[Node]:
 
 
 def casts_from(source: Value, nodes: Iterable[Node]) -> tuple[Node, ...]:
-    """The exact casts through which `nodes` read `source`."""
+    """Returns the exact casts through which `nodes` read `source`."""
     routes = [trace(value, is_exact_cast) for node in nodes for value in node.inputs]
     return tuple(dict.fromkeys(cast for start, way in routes if start is source for cast in way))
 
@@ -92,7 +93,10 @@ def is_vector_along(vector: Value, axis: int, like: Value) -> bool:
 
 
 def channel_operand(value: Value, kind: str, axis: int) -> tuple[Value, list[Node]] | None:
-    """Of a Mul or Add that alone reads `value`: its vector along `axis`, and the nodes up to it."""
+    """Finds a Mul or Add of `value` with a vector along `axis`, as its only reader.
+
+    Returns the vector, and the nodes up to and including the Mul or Add.
+    """
     casts = casts_after(value)
     read = casts[-1].output if casts else value
     node = only_reader(read)

@@ -1,1 +1,1 @@
-"""Gathers connected elementwise ops into groups, and says what each group computes."""
+"""Fuses connected elementwise ops into groups, and generates a CUDA kernel for each."""

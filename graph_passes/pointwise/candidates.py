@@ -1,4 +1,4 @@
-"""Which nodes of a graph may join a group. TensorRT must keep its constants and shapes."""
+"""Chooses the nodes that may join a pointwise group. Constants and shapes stay with TensorRT."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from trt_fuse.graph_passes.pointwise.folded import constant_tensors, shape_tenso
 
 
 def candidates(graph: Graph) -> Iterator[Node | Decline]:
-    """Each elementwise node in order, or why it can't join. What TensorRT folds is passed over."""
+    """Yields each elementwise node, or why it can't join a group. Skips what TensorRT folds."""
     shapes, constants = shape_tensors(graph), constant_tensors(graph)
     for node in graph.nodes:
         if node.op not in ops.OPS or not node.outputs:

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 # A search that would follow more edges gives up, which keeps the cost of a merge constant.
-_MOST_EDGES = 512
+_MAX_EDGES = 512
 
 
 class Contraction:
-    """Keeps a topological order, so that a search stays between the vertices that it joins."""
+    """A graph with a topological order, which limits each cycle search to the span of a merge."""
 
     def __init__(self, count: int, edges: Iterable[tuple[int, int]]) -> None:
         """Each edge runs from a lower vertex to a higher."""
@@ -19,7 +19,7 @@ class Contraction:
             self._before[target].add(source)
 
     def merge(self, vertices: Collection[int]) -> int | None:
-        """Returns the one that stands for them all, or None if a path may leave and come back."""
+        """Merges the vertices and returns the one that remains, or None if a cycle may form."""
         places = sorted(self._place[vertex] for vertex in vertices)
         later = self._reached(vertices, self._after, lambda place: place < places[-1])
         earlier: set[int] | None = set()
@@ -45,7 +45,7 @@ class Contraction:
         pending, followed = list(start), 0
         while pending:
             neighbours = edges[pending.pop()]
-            if (followed := followed + len(neighbours)) > _MOST_EDGES:
+            if (followed := followed + len(neighbours)) > _MAX_EDGES:
                 return None
             new = [v for v in neighbours - found if v not in start and is_near(self._place[v])]
             found.update(new)
@@ -53,7 +53,7 @@ class Contraction:
         return found
 
     def _part(self, earlier: set[int], later: set[int], freed: list[int]) -> int:
-        """Moves the two sets apart within their own places, and returns a place between them."""
+        """Reorders `earlier` before `later` within their positions. Returns a position between."""
         first, last = (sorted(side, key=self._place.__getitem__) for side in (earlier, later))
         places = sorted([*freed, *(self._place[vertex] for vertex in (*first, *last))])
         self._place.update(zip(first, places, strict=False))

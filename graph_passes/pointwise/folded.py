@@ -21,7 +21,7 @@ _SHAPE_OPERANDS = {
 
 
 def constant_tensors(graph: Graph) -> set[Value]:
-    """Weights, and all that follows from them alone."""
+    """Returns the weights, and every tensor that is computed from weights alone."""
     found = {graph.values[tensor.name] for tensor in graph.proto.initializer}
     if graph.parent is not None:
         own = set(given_names(graph.proto))
@@ -48,6 +48,7 @@ def _is_outer_weight(graph: Graph, name: str) -> bool:
 
 
 def shape_tensors(graph: Graph) -> set[Value]:
+    """Returns the small tensors that decide a shape, which TensorRT computes on the host."""
     in_bodies = (value for body in graph.bodies for value in shape_tensors(body))
     found = {graph.values[v.name] for v in in_bodies if not v.producer and v.name in graph.values}
     for node in reversed(graph.nodes):

@@ -26,8 +26,8 @@ from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match.site import Decline, Site
 from trt_fuse.graph_passes.pointwise import ops
 from trt_fuse.graph_passes.pointwise.candidates import candidates, is_inlined
-from trt_fuse.graph_passes.pointwise.grouping import MAX_INPUTS, Group, groups_of, shape_twins
-from trt_fuse.graph_passes.pointwise.structure import Placed, canonical
+from trt_fuse.graph_passes.pointwise.grouping import MAX_INPUTS, Group, groups_of, shape_sources
+from trt_fuse.graph_passes.pointwise.structure import BoundStructure, canonical
 
 NAME = "pointwise"
 NEEDED = "pointwise_needed"  # only the groups without which TensorRT can't parse the model
@@ -41,7 +41,7 @@ def is_unparsable(node: onnx.NodeProto) -> bool:
 
 
 def choice_of(plugin: onnx.NodeProto) -> str:
-    """The least that must be named for a node of this fusion to be made."""
+    """Returns `pointwise_needed` if that fusion would create this node, else `pointwise`."""
     return NEEDED if any(map(is_unparsable, compiled_node.definition_of(plugin).node)) else NAME
 
 
@@ -56,9 +56,9 @@ def _match(graph: Graph) -> Iterator[Site | Decline]:
     findings = list(candidates(graph))
     yield from (found for found in findings if isinstance(found, Decline))
     nodes = [found for found in findings if isinstance(found, Node)]
-    twins = shape_twins(nodes)
+    substitutes = shape_sources(nodes)
     for rounds_left in reversed(range(_ROUNDS)):
-        groups = groups_of(graph, nodes, twins)
+        groups = groups_of(graph, nodes, substitutes)
         left_out = {d.anchor: d for group in groups for d in _at_a_narrow_boundary(group)}
         yield from sorted(left_out.values(), key=lambda decline: decline.anchor.position)
         if not left_out or not rounds_left:
@@ -69,13 +69,16 @@ def _match(graph: Graph) -> Iterator[Site | Decline]:
             (alone,) = group.nodes
             yield Decline(alone, "limit", f"it has over {MAX_INPUTS} inputs")
         elif _is_worthwhile(group) and group.nodes.isdisjoint(left_out):
-            yield _site(group, twins)
+            yield _site(group, substitutes)
         elif group.obstacle is not None and group.obstacle.anchor not in left_out:
             yield group.obstacle
 
 
 def _at_a_narrow_boundary(group: Group) -> Iterator[Decline]:
-    """A Cast there costs a pass over memory, which only an op that TensorRT lacks is worth."""
+    """Declines the nodes around inputs and outputs of a type that no plugin takes.
+
+    Those need a Cast, and that extra pass over memory only pays for an op that TensorRT lacks.
+    """
     if group.is_needed or not _is_worthwhile(group):
         return
     for boundary in sorted(_narrow(group.inputs | group.outputs), key=lambda value: value.name):
@@ -97,35 +100,39 @@ def _narrow(values: Collection[Value]) -> set[Value]:
 
 
 def _is_worthwhile(group: Group) -> bool:
-    """TensorRT runs a single op as well as we can, though older versions lack Swish."""
+    """Whether the group has several ops, or one that TensorRT lacks (as older ones do Swish)."""
     work = [node.op for node in group.nodes if node.op != "Identity"]
     return group.is_needed or "Swish" in work or (len(work) > 1 and not {*work} <= {*_MOVES})
 
 
-def _site(group: Group, twins: Mapping[Value, Value]) -> Site:
+def _site(group: Group, substitutes: Mapping[Value, Value]) -> Site:
     nodes = sorted(group.nodes, key=lambda node: node.position)
     anchor = next((node for node in nodes if node.op in ops.UNPARSABLE), nodes[-1])
     placed = canonical(nodes, group.outputs, is_inlined)
-    rewrite = partial(_rewrite, placed, nodes, twins)
+    rewrite = partial(_rewrite, placed, nodes, substitutes)
     return Site(anchor, nodes, placed.inputs, placed.outputs, rewrite)
 
 
 def _rewrite(
-    placed: Placed, nodes: Sequence[Node], twins: Mapping[Value, Value], writer: Writer, _: bool
+    placed: BoundStructure,
+    nodes: Sequence[Node],
+    substitutes: Mapping[Value, Value],
+    writer: Writer,
+    _: bool,
 ) -> Node:
     structure = placed.structure
     inputs = list(map(partial(_carried, writer), placed.inputs, structure.input_types))
     plugin = add_compiled(writer, NAME, structure.to_function(writer.opset), inputs)
     for value in (node.output for node in nodes):
-        if value in twins and value not in placed.outputs:
-            writer.move_shape_readers(value, twins[value])
+        if value in substitutes and value not in placed.outputs:
+            writer.move_shape_readers(value, substitutes[value])
     for old, new in zip(placed.outputs, plugin.outputs, strict=True):
         writer.replace(old, writer.cast(new, old.dtype))
     return plugin
 
 
 def _carried(writer: Writer, value: Value, carrier: int) -> Value:
-    """A constant is converted now, as TensorRT may lack its type altogether."""
+    """Casts an input to the plugin's type. Converts a constant now: TensorRT may lack its type."""
     if value.dtype != carrier and value.constant is not None:
         return writer.constant(value.constant.astype(dtypes.to_numpy(carrier)), carrier)
     return writer.cast(value, carrier)

@@ -17,7 +17,7 @@ MAX_NODES = 256  # compile time grows with each, and the gain doesn't
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Its outputs have one shape. Every node leads to one, so that is its inputs' broadcast too."""
+    """The nodes of one kernel. All outputs have one shape, which is the inputs' broadcast shape."""
 
     nodes: frozenset[Node]
     inputs: frozenset[Value]
@@ -30,22 +30,24 @@ class Group:
         return any(node.op in ops.UNPARSABLE for node in self.nodes)
 
 
-def shape_twins(nodes: Sequence[Node]) -> dict[Value, Value]:
-    """For results of `nodes`, a tensor before them all that Shape and Size can read instead."""
-    twins: dict[Value, Value] = {}
+def shape_sources(nodes: Sequence[Node]) -> dict[Value, Value]:
+    """Maps results of `nodes` to earlier tensors of the same shape, for Shape and Size to read."""
+    substitutes: dict[Value, Value] = {}
     results = {node.output for node in nodes}
     for node in nodes:
         alike = (value for value in ops.operands(node) if value.shape == node.output.shape)
-        sources = (twins.get(value) if value in results else value for value in alike)
-        if twin := next(filter(None, sources), None):
-            twins[node.output] = twin
-    return twins
+        sources = (substitutes.get(value) if value in results else value for value in alike)
+        if substitute := next(filter(None, sources), None):
+            substitutes[node.output] = substitute
+    return substitutes
 
 
-def groups_of(graph: Graph, nodes: Sequence[Node], twins: Mapping[Value, Value]) -> list[Group]:
+def groups_of(
+    graph: Graph, nodes: Sequence[Node], substitutes: Mapping[Value, Value]
+) -> list[Group]:
     """Partitions `nodes`. No path leaves a group and comes back, even through other groups."""
-    grouping = _Grouping(graph, nodes, twins)
-    # First what can't cross a boundary. The last sweep finds readers that have merged meanwhile.
+    grouping = _Grouping(graph, nodes, substitutes)
+    # Types that no plugin takes merge first. The last sweep finds readers that merged meanwhile.
     grouping.sweep(lambda value: value.dtype not in BOUNDARY_TYPES)
     grouping.sweep(lambda _: True)
     grouping.sweep(lambda _: True)
@@ -53,10 +55,12 @@ def groups_of(graph: Graph, nodes: Sequence[Node], twins: Mapping[Value, Value])
 
 
 class _Grouping:
-    def __init__(self, graph: Graph, nodes: Sequence[Node], twins: Mapping[Value, Value]) -> None:
+    def __init__(
+        self, graph: Graph, nodes: Sequence[Node], substitutes: Mapping[Value, Value]
+    ) -> None:
         self._nodes = nodes
         self._readers = {
-            value: value.readers if value in twins else list(value.outputs)
+            value: value.readers if value in substitutes else list(value.outputs)
             for value in (node.output for node in nodes)
         }
         self._graph = Contraction(len(graph.nodes), _edges(graph))
@@ -65,7 +69,7 @@ class _Grouping:
         self._obstacles: dict[Node, Decline] = {}
 
     def sweep(self, through: Callable[[Value], bool]) -> None:
-        """Readers come first: a node then joins all of them at once, and is never written."""
+        """Merges each node with its readers, from last to first, so that it joins all at once."""
         for node in reversed(self._nodes):
             readers = [reader for reader in self._readers[node.output] if reader in self._vertex]
             if through(node.output) and not self._merge([node, *readers]) and len(readers) > 1:
@@ -82,10 +86,10 @@ class _Grouping:
         if len(parts) == 1:
             return True
         merged = self._union(parts.values())
-        objection = _objection(merged)
-        vertex = None if objection else self._graph.merge(parts)
+        exceeded = _limit_exceeded(merged)
+        vertex = None if exceeded else self._graph.merge(parts)
         if vertex is None:
-            code, cause = objection or ("cycle", "may need its own result, by way of other nodes")
+            code, cause = exceeded or ("cycle", "may need its own result, by way of other nodes")
             reason = f"a group of it and its neighbours {cause}"
             self._obstacles.update((node, Decline(node, code, reason)) for node in nodes)
             return False
@@ -113,7 +117,7 @@ def _alone(node: Node) -> Group:
     return Group(frozenset([node]), frozenset(inputs), frozenset([node.output]))
 
 
-def _objection(group: Group) -> tuple[Code, str] | None:
+def _limit_exceeded(group: Group) -> tuple[Code, str] | None:
     for things, noun, most in (
         (group.inputs, "inputs", MAX_INPUTS),
         (group.outputs, "outputs", MAX_OUTPUTS),

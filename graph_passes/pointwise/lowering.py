@@ -1,4 +1,4 @@
-"""Writes a structure as C++. Only numbers pass from it into the text: the rest is from tables."""
+"""Writes a group as C++. Only its numbers reach the source: all other text is from our tables."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,14 +17,14 @@ _FP32 = np.finfo(np.float32)
 
 
 def lower(structure: Structure) -> str:
-    """The statements that read in0, in1... and assign out0, out1... for one element."""
+    """Returns the statements that read in0, in1... and assign out0, out1... for one element."""
     body = _Body(structure)
     statements = [*body.statements, *(f"out{i} = v{n};" for i, n in enumerate(structure.outputs))]
     return "\n".join([*_helpers_for(" ".join(statements)), *statements])
 
 
 class _Body:
-    """Step n becomes the variable `vn`."""
+    """The statements of a kernel, in which step n is the variable `vn`."""
 
     def __init__(self, structure: Structure) -> None:
         self._steps = structure.steps
@@ -69,7 +69,7 @@ class _Body:
         return f"{total} / {len(names)}.0f" if step.op == "Mean" else total
 
     def _clip(self, index: int, step: Step) -> str:
-        """A bound that is left out is the type's, so that an infinity becomes finite."""
+        """Writes a Clip. An omitted bound is the type's limit, so an infinity becomes finite."""
         value, *bounds = (*step.operands, ABSENT, ABSENT)[:3]
         limits: Any = (
             _FP32 if step.dtype in dtypes.FLOATS else np.iinfo(dtypes.to_numpy(step.dtype))
@@ -92,7 +92,7 @@ class _Body:
         return f"signed_power({a}, {b})" if is_whole else _formula(step, [a, b])
 
     def _inverse(self, index: int) -> str | None:
-        """Of a float constant, unless that would leave FP32's normal range."""
+        """Returns the reciprocal of a float constant, unless it leaves FP32's normal range."""
         step = self._steps[index]
         if step.op != "Constant" or step.dtype not in dtypes.FLOATS:
             return None

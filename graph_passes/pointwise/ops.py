@@ -36,7 +36,7 @@ def _converts(given: Sequence[int], result: int) -> bool:
 
 
 def _reinterprets(given: Sequence[int], result: int) -> bool:
-    """A 16-bit float is held in FP32, so its bits aren't at hand."""
+    """Whether a BitCast is supported. 16-bit floats aren't, as kernels hold them in FP32."""
     types = (given[0], result)
     if not {dtypes.FP32, *_INTEGERS}.issuperset(types):
         return False
@@ -82,12 +82,12 @@ _IMPLIED = ("to", "round_mode", "saturate")
 
 
 def operands(node: Node) -> list[Value]:
-    """The inputs whose elements it reads. One of Clip's may have been left out."""
+    """Returns the inputs whose elements the node reads. Those of Clip may be omitted ones."""
     return node.inputs[:1] if node.op == "CastLike" else node.inputs
 
 
 def attributes(node: Node) -> Attributes:
-    """Of a node that `require_supported` has passed, defaults included."""
+    """Returns the attributes of a supported node, defaults included, in hashable form."""
     return tuple(
         (name, np.float32(value).tobytes() if name in _FLOAT_ATTRIBUTES else value)
         for name, value in sorted(node.attrs.items())

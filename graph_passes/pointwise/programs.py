@@ -1,4 +1,4 @@
-"""From a pointwise group to the program that is compiled for it."""
+"""Turns a pointwise group into the program that NVRTC compiles."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,7 @@ _HEADER = f'<domain: "group", opset_import: ["" : {onnx.defs.onnx_opset_version(
 
 
 def structure_of(node: Node) -> Structure:
-    """Of a pointwise node, whose definition may have been tampered with."""
+    """Parses the definition in a pointwise node. Raises InputError if it is invalid."""
     try:
         return parse(compiled_node.body_of(node))
     except Fault as fault:
@@ -39,7 +39,7 @@ def program_of(structure: Structure, ranks: Sequence[int]) -> Program:
 def function_program(
     function: onnx.FunctionProto | str, types: Sequence[DTypeLike], ranks: Sequence[int]
 ) -> Program:
-    """For a function of elementwise ops, or text such as "(x, b) => (y) { y = Add(x, b) }".
+    """Returns the program for a function, or for text like "(x, b) => (y) { y = Add(x, b) }".
 
     Constants are scalar Constant nodes, which CastLike can give the type of an input.
     """

@@ -1,4 +1,4 @@
-"""Which steps of a group can bear an error of a few FP32 roundings."""
+"""Finds the steps of a group that tolerate an error of a few FP32 roundings."""
 
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.pointwise.structure import Step, Structure
@@ -20,7 +20,7 @@ _CORRECTLY_ROUNDED = (
 
 
 def may_be_cheap(structure: Structure) -> list[bool]:
-    """For each step, whether all that it leads to is continuous, and stored in 16 bits."""
+    """Returns whether each step may use fast math, as it feeds only continuous 16-bit results."""
     steps = structure.steps
     exact = {index for index in structure.outputs if steps[index].dtype not in NARROW_TYPES}
     for index, step in reversed(list(enumerate(steps))):
@@ -30,7 +30,7 @@ def may_be_cheap(structure: Structure) -> list[bool]:
 
 
 def has_inexact_jump(structure: Structure) -> bool:
-    """Whether two right implementations may land on two sides of a threshold."""
+    """Whether an inexact value feeds a threshold, so that two correct results may differ widely."""
     computed: set[int] = set()
     for index, step in enumerate(structure.steps):
         if _jumps(step) and not computed.isdisjoint(step.operands):

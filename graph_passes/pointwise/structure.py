@@ -1,4 +1,4 @@
-"""What a group computes, apart from the names and the order of its nodes."""
+"""The canonical form of a pointwise group, independent of the names and order of its nodes."""
 
 import hashlib
 import itertools
@@ -16,7 +16,7 @@ from trt_fuse.graph_passes.match.site import Decline
 from trt_fuse.graph_passes.pointwise import ops
 
 ABSENT = -1  # an operand that is left out
-# What holds each other type at the plugin's boundary. TensorRT casts 8 bits only to floats.
+# The type in which the plugin passes each unsupported type. TensorRT casts 8 bits only to floats.
 _CARRIERS: dict[int, int] = {
     **dict.fromkeys((TensorProto.INT8, TensorProto.UINT8), dtypes.FP16),
     **dict.fromkeys((dtypes.BOOL, TensorProto.INT16, TensorProto.UINT16), dtypes.INT32),
@@ -37,7 +37,7 @@ class Step:
     attributes: ops.Attributes = ()
 
     def attribute(self, name: str) -> Any:
-        """A number comes as a NumPy scalar."""
+        """Returns an attribute. A float or a constant's value is a NumPy scalar."""
         value = dict(self.attributes)[name]
         dtype = dtypes.to_numpy(self.dtype if self.op == "Constant" else dtypes.FP32)
         return np.frombuffer(value, dtype)[0] if isinstance(value, bytes) else value
@@ -45,7 +45,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Structure:
-    """Groups with equal structures share a kernel. It holds no text of the model's own."""
+    """What a group computes. Equal structures share a kernel. It holds no text from the model."""
 
     input_types: tuple[int, ...]
     steps: tuple[Step, ...]
@@ -79,7 +79,7 @@ class Structure:
 
 
 @dataclass(frozen=True)
-class Placed:
+class BoundStructure:
     """A structure, and the tensors that its inputs and outputs stand for."""
 
     structure: Structure
@@ -87,8 +87,10 @@ class Placed:
     outputs: list[Value]
 
 
-def canonical(nodes: Collection[Node], outputs: Collection[Value], is_literal: IsLiteral) -> Placed:
-    """The order of the outputs fixes all else. They are few, so each order is tried."""
+def canonical(
+    nodes: Collection[Node], outputs: Collection[Value], is_literal: IsLiteral
+) -> BoundStructure:
+    """Returns a group's structure, for whichever order of its few outputs sorts first."""
     operands = _ordered_operands(nodes, is_literal)
     orders = itertools.permutations(sorted(outputs, key=lambda value: value.name))
     placings = [_Tracer(operands, is_literal, []).trace(order) for order in orders]
@@ -96,7 +98,7 @@ def canonical(nodes: Collection[Node], outputs: Collection[Value], is_literal: I
 
 
 def parse(body: Graph) -> Structure:
-    """Reads a definition, which anyone may have written. Raises Fault for all that is amiss."""
+    """Reads the structure of an untrusted definition. Raises Fault if it is invalid."""
 
     def is_literal(_: Node, value: Value) -> bool:
         return value.made_by("Constant") is not None
@@ -131,7 +133,7 @@ def _step(node: Node, operands: Sequence[int] = ()) -> Step:
 
 
 def _ordered_operands(nodes: Collection[Node], is_literal: IsLiteral) -> dict[Node, list[Value]]:
-    """Sorts those of a commutative op by what they compute, so that x * 2 is 2 * x."""
+    """Returns each node's operands, sorted if it is commutative, so that x * 2 equals 2 * x."""
     ordered: dict[Node, list[Value]] = {}
     digests: dict[Value, str] = {}
     for node in sorted(nodes, key=lambda node: node.position):
@@ -157,10 +159,10 @@ class _Tracer:
         self._steps: list[Step] = []
         self._numbers: dict[Value | Step, int] = {}
 
-    def trace(self, outputs: Sequence[Value]) -> Placed:
+    def trace(self, outputs: Sequence[Value]) -> BoundStructure:
         results = tuple(self._cast(self._visit(value), _carrier(value)) for value in outputs)
         structure = Structure(tuple(map(_carrier, self._inputs)), tuple(self._steps), results)
-        return Placed(structure, self._inputs, list(outputs))
+        return BoundStructure(structure, self._inputs, list(outputs))
 
     def _visit(self, root: Value) -> int:
         pending = [root]  # not recursion: a definition may be deeper than Python's stack

@@ -26,7 +26,7 @@ class Mismatch(Exception):
 def captured(
     pattern: onnx.FunctionProto, match: Match, defaults: Parameters
 ) -> dict[str, int | float]:
-    """The parameters as the graph has them. `compare` then finds any that has two values."""
+    """Reads the parameters' values from the graph. `compare` rejects one that has two values."""
     users = {name: node for node in pattern.node for name in node.output}
     found: dict[str, Any] = {}
     for binding in match.bindings:
@@ -43,7 +43,7 @@ def captured(
 
 
 def with_defaults(given: Mapping[str, Any], defaults: Parameters) -> dict[str, int | float]:
-    """Only numbers pass, so no text of a model's can reach a kernel's source."""
+    """Validates parameters and adds defaults. Only numbers pass, so no text reaches a kernel."""
     parameters = dict(defaults)
     for name, value in given.items():
         if name not in defaults:
@@ -71,7 +71,7 @@ def compare(body: Graph, match: Match, opset: int) -> None:
 
 
 def _compare_types(ours: Value, theirs: Value) -> None:
-    """An integer input may have been widened. Arithmetic may not, as it would wrap elsewhere."""
+    """Compares types and shapes. An integer input may be wider, but not integer arithmetic."""
     are_floats = ours.dtype in dtypes.FLOATS and theirs.dtype in dtypes.FLOATS
     is_widened = ours.producer is None and dtypes.holds(theirs.dtype, ours.dtype)
     if not (are_floats or is_widened or theirs.dtype == ours.dtype):
@@ -95,7 +95,7 @@ def _compare_constants(ours: Value, theirs: Value) -> None:
 
 
 def _are_equal(wanted: Any, given: Any, stored_as: int) -> bool:
-    """But for rounding to the graph's type or to FP32, so long as that keeps the magnitude."""
+    """Whether two constants are equal once rounded to `stored_as`, and within 5% before that."""
     if stored_as not in dtypes.FLOATS:
         return bool(wanted.tolist() == given.tolist())
     narrow = stored_as if stored_as in dtypes.PLUGIN_FLOATS else dtypes.FP32
@@ -141,7 +141,7 @@ def _is_default(attribute: onnx.AttributeProto, node: Node, opset: int) -> bool:
 
 
 def _attributes(node: Node, opset: int) -> dict[str, Any]:
-    """With their defaults, and with `axis` counted from the front."""
+    """Returns the attributes with their defaults, and with `axis` counted from the front."""
     attrs = {
         name: _tensor(value) if isinstance(value, onnx.TensorProto) else value
         for name, value in node.attrs.items()

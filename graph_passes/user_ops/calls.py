@@ -1,4 +1,4 @@
-"""Nodes that call a user's op by name, in a model that doesn't define it."""
+"""Expands the nodes that call a user's op by name, in a model that doesn't define it."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from trt_fuse.graph_passes.view import copy_of, open_view
 
 
 def write_out_calls(model: Model, fusions: Sequence[Fusion]) -> Model:
-    """Replaces each such node by its fusion's function. `model` is left as it is."""
+    """Replaces each such node with its fusion's function. `model` is left as it is."""
     functions = functions_of(fusions)
     undefined = functions.keys() - map(id_of, model.proto.functions)
     if undefined.isdisjoint(map(callee_of, model_nodes(model.proto))):

@@ -1,4 +1,4 @@
-"""An op's definition, or another spelling of it: an ONNX function of standard ops."""
+"""Validates and instantiates a user's definition or pattern: an ONNX function of standard ops."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,8 +19,8 @@ Parameters = Mapping[str, int | float]
 
 
 @dataclass
-class Flaw(Exception):
-    """Why a function can't serve. `node` is the one at fault, if one is."""
+class InvalidFunction(Exception):
+    """Why a function can't be a definition or a pattern, and the node at fault, if any."""
 
     cause: str
     node: onnx.NodeProto | None = None
@@ -40,13 +40,13 @@ def call_of(function: onnx.FunctionProto, parameters: Parameters) -> onnx.NodePr
 def instantiate(
     function: onnx.FunctionProto, inputs: Sequence[Value], parameters: Parameters
 ) -> Graph:
-    """The body for any tensors of the types and shapes of `inputs`. Raises Fault if it has none."""
+    """Returns the body, typed for `inputs`. Raises Fault if it is invalid for them."""
     arguments = [Value("", value.dtype, value.shape) for value in inputs]
     return definition.typed(definition.bound(function, call_of(function, parameters)), arguments)
 
 
 def generic_body(function: onnx.FunctionProto, parameters: Parameters) -> Graph:
-    """The body for any inputs and parameters: only its own constants have types and values."""
+    """Returns the body for unknown inputs and parameters. Only its constants have values."""
     body = load_call(definition.bound(function, call_of(function, parameters)), [], Path())
     varying: set[str] = set()
     for node in function.node:
@@ -65,78 +65,92 @@ def is_instance(bound: onnx.FunctionProto, function: onnx.FunctionProto, given: 
 
 
 def references(node: onnx.NodeProto) -> Iterator[onnx.AttributeProto]:
-    """The node's attributes that take a parameter's value."""
+    """Yields the node's attributes that take a parameter's value."""
     return (attribute for attribute in node.attribute if attribute.ref_attr_name)
 
 
 def check_definition(function: onnx.FunctionProto) -> None:
     if function.domain == DOMAIN:
-        raise Flaw(f"the domain {DOMAIN!r} is reserved. Choose another")
+        raise InvalidFunction(f"the domain {DOMAIN!r} is reserved. Choose another")
     if function.domain in ("", "ai.onnx") and onnx.defs.has(function.name):
-        raise Flaw(f"{function.name} is a standard op. Give it another name, or a domain")
+        raise InvalidFunction(
+            f"{function.name} is a standard op. Give it another name, or a domain"
+        )
     if function.attribute:
         name = function.attribute[0]
-        raise Flaw(f"attribute {name!r} needs a type and a default, as in <{name}: float = 1.0>")
+        raise InvalidFunction(
+            f"attribute {name!r} needs a type and a default, as in <{name}: float = 1.0>"
+        )
     for attribute in function.attribute_proto:
         if attribute.type not in (AttributeProto.INT, AttributeProto.FLOAT):
-            raise Flaw(f"attribute {attribute.name!r} must be one int or one float")
+            raise InvalidFunction(f"attribute {attribute.name!r} must be one int or one float")
     _check_body(function, {a.name: a.type for a in function.attribute_proto})
 
 
 def check_pattern(pattern: onnx.FunctionProto, defined: onnx.FunctionProto) -> None:
-    """A pattern's inputs and outputs stand for the definition's, in order."""
+    """Validates a pattern, whose inputs and outputs stand for the definition's, in order."""
     counts = [(len(f.input), len(f.output)) for f in (pattern, defined)]
     if counts[0] != counts[1]:
-        raise Flaw("it must have the definition's {} input(s) and {} output(s)".format(*counts[1]))
+        raise InvalidFunction(
+            "it must have the definition's {} input(s) and {} output(s)".format(*counts[1])
+        )
     _check_body(pattern, {a.name: a.type for a in defined.attribute_proto})
 
 
 def _check_body(function: onnx.FunctionProto, parameters: Mapping[str, int]) -> None:
     opset, newest = standard_opset(function.opset_import), onnx.defs.onnx_opset_version()
     if not OLDEST_OPSET <= opset <= newest:
-        raise Flaw(
+        raise InvalidFunction(
             f"it must import an opset from {OLDEST_OPSET} to {newest}. "
             'Begin with <domain: "mine", opset_import: ["" : 18]>'
         )
     for role, names in (("input", function.input), ("output", function.output)):
         if not names or len(set(names) - {""}) != len(names):
-            raise Flaw(f"it needs at least one {role}, and a different name for each")
+            raise InvalidFunction(f"it needs at least one {role}, and a different name for each")
     known = {"", *function.input}
     for node in function.node:
         _check_node(node, opset, parameters)
         if unknown := [name for name in node.input if name not in known]:
-            raise Flaw(f"{unknown[0]!r} is neither an input nor computed above", node)
+            raise InvalidFunction(f"{unknown[0]!r} is neither an input nor computed above", node)
         if repeated := [name for name in node.output if name and name in known]:
-            raise Flaw(f"{repeated[0]!r} is defined twice", node)
+            raise InvalidFunction(f"{repeated[0]!r} is defined twice", node)
         known.update(node.output)
     if missing := [name for name in function.output if name not in known - {*function.input}]:
-        raise Flaw(f"no node computes its output {missing[0]!r}")
+        raise InvalidFunction(f"no node computes its output {missing[0]!r}")
     needed = set(function.output)
     for node in reversed(function.node):
         if needed.isdisjoint(filter(None, node.output)):
-            raise Flaw(f"no output depends on its {node.op_type}. Remove that", node)
+            raise InvalidFunction(f"no output depends on its {node.op_type}. Remove that", node)
         needed.update(node.input)
     if unread := [name for name in function.input if name not in needed]:
-        raise Flaw(f"nothing reads its input {unread[0]!r}")
+        raise InvalidFunction(f"nothing reads its input {unread[0]!r}")
 
 
 def _check_node(node: onnx.NodeProto, opset: int, parameters: Mapping[str, int]) -> None:
     schema = schema_of(node.op_type, opset) if node.domain in ("", "ai.onnx") else None
     if schema is None or schema.deprecated:
-        raise Flaw(f"{node.op_type} is not a standard op of opset {opset}", node)
+        raise InvalidFunction(f"{node.op_type} is not a standard op of opset {opset}", node)
     if any(subgraphs(node.attribute)) or "seed" in schema.attributes:
-        raise Flaw(f"it can't use {node.op_type}, or any op that has a body or is random", node)
+        raise InvalidFunction(
+            f"it can't use {node.op_type}, or any op that has a body or is random", node
+        )
     if not schema.min_input <= len(node.input) <= schema.max_input:
-        raise Flaw(f"{node.op_type} can't have {len(node.input)} input(s) in opset {opset}", node)
+        raise InvalidFunction(
+            f"{node.op_type} can't have {len(node.input)} input(s) in opset {opset}", node
+        )
     given = {attribute.name: attribute.type for attribute in node.attribute}
     if unknown := [name for name in given if name not in schema.attributes]:
-        raise Flaw(f"{node.op_type} has no attribute {unknown[0]!r} in opset {opset}", node)
+        raise InvalidFunction(
+            f"{node.op_type} has no attribute {unknown[0]!r} in opset {opset}", node
+        )
     for name, formal in schema.attributes.items():
         kind = int(formal.type)  # type: ignore[call-overload]
         if (name in given or formal.required) and given.get(name) != kind:
             kind_name = AttributeProto.AttributeType.Name(kind).lower()
-            raise Flaw(f"{node.op_type} needs {name!r} of type {kind_name}", node)
+            raise InvalidFunction(f"{node.op_type} needs {name!r} of type {kind_name}", node)
     for attribute in references(node):
         if parameters.get(attribute.ref_attr_name) != attribute.type:
             name = attribute.ref_attr_name
-            raise Flaw(f"@{name} is not an attribute of the definition, or has another type", node)
+            raise InvalidFunction(
+                f"@{name} is not an attribute of the definition, or has another type", node
+            )

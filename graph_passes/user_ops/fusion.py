@@ -1,4 +1,4 @@
-"""The fusion of a user's op: subgraphs that equal one of its patterns, and nodes that name it."""
+"""The fusion of a user's op. It takes subgraphs that match a pattern, and calls by name."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +24,7 @@ _MAX_MATCHES = 64  # at one node; each symmetry of a pattern doubles their numbe
 
 @dataclass(frozen=True)
 class Use:
-    """The op, as it would stand at one place in a graph."""
+    """One site of a user's op, with the values that its parameters have there."""
 
     inputs: Sequence[Value]
     outputs: Sequence[Value]
@@ -37,7 +37,7 @@ class UserOp:
     name: str
     function: onnx.FunctionProto
     patterns: Sequence[FunctionPattern]
-    # Each raises Mismatch unless the kernel is sure to be right: the first for the inputs' types.
+    # These raise Mismatch unless the kernel supports the inputs' types, and the whole site.
     admit_inputs: Callable[[Sequence[Value]], None]
     admit: Callable[[Use], None]
 
@@ -47,7 +47,7 @@ class UserOp:
     def _results_for(
         self, inputs: Sequence[Value], parameters: Parameters, opset: int
     ) -> list[Value]:
-        """The types and shapes that the definition gives, in a model of `opset`."""
+        """Returns the definition's typed outputs for these inputs, in a model of `opset`."""
         self.admit_inputs(inputs)
         body = _instance(self.function, inputs, parameters)
         try:
@@ -97,21 +97,21 @@ class UserOp:
         return self._admitted(Use(call.inputs, call.outputs, parameters, [call]), results)
 
     def _parameters_of(self, local: onnx.FunctionProto, call: Node) -> Parameters:
-        """A model's own function has to do what the kernel does, whatever it is called."""
-        doubt = "its function in the model is neither the kernel's definition nor a pattern of it"
+        """Matches the model's own function of that name against the kernel, for the parameters."""
+        reason = "its function in the model is neither the kernel's definition nor a pattern of it"
         try:
             body = definition.typed(definition.bound(local, call.proto), call.inputs)
         except Fault:
-            raise Mismatch("operand", doubt) from None
+            raise Mismatch("operand", reason) from None
         ends = [[body.values[name] for name in names] for names in (local.input, local.output)]
         for node in reversed(body.nodes):
             use = self._subgraph(body, node)
             if use and [list(use.inputs), list(use.outputs)] == ends:
                 return use.parameters
-        raise Mismatch("operand", doubt)
+        raise Mismatch("operand", reason)
 
     def _subgraph(self, graph: Graph, anchor: Node) -> Use | None:
-        """Raises the first Mismatch if the ops are right, and nothing fits in every detail."""
+        """Matches the subgraph that ends at `anchor`. Raises Mismatch for a near miss."""
         if any(value.data is not None for value in anchor.outputs):
             return None  # arithmetic on shapes or constants
         mismatches = []
@@ -185,7 +185,7 @@ def _instance(function: onnx.FunctionProto, inputs: Sequence[Value], values: Par
 
 
 def _input_choices(pattern: FunctionPattern, match: Match) -> Iterator[list[Value]]:
-    """The inputs as they are stored, or else as the graph has widened them."""
+    """Yields the inputs as they are stored, then as the graph widens them, if it does."""
     reads = [[b.value for b in match.bindings if b.name == name] for name in pattern.function.input]
     stored = [origin(values[0]) for values in reads]
     widened = [
@@ -198,7 +198,7 @@ def _input_choices(pattern: FunctionPattern, match: Match) -> Iterator[list[Valu
 
 
 def _require_separate(use: Use) -> None:
-    """A plugin writes its outputs at once, so no input may come after the first of them."""
+    """Requires distinct outputs that no input depends on, as a plugin writes all at once."""
     inside = set(use.nodes)
     if len(set(use.outputs)) < len(use.outputs) or any(
         value.producer not in inside for value in use.outputs

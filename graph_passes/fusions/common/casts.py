@@ -1,4 +1,4 @@
-"""The type that a plugin reads and writes. Inside, it computes in FP32 whatever that is."""
+"""Chooses the type that a plugin reads and writes, and which casts around it it absorbs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from trt_fuse.graph_passes.match.walks import casts_after, is_exact_cast
 
 
 @dataclass(frozen=True)
-class Ends:
-    """Where a site begins and ends, once it has taken in the casts around it."""
+class Boundary:
+    """The inputs and the output of a site, once it has absorbed the casts around it."""
 
     inputs: list[Value]
     output: Value
@@ -20,18 +20,21 @@ class Ends:
     dtype: int  # holds the inputs and the output
 
 
-def ends(anchor: Node, inputs: Sequence[Value], result: Value) -> Ends:
-    """Half precision that is widened and narrowed again stays narrow: the plugin does both."""
+def boundary(anchor: Node, inputs: Sequence[Value], result: Value) -> Boundary:
+    """Absorbs the casts that widen half-precision inputs and narrow the result again.
+
+    The plugins compute in FP32 whatever they store, so they do both conversions themselves.
+    """
     widenings = [cast for value in inputs if (cast := _widening(value))]
     if len(widenings) == len(inputs):
         stored = [cast.inputs[0] for cast in widenings]
         output, casts = narrowed(result, stored[0].dtype)
         if all(value.dtype == output.dtype for value in stored):
-            return Ends(stored, output, widenings, casts, output.dtype)
+            return Boundary(stored, output, widenings, casts, output.dtype)
     output, casts = narrowed(result, inputs[0].dtype)
     require_floats(anchor, *inputs, output)
     dtype = dtypes.common_float([value.dtype for value in (*inputs, output)])
-    return Ends(list(inputs), output, [], casts, dtype or dtypes.FP32)
+    return Boundary(list(inputs), output, [], casts, dtype or dtypes.FP32)
 
 
 def narrowed(result: Value, dtype: int) -> tuple[Value, list[Node]]:
@@ -50,7 +53,7 @@ def require_floats(anchor: Node, *values: Value) -> None:
 
 
 def checked_shape(x: Value, ranks: range) -> dims.Shape:
-    """The shape of a plugin's input X, which must be of a type and rank that it takes."""
+    """Returns the shape of a plugin's input X. Raises Fault for a wrong type or rank."""
     require(x.dtype in dtypes.PLUGIN_FLOATS, "X to be FP32, FP16 or BF16")
     require(x.rank in ranks, f"X to have a known rank, from {ranks[0]} to {ranks[-1]}")
     return x.shape or ()

@@ -1,4 +1,4 @@
-"""What the two loss plugins share: the losses that they take, their labels and their result."""
+"""What the two loss fusions share: their limits, and the conversion of labels and results."""
 
 import math
 
@@ -32,16 +32,16 @@ def require_fusible(loss: Loss) -> None:
 
 
 def scale_of(loss: Loss) -> float:
-    """What the plugin's loss is multiplied by."""
+    """Returns the factor between the plugin's loss and the graph's."""
     return -loss.picked - (loss.uniform and loss.uniform * int(loss.shape[loss.axis]))
 
 
 def hard_labels(
     writer: Writer, loss: Loss, logits: Value, classes: tuple[Value, int]
 ) -> tuple[Value, int]:
-    """Returns labels that mean to the plugin what they meant to the graph, and ignore_index.
+    """Converts the graph's labels to the plugin's convention. Returns them and ignore_index.
 
-    Only the rows of `logits` are measured. `classes` is a tensor and its axis of that length.
+    Only the shape of `logits` is read. `classes` is a tensor and its axis that counts the classes.
     """
     labels, ignore, axis = loss.labels, loss.ignore, loss.axis
     assert labels is not None
@@ -66,7 +66,7 @@ def hard_labels(
 
 
 def replace_loss(writer: Writer, loss: Loss, result: Value) -> None:
-    """Gives a plugin's loss the shape, scale and type that the graph's had, and then its place."""
+    """Replaces the graph's loss with the plugin's, in the former's shape, scale and type."""
     result, scale = _shaped_like_output(writer, result, loss), scale_of(loss)
     if math.isclose(scale, -1, rel_tol=1e-7):
         result = writer.op("Neg", result)

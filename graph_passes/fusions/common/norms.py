@@ -1,4 +1,4 @@
-"""What the normalising fusions share: gamma, beta, epsilon, and the formula itself."""
+"""What the normalisation fusions share: checks of gamma, beta and epsilon, and the formulas."""
 
 import numpy as np
 
@@ -19,7 +19,7 @@ def require_epsilon(anchor: Node, epsilon: float) -> None:
 
 
 def row_length(norm: LayerNorm, source: Value, channel_axis: int) -> int:
-    """Proves that each normalised row is one set of `source`'s channels, and returns their number.
+    """Returns the number of channels, if each normalised row is the channels of `source`.
 
     A reshape that keeps the length of the last axis keeps every row, whatever else it does.
     """
@@ -47,7 +47,7 @@ def row_length(norm: LayerNorm, source: Value, channel_axis: int) -> int:
 def affine(
     writer: Writer, gamma: Value | None, beta: Value | None, channels: int, x: Value
 ) -> list[Value]:
-    """Gamma and beta as a plugin takes them: flat, and both FP32 unless both are of x's type."""
+    """Returns gamma and beta for a plugin: flat, and both FP32 unless both are of x's type."""
     gamma, beta = (value and origin(value) for value in (gamma, beta))
     narrow = all(value.dtype == x.dtype for value in (gamma, beta) if value)
     dtype = x.dtype if narrow else dtypes.FP32

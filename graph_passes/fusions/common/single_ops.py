@@ -1,4 +1,4 @@
-"""What the opt-in fusions share: each stands for one op that TensorRT has a good kernel for."""
+"""What the fusions of a single op share. They are opt-in, as TensorRT runs each op well."""
 
 from collections.abc import Callable, Collection, Iterator
 
@@ -13,18 +13,18 @@ from trt_fuse.graph_passes.pointwise.folded import constant_tensors, shape_tenso
 def match_each(
     graph: Graph, is_wanted: Callable[[Node], bool], site_of: Callable[[Node], Site | None]
 ) -> Iterator[Site | Decline]:
-    """Passes over what TensorRT folds or computes on the host, and declines attention."""
+    """Matches each wanted node, except those that TensorRT folds or fuses into attention."""
     nodes = [node for node in graph.nodes if not node.fault and is_wanted(node)]
     if not nodes:
         return
     constants, shapes = constant_tensors(graph), shape_tensors(graph)
-    hearts = attention_nodes(graph, constants)
+    anchor_by_node = attention_nodes(graph, constants)
     for node in nodes:
         result = node.output
         if result in constants or result in shapes or not (result.readers or result.escapes):
             continue
-        if heart := hearts.get(node):
-            reason = f"it is part of the attention at {heart.label!r}, which TensorRT fuses whole"
+        if anchor := anchor_by_node.get(node):
+            reason = f"it is part of the attention at {anchor.label!r}, which TensorRT fuses whole"
             yield Decline(node, "attention", reason)
         elif any(value.made_by(*DEQUANTIZE) for value in node.inputs):
             yield Decline(node, "dtype", "it reads a quantized tensor, which TensorRT keeps narrow")
