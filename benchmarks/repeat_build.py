@@ -26,7 +26,7 @@ TARGET = 10
 
 _CALL = """
 import sys, time
-import trt_fuse.builder.fresh_build
+import trt_fuse.builder.steps
 from trt_fuse import build
 from trt_fuse.builder.common.backends import find_gpu
 find_gpu()

@@ -5,70 +5,55 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Unpack
 
 from trt_fuse.builder.artifacts.triton import TritonModel
 from trt_fuse.builder.artifacts.triton_config import refuse_scalars
-from trt_fuse.builder.build import BuildResult
-from trt_fuse.builder.checks.user_inputs import read_inputs
+from trt_fuse.builder.artifacts.writer import Destination, require_writable
 from trt_fuse.builder.common.child import Progress, no_progress
 from trt_fuse.builder.common.open_model import load_with_outputs, scratch_folder
 from trt_fuse.builder.common.paths import StrPath, as_paths, protect_inputs
-from trt_fuse.builder.common.profile import Shapes, resolve_profile
-from trt_fuse.builder.common.shapes import ShapeSpec, parse_shapes
+from trt_fuse.builder.common.profile import resolve_profile
+from trt_fuse.builder.common.results import BuildResult
+from trt_fuse.builder.common.shapes import Shapes
 from trt_fuse.builder.common.signature import model_inputs
+from trt_fuse.builder.common.user_inputs import read_inputs
 from trt_fuse.builder.kernels.loading import load_kernels
+from trt_fuse.builder.options import BuildKeywords, BuildOptions, takes_options
 from trt_fuse.builder.parallel.board import board_for
 from trt_fuse.builder.parallel.builds import BuildOutcome, run_builds, scratch_in
-from trt_fuse.builder.parallel.destination import Destination, require_writable
 from trt_fuse.builder.parallel.executor import find_venue
 from trt_fuse.builder.parallel.naming import Signature, engine_names, share_shapes
-from trt_fuse.builder.parallel.options import BuildOptions
 from trt_fuse.builder.parallel.orders import Order, model_files
 from trt_fuse.builder.parallel.portable import anchored
 from trt_fuse.builder.parallel.shared_files import find_shared_files
-from trt_fuse.builder.request import select_outputs
-from trt_fuse.builder.selection.search import DEFAULT_BUILDS
+from trt_fuse.builder.rewrite.fusions import starting_fusions
 from trt_fuse.errors import InputError, TrtFuseError
 
 _Refuse = Callable[[str, InputError], None]
 
 
+@takes_options()
 def build_all(
     models: Iterable[StrPath],
     output: StrPath | Sequence[StrPath] | None = None,
     *,
     jobs: int | None = None,
     ray: str | None = None,
-    min_shapes: ShapeSpec | None = None,
-    opt_shapes: ShapeSpec | None = None,
-    max_shapes: ShapeSpec | None = None,
-    backend: str = "auto",
-    fusions: str | Iterable[str] = "auto",
-    max_builds: int = DEFAULT_BUILDS,
-    precision: str | None = None,
-    outputs: str | Iterable[str] | None = None,
-    timing_cache: StrPath | None = None,
-    triton_repo: StrPath | None = None,
-    check: bool = True,
-    inputs: StrPath | None = None,
-    rtol: float | None = None,
-    atol: float | None = None,
-    cache: bool = True,
-    kernels: Iterable[StrPath] = (),
     progress: Progress = no_progress,
+    **keywords: Unpack[BuildKeywords],
 ) -> list[BuildResult | TrtFuseError]:
     """Does `build` for each model, `jobs` at a time, here or on the Ray cluster at `ray`.
 
     `output` is a folder, or a list with each model's engine; by default each is MODEL.engine.
     Returns each model's result or its error. Only what is wrong for all of them is raised.
     """
-    specs = {"min": min_shapes, "opt": opt_shapes, "max": max_shapes}
-    shapes = {level: parse_shapes(spec, f"--{level}-shapes") for level, spec in specs.items()}
-    kernel_files = as_paths(kernels)
-    kept = select_outputs(outputs)
-    options = BuildOptions(fusions, max_builds, precision, check, rtol, atol, cache, kept)
+    options = BuildOptions.of(keywords)
+    shapes = {"min": options.min_shapes, "opt": options.opt_shapes, "max": options.max_shapes}
+    kernel_files, kept, inputs = options.kernels, options.outputs, options.inputs
+    timing_cache, triton_repo, backend = options.timing_cache, options.triton_repo, options.backend
     loaded_kernels = load_kernels(kernel_files)
-    options.require_valid(loaded_kernels)
+    starting_fusions(options.fusions, loaded_kernels)
     sources = as_paths(models)
     wanted = _wanted_engines(sources, output, triton_repo)
     distinct = {engine.name: engine for engine in wanted}
@@ -101,9 +86,9 @@ def build_all(
         signatures = _signatures(distinct.values(), kept, refuse)
         for name in (name for name, signature in signatures.items() if signature is not None):
             protect_inputs(written, distinct[name].model, [*kernel_files, *as_paths(inputs or ())])
-        keywords = options.keywords(venue.backend)
+        common = options.settings() | {"backend": venue.backend.name, "cache": options.cache}
         orders = [
-            Order(name, model_files(distinct[name].model), keywords | own)
+            Order(name, model_files(distinct[name].model), common | own)
             for name, own in _shapes_by_model(signatures, shapes, inputs, refuse).items()
         ]
         outcomes |= run_builds(orders, shared, venue, scratch, board, deliver)

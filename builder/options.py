@@ -4,6 +4,7 @@ The API's keywords, the commands' flags, the cache key and ENGINE.json all follo
 `BuildOptions`. To add an option, add a field there, and its type to one of the TypedDicts below it.
 This module imports no onnx, because a build from the cache must not wait for that.
 """
+# ruff: noqa: RUF009  # the helpers return dataclasses.field(...)
 
 import dataclasses
 import functools
@@ -18,7 +19,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, Self, TypedDict, TypeVar
 
 from trt_fuse.builder.common.paths import StrPath, as_paths
-from trt_fuse.builder.common.shapes import Shapes, ShapeSpec, parse_shapes
+from trt_fuse.builder.common.shapes import RequestedProfile, Shapes, ShapeSpec, parse_shapes
 from trt_fuse.builder.common.sizes import parse_size
 from trt_fuse.errors import InputError
 
@@ -62,8 +63,10 @@ def _shapes(help: str) -> Any:
     return _option(None, parse_shapes, help, "SHAPES", is_list=True, is_setting=False)
 
 
-def _read_fusions(fusions: str | Iterable[str], flag: str) -> tuple[str, ...]:
+def _read_fusions(fusions: str | Iterable[str] | None, flag: str) -> tuple[str, ...]:
     """Which names exist depends on the kernels, so `select_fusions` refuses unknown ones."""
+    if fusions is None:  # only `check` has a meaning for it
+        raise InputError(f"{flag} is None. Pass auto, all, none, or the names of fusions.")
     names = fusions.split(",") if isinstance(fusions, str) else fusions
     return tuple(sorted({name.strip() for name in names}))
 
@@ -218,6 +221,17 @@ class BuildOptions:
     def of(cls, keywords: Mapping[str, Any]) -> Self:
         """Validates the keywords of an entry point."""
         return cls(**keywords)
+
+    @property
+    def requested_profiles(self) -> tuple[RequestedProfile, ...]:
+        """The shapes that the user gave for each profile. Empty if there are none."""
+        shapes = {"min": self.min_shapes, "opt": self.opt_shapes, "max": self.max_shapes}
+        return (shapes,) if any(shapes.values()) else ()
+
+    @property
+    def input_files(self) -> list[Path]:
+        """The files that the options name and that no output may overwrite."""
+        return [*self.kernels, *filter(None, [self.inputs])]
 
     def settings(self) -> dict[str, Any]:
         """Returns the options that go into the cache key and ENGINE.json, as JSON values."""

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import onnx
 
 from trt_fuse.builder.common.check_result import Check, CheckError
-from trt_fuse.builder.common.profile import Profile
+from trt_fuse.builder.common.profile import Profile, envelope
 from trt_fuse.builder.common.shapes import parse_shapes, spell_shapes
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.repairs.profile_shapes import fix_input_sizes
@@ -22,14 +22,15 @@ _UNCHECKED = "trt_fuse.conversion_not_checked"
 
 
 def note_profile(
-    model: onnx.ModelProto, profile: Profile, needing_it: Sequence[Repair]
+    model: onnx.ModelProto, profiles: Sequence[Profile], needing_it: Sequence[Repair]
 ) -> tuple[str, ...]:
-    """Ties a model to the profile if any repair needs it. Returns the warning to give.
+    """Ties a model to the profiles if any repair relies on them. Returns the warning to give.
 
     The input sizes that the profile fixes are declared, and the range of the others is noted.
     """
     if not needing_it:
         return ()
+    profile = envelope(profiles)
     fix_input_sizes(model.graph, (profile.min, profile.max))
     _note(model, _SHAPES, json.dumps({"min": profile.min, "max": profile.max}))
     return (

@@ -3,86 +3,130 @@
 import dataclasses
 import json
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trt_fuse.builder.cache.manifest import file_digest
 from trt_fuse.builder.common.backends import BACKENDS, Backend, find_gpu
 from trt_fuse.builder.common.candidates import Candidate, choose, latency_of
-from trt_fuse.builder.common.paths import record_path
+from trt_fuse.builder.common.paths import file_digest, record_path
 from trt_fuse.builder.common.profile import Profile
-from trt_fuse.builder.common.shapes import parse_shapes
+from trt_fuse.builder.common.results import BuildResult
+from trt_fuse.builder.common.typed_json import from_json
 from trt_fuse.builder.common.versions import package_versions
-from trt_fuse.builder.selection.trials import Selection
-from trt_fuse.builder.trt.build_plan import Binding
+from trt_fuse.builder.options import OPTIONS, BuildOptions
+from trt_fuse.builder.trt.build_plan import Binding, PlanInfo
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes.precision.formats import FORMATS
+from trt_fuse.graph_passes.precision.result import Conversion
+from trt_fuse.graph_passes.report import Fused, Repair, Skipped
+from trt_fuse.plugins.gpu import Gpu
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Origin:
-    """What `check` needs to know about an engine. None is unknown."""
-
-    backend: Backend
-    fusions: list[str] | None = None
-    profile: Profile | None = None
-    bindings: list[Binding] | None = None
-    precision: str | None = None
-    out_of_range: tuple[str, ...] = ()
-    outputs: tuple[str, ...] | None = None  # of the model, if the engine was not to have all
+class FusionsRecord:
+    enabled: tuple[str, ...]
+    fused: tuple[Fused, ...] = ()
+    skipped: tuple[Skipped, ...] = ()
 
 
-def record_text(
-    backend: Backend, outcome: Selection, outputs: Sequence[str] | None, warnings: Sequence[str]
-) -> str:
-    made = outcome.made
-    prepared, built, conversion = made.prepared, made.built, made.prepared.converted.conversion
+@dataclass(frozen=True)
+class CandidateRecord:
+    fusions: tuple[str, ...]
+    chosen: bool
+    latency_ms: float | None
+    reference_ms: float | None
+    speedup: float | None
+    failure: str | None
+
+
+@dataclass(frozen=True)
+class CheckRecord:
+    status: str
+    detail: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """The fields of ENGINE.json, in order. A new one needs a default, since old files lack it."""
+
+    format_version: int
+    engine_sha256: str
+    backend: str
+    versions: dict[str, str] = field(default_factory=dict)
+    gpu: Gpu | None = None
+    profile: Profile  # the first of `profiles`
+    profiles: tuple[Profile, ...] = ()
+    bindings: tuple[Binding, ...] = ()
+    outputs: tuple[str, ...] | None = None  # None if the engine has all of the model's
+    options: dict[str, Any] = field(default_factory=dict)
+    repairs: tuple[Repair, ...] = ()
+    fusions: FusionsRecord
+    precision: Conversion | None = None
+    candidates: tuple[CandidateRecord, ...] = ()
+    plugin_layers: tuple[str, ...] = ()
+    checks: dict[str, CheckRecord] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    cache: str = "miss"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "profiles", self.profiles or (self.profile,))
+
+    @property
+    def build_options(self) -> BuildOptions:
+        """The options that shaped the engine. Those that the record lacks have their defaults."""
+        known = {name for name, option in OPTIONS.items() if option.is_setting}
+        return BuildOptions.of({k: v for k, v in self.options.items() if k in known})
+
+    def to_text(self) -> str:
+        return json.dumps(dataclasses.asdict(self), indent=2) + "\n"
+
+
+def new_record(
+    result: BuildResult,
+    built: PlanInfo,
+    options: BuildOptions,
+    profiles: Sequence[Profile],
+    fusions: Sequence[str],
+) -> Record:
+    """Describes the plan at `result.engine`, which this machine has just built."""
     gpu = find_gpu()
-    sites = prepared.report.to_dict()
-    record = {
-        "format_version": FORMAT_VERSION,
-        "engine_sha256": file_digest(made.plan),
-        "backend": backend.name,
-        "versions": package_versions() | {backend.module: built.tensorrt_version},
-        "gpu": None if isinstance(gpu, str) else dataclasses.asdict(gpu),
-        "profile": dataclasses.asdict(prepared.profile),
-        "bindings": [dataclasses.asdict(binding) for binding in built.bindings],
-        "outputs": outputs,
-        "repairs": [dataclasses.asdict(repair) for repair in prepared.repairs],
-        "fusions": {
-            "enabled": list(prepared.fusions),
-            "fused": sites["fused"],
-            "skipped": sites["skipped"],
-        },
-        "precision": conversion and dataclasses.asdict(conversion),
-        "candidates": candidate_records(outcome.candidates),
-        "plugin_layers": built.plugin_layers,
-        "checks": {c.name: {"status": c.status, "detail": c.detail} for c in made.checks},
-        "warnings": warnings,
-    }
-    return json.dumps(record, indent=2) + "\n"
+    return Record(
+        format_version=FORMAT_VERSION,
+        engine_sha256=file_digest(result.engine),
+        backend=result.backend,
+        versions=package_versions() | {BACKENDS[result.backend].module: built.tensorrt_version},
+        gpu=None if isinstance(gpu, str) else gpu,
+        profile=profiles[0],
+        profiles=tuple(profiles),
+        bindings=tuple(built.bindings),
+        outputs=options.outputs,
+        options=options.settings(),
+        repairs=result.repairs,
+        fusions=FusionsRecord(tuple(fusions), result.report.fused, result.report.skipped),
+        precision=result.conversion,
+        candidates=tuple(_candidate_record(c, result.candidates) for c in result.candidates),
+        plugin_layers=result.plugin_layers,
+        checks={check.name: CheckRecord(check.status, check.detail) for check in result.checks},
+        warnings=result.warnings,
+    )
 
 
-def candidate_records(candidates: Sequence[Candidate]) -> list[dict[str, Any]]:
-    return [
-        {
-            "fusions": list(candidate.fusions),
-            "chosen": candidate == choose(candidates),
-            "latency_ms": latency_of(candidate, candidates),
-            "reference_ms": candidate.reference_ms,
-            "speedup": None if candidate.failure else candidate.speedup,
-            "failure": candidate.failure,
-        }
-        for candidate in candidates
-    ]
+def _candidate_record(candidate: Candidate, candidates: Sequence[Candidate]) -> CandidateRecord:
+    return CandidateRecord(
+        fusions=candidate.fusions,
+        chosen=candidate == choose(candidates),
+        latency_ms=latency_of(candidate, candidates),
+        reference_ms=candidate.reference_ms,
+        speedup=None if candidate.failure else candidate.speedup,
+        failure=candidate.failure,
+    )
 
 
-def read_origin(engine: Path) -> Origin:
-    """Reads the engine's record or, where it has none, only its first bytes."""
+def plan_backend(engine: Path) -> Backend:
+    """Returns the backend that built a plan, going by the plan's first bytes."""
     try:
         with engine.open("rb") as plan:
             magic = plan.read(4)
@@ -91,55 +135,43 @@ def read_origin(engine: Path) -> Origin:
     backend = next((b for b in BACKENDS.values() if b.plan_magic == magic), None)
     if backend is None:
         raise InputError(f"{engine} is not a TensorRT engine. Pass one from `trt-fuse build`.")
+    return backend
+
+
+def read_record(engine: Path) -> Record | None:
+    """Returns the engine's record, or None if it has none. Refuses one that doesn't match it."""
+    plan_backend(engine)
     path = record_path(engine)
     if not os.path.exists(path):  # noqa: PTH110
-        return Origin(backend)
+        return None
     remedy = "Build the engine again, or delete that file and pass the shapes."
     try:
-        record = json.loads(path.read_bytes())
-        if record["format_version"] > FORMAT_VERSION:
+        fields = json.loads(path.read_bytes())
+        if fields["format_version"] > FORMAT_VERSION:
             raise InputError(
-                f"{path} has format version {record['format_version']}, and this trt-fuse reads "
+                f"{path} has format version {fields['format_version']}, and this trt-fuse reads "
                 f"up to {FORMAT_VERSION}. Upgrade trt-fuse."
             )
-        if record["engine_sha256"] != file_digest(engine):
+        if fields["engine_sha256"] != file_digest(engine):
             raise InputError(
                 f"{engine} is damaged, or is not the engine that {path} describes. {remedy}"
             )
-        profile = profile_in(record, str(path))
-        fusions = [str(name) for name in record["fusions"]["enabled"]]
-        origin = Origin(BACKENDS[record["backend"]], fusions, profile, bindings_in(record) or None)
-        if outputs := record.get("outputs"):
-            origin = dataclasses.replace(origin, outputs=tuple(map(str, outputs)))
-        if (conversion := record.get("precision")) is None:
-            return origin
-        return dataclasses.replace(
-            origin,
-            precision=FORMATS[conversion["precision"]].name,
-            out_of_range=tuple(map(str, conversion["out_of_range"])),
-        )
+        record = from_json(Record, fields)
+        _validate(record)
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is not a readable record of a build. {remedy}") from error
+    return record
 
 
-def profile_in(record: Mapping[str, Any], source: str = "The record") -> Profile:
-    low, usual, high = (
-        parse_shapes(record["profile"][level], source) for level in ("min", "opt", "max")
-    )
-    if not low.keys() == usual.keys() == high.keys():
-        raise ValueError("the profile's levels name different inputs")
-    return Profile(low, usual, high)
-
-
-def bindings_in(record: Mapping[str, Any]) -> list[Binding]:
-    return [_binding(entry) for entry in record.get("bindings", ())]
-
-
-def _binding(entry: Mapping[str, Any]) -> Binding:
-    return Binding(
-        str(entry["name"]),
-        bool(entry["is_input"]),
-        str(entry["dtype"]),
-        [int(size) for size in entry["shape"]],
-        bool(entry["is_shape_tensor"]),
-    )
+def _validate(record: Record) -> None:
+    """Raises ValueError for values that have the right types, but that no build writes."""
+    levels = [s for p in (record.profile, *record.profiles) for s in (p.min, p.opt, p.max)]
+    ranks = [{name: len(shape) for name, shape in shapes.items()} for shapes in levels]
+    if record.backend not in BACKENDS or any(each != ranks[0] for each in ranks):
+        raise ValueError("an unknown backend, or profiles for different inputs")
+    precision = record.precision.precision if record.precision else None
+    try:
+        for shapes in levels:
+            dataclasses.replace(record.build_options, precision=precision, opt_shapes=shapes)
+    except InputError as error:
+        raise ValueError(str(error)) from error

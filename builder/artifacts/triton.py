@@ -2,15 +2,11 @@
 
 import os
 import shlex
-import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from trt_fuse.builder.artifacts.record import read_origin
-from trt_fuse.builder.artifacts.triton_config import config_text
-from trt_fuse.builder.common.paths import record_path
 from trt_fuse.errors import InputError
 from trt_fuse.plugins.library import library_path
 
@@ -56,17 +52,6 @@ class TritonModel:
                     folder.rmdir()
             raise
 
-    def staged(self, stage: Callable[[Path], Path]) -> Callable[[Path, str], None]:
-        """Claims the files. What it returns fills them, given the plan and the config's text."""
-        config, plan, library = map(stage, self.files)
-
-        def fill(engine: Path, text: str) -> None:
-            config.write_text(text, encoding="utf-8")
-            shutil.copyfile(engine, plan)
-            shutil.copyfile(library_path(), library)
-
-        return fill
-
     def _require_servable_place(self) -> None:
         if not self.name or self.name.startswith(".") or not self.name.isprintable():
             raise InputError(f"Triton can't name a model {self.name!r}. Choose another name.")
@@ -82,17 +67,6 @@ class TritonModel:
                 f"{folder} holds version {max(versions)}, which Triton would serve in place of "
                 f"the new version {_VERSION}. Remove it, or choose another folder."
             )
-
-
-def recorded_config(name: str, engine: Path) -> str:
-    """The text of config.pbtxt, from the engine's record."""
-    origin = read_origin(engine)
-    if origin.bindings is None or origin.profile is None:
-        raise InputError(
-            f"Triton's config needs the inputs and outputs that {record_path(engine)} should "
-            "list. Build the engine again."
-        )
-    return config_text(name, origin.bindings, origin.profile)
 
 
 def serve_command(repository: Path) -> str:

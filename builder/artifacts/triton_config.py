@@ -1,13 +1,18 @@
 """Writes Triton's config.pbtxt for an engine."""
 
-from collections.abc import Sequence
+from __future__ import annotations
 
-import onnx
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 from google.protobuf.text_encoding import CEscape
 
-from trt_fuse.builder.common.profile import Profile
+from trt_fuse.builder.common.profile import Profile, envelope
 from trt_fuse.builder.trt.build_plan import Binding
 from trt_fuse.errors import InputError
+
+if TYPE_CHECKING:
+    import onnx
 
 # All that Triton's TensorRT backend takes.
 _TYPES = {
@@ -22,7 +27,7 @@ _TYPES = {
 }
 
 
-def config_text(name: str, bindings: Sequence[Binding], profile: Profile) -> str:
+def config_text(name: str, bindings: Sequence[Binding], profiles: Sequence[Profile]) -> str:
     lines = [
         f"name: {_quoted(name)}",
         'backend: "tensorrt"',
@@ -30,7 +35,7 @@ def config_text(name: str, bindings: Sequence[Binding], profile: Profile) -> str
         "max_batch_size: 0",
     ]
     for binding in bindings:
-        dims = _dims(binding, profile)
+        dims = _dims(binding, envelope(profiles))
         if not dims:
             raise _no_scalars(binding.name)
         if 0 in dims or binding.dtype not in _TYPES:

@@ -1,26 +1,27 @@
-"""An engine's entry: how a build goes into the cache, and how it comes out again."""
+"""Stores a finished build in the cache, and restores it from there."""
 
 import dataclasses
 import hashlib
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from trt_fuse.builder.artifacts.outputs import BuildArtifacts, Outputs
+from trt_fuse.builder.artifacts.record import Record
+from trt_fuse.builder.artifacts.writer import BuildArtifacts, Destination
 from trt_fuse.builder.cache.key import CacheKey
 from trt_fuse.builder.cache.store import Claim
 from trt_fuse.builder.cache.timings import CannotMerge, merged_timings
-from trt_fuse.builder.common.candidates import Candidate
-from trt_fuse.builder.common.check_result import Check
 from trt_fuse.builder.common.child import Progress
+from trt_fuse.builder.common.paths import protect_inputs
 from trt_fuse.builder.common.results import BuildResult
-from trt_fuse.graph_passes.precision.result import Conversion
-from trt_fuse.graph_passes.report import Fused, Repair, Report, Skipped
+from trt_fuse.builder.common.typed_json import from_json
 
 KIND = "engine"
+
+# `store`, with its claim and key filled in.
+Store = Callable[[Path, BuildArtifacts, bytes], tuple[str, ...]]
 
 _PLAN, _BUILD, _TIMINGS = "plan", "build.json", "timings"
 _SOFTWARE_CHANGED = (
@@ -29,71 +30,53 @@ _SOFTWARE_CHANGED = (
 )
 
 
-def keep(
-    claim: Claim, described: CacheKey, plan: Path, product: BuildArtifacts, first_timings: bytes
+def store(
+    claim: Claim, key: CacheKey, plan: Path, artifacts: BuildArtifacts, first_timings: bytes
 ) -> tuple[str, ...]:
-    """Stores the build, unless it may not be the one that was described. Returns warnings."""
-    if changed := described.changed_file():
+    """Stores a build, unless its inputs changed while it ran. Returns warnings.
+
+    `first_timings` is the timing cache that the build started with.
+    """
+    if changed := key.changed_file():
         return (f"{changed} changed during the build, so the engine was not cached.",)
-    if described.software_has_changed():
+    if key.software_has_changed():
         return (_SOFTWARE_CHANGED,)
-    result = dataclasses.asdict(product.result)
+    result, record = dataclasses.asdict(artifacts.result), dataclasses.asdict(artifacts.record)
     del result["engine"], result["cache"]
-    build = {"result": result, "record": product.record, "first_timings": _digest(first_timings)}
+    build = {"result": result, "record": record, "first_timings": _digest(first_timings)}
 
     def fill(folder: Path) -> None:
         shutil.copyfile(plan, folder / _PLAN)
         (folder / _BUILD).write_text(json.dumps(build))
-        (folder / _TIMINGS).write_bytes(product.timing_cache)
+        (folder / _TIMINGS).write_bytes(artifacts.timing_cache)
 
-    claim.store(fill, f"{described.request.model.name} ({described.backend.name})")
+    claim.store(fill, f"{key.model.path.name} ({key.backend.name})")
     return claim.warnings
 
 
 def restore(
-    folder: Path, described: CacheKey, outputs: Outputs, progress: Progress
+    folder: Path, key: CacheKey, destination: Destination, progress: Progress
 ) -> BuildResult | None:
-    """Writes what the build wrote. With None, nothing is written and the build has to run."""
+    """Writes what the stored build wrote. Returns None, and writes nothing, if it can't."""
     progress("Copying the engine from the cache", None)
+    data_files = [file.path for file in key.data]
+    protect_inputs(destination.files, key.model.path, key.options.input_files, data_files)
     try:
         build = json.loads((folder / _BUILD).read_bytes())
         timings = (folder / _TIMINGS).read_bytes()
         plan = (folder / _PLAN).open("rb")
-    except OSError:  # a pin doesn't stop rm -r
+    except OSError:  # the entry's lock doesn't stop rm -r
         return None
-    data_files = [file.path for file in described.data]
-    with plan, suppress(CannotMerge), outputs.staged(described.request, data_files) as drafts:
-        own = outputs.read_timing_cache()
+    with plan, suppress(CannotMerge), destination.writing() as drafts:
+        own = destination.read_timing_cache()
         if own not in (b"", timings) and _digest(own) != build["first_timings"]:
-            timings = merged_timings(described.backend, own, timings, progress)
+            timings = merged_timings(key.backend, own, timings, progress)
         with drafts.plan.open("wb") as copy:
             shutil.copyfileobj(plan, copy)
-        result = _result(build["result"], drafts.plan)
-        return drafts.finish(BuildArtifacts(result, build["record"], timings))
+        # The code is part of the key, so the fields are those of today's classes.
+        result = from_json(BuildResult, build["result"] | {"engine": drafts.plan, "cache": "hit"})
+        return drafts.finish(BuildArtifacts(result, from_json(Record, build["record"]), timings))
     return None
-
-
-def _result(stored: Mapping[str, Any], plan: Path) -> BuildResult:
-    """The code is part of the key, so the fields are those of today's classes."""
-    fields = _with_tuples(stored)
-    report, conversion = fields["report"], fields["conversion"]
-    fields |= {
-        "report": Report(
-            tuple(Fused(**site) for site in report["fused"]),
-            tuple(Skipped(**site) for site in report["skipped"]),
-        ),
-        "conversion": conversion and Conversion(**conversion),
-        "repairs": tuple(Repair(**repair) for repair in fields["repairs"]),
-        "checks": tuple(Check(**check) for check in fields["checks"]),
-        "candidates": tuple(Candidate(**candidate) for candidate in fields["candidates"]),
-    }
-    return BuildResult(**fields, engine=plan, cache="hit")
-
-
-def _with_tuples(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _with_tuples(item) for name, item in value.items()}
-    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
 def _digest(content: bytes) -> str:

@@ -10,8 +10,9 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from trt_fuse.builder.cache.manifest import JSON, file_digest
+from trt_fuse.builder.cache.manifest import JSON
 from trt_fuse.builder.common.backends import Backend, find_gpu
+from trt_fuse.builder.common.paths import file_digest
 from trt_fuse.plugins import library
 
 _PACKAGES = (

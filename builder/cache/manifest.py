@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from trt_fuse.builder.common.paths import file_digest
+
 FORMAT_VERSION = 1
 FILES = "files"
 
@@ -60,11 +62,6 @@ def holds(entry: Path, key: Key) -> bool:
     if canonical({field: manifest.get(field) for field in key.header}) != canonical(key.header):
         return False
     return (entry / FILES).is_dir() and manifest.get("files") == _digests(entry / FILES)
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _digests(folder: Path) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The part of a build's description that takes onnx to work out. The cache remembers it too."""
+"""The part of an engine's cache key that needs onnx to work out. It is cached too."""
 
 import dataclasses
 import hashlib
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trt_fuse.builder.cache.manifest import JSON
-from trt_fuse.builder.request import Request
+from trt_fuse.builder.options import BuildOptions
 
 KIND = "outline"
 
@@ -18,7 +18,7 @@ _FILE_NAME = "outline.json"
 class ModelDigest:
     graph: str  # a digest of the model file, less the names of its data files
     data_files: list[str]  # those names, in the order that the graph first uses them
-    profile: JSON
+    profiles: JSON
 
     @classmethod
     def read(cls, folder: Path) -> "ModelDigest":
@@ -28,17 +28,17 @@ class ModelDigest:
         (folder / _FILE_NAME).write_text(json.dumps(dataclasses.asdict(self)))
 
 
-def outline_of(request: Request, model_digest: str) -> ModelDigest:
-    """Raises InputError for a model, shapes or inputs that the build would refuse."""
+def digest_model(path: Path, options: BuildOptions, file_digest: str) -> ModelDigest:
+    """Loads and digests a model. Raises InputError for a model, shapes or inputs that are bad."""
     from trt_fuse.builder.common.open_model import load_with_outputs
-    from trt_fuse.builder.prepare import settle_inputs
+    from trt_fuse.builder.common.signature import model_inputs
+    from trt_fuse.builder.common.user_inputs import settle_inputs
 
-    model = load_with_outputs(request.model, request.outputs)
-    profile = settle_inputs(model, request.shapes, request.inputs)[0]
-    del model  # or it would be in memory twice
-    graph, data_files = _without_file_names(request.model)
-    as_read_back = json.loads(json.dumps(dataclasses.asdict(profile)))  # lists, not tuples
-    return ModelDigest(graph or model_digest, data_files, as_read_back)
+    inputs = model_inputs(load_with_outputs(path, options.outputs).proto.graph)
+    profiles = settle_inputs(inputs, options.requested_profiles, options.inputs)[0]
+    graph, data_files = _without_file_names(path)
+    as_read_back = json.loads(json.dumps([*map(dataclasses.asdict, profiles)]))  # lists, not tuples
+    return ModelDigest(graph or file_digest, data_files, as_read_back)
 
 
 def _without_file_names(model: Path) -> tuple[str | None, list[str]]:

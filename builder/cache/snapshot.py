@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from trt_fuse.builder.cache.manifest import file_digest
+from trt_fuse.builder.common.paths import file_digest
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from trt_fuse.builder.common.backends import Backend, find_gpu
 from trt_fuse.builder.common.check_result import Check
 from trt_fuse.builder.common.child import Progress
 from trt_fuse.builder.common.protos import plugin_nodes
-from trt_fuse.builder.prepare import Prepared
+from trt_fuse.builder.rewrite.prepared import Prepared
 from trt_fuse.errors import InputError, TrtFuseError
 from trt_fuse.graph_passes.precision.formats import FORMATS
 

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from trt_fuse.builder.checks.scales import part_scales
 from trt_fuse.builder.common.check_result import Check
-from trt_fuse.builder.common.signature import is_float, spell_shape
+from trt_fuse.builder.common.shapes import spell_shape
+from trt_fuse.builder.common.signature import is_float
 from trt_fuse.errors import InputError
 
 Defaults = Mapping[str, float]  # rtol, by the name of the type that a model computes in

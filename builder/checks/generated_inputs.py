@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from trt_fuse.builder.checks.input_roles import Role, RoleFinder
 from trt_fuse.builder.checks.reference import Evaluator
-from trt_fuse.builder.common.signature import ModelInput, Shape, Tensors, is_float
+from trt_fuse.builder.common.shapes import Shape
+from trt_fuse.builder.common.signature import ModelInput, Tensors, is_float
 from trt_fuse.graph_passes.io.model_io import Model
 
 _TIMESTEP = re.compile(r"^t$|time_?step")

@@ -8,7 +8,8 @@ from trt_fuse.builder.checks.baseline import Baseline, blankness
 from trt_fuse.builder.checks.compare import ROUNDING, Comparison, Tolerance, counted
 from trt_fuse.builder.checks.reference import EvaluationError, Evaluator
 from trt_fuse.builder.common.check_result import Check
-from trt_fuse.builder.common.signature import model_inputs, spell_shape
+from trt_fuse.builder.common.shapes import spell_shape
+from trt_fuse.builder.common.signature import model_inputs
 from trt_fuse.graph_passes import DOMAIN
 from trt_fuse.graph_passes.io.model_io import Model
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trt_fuse.builder.prepare import Prepared
+from trt_fuse.builder.rewrite.prepared import Prepared
 from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.ir.commit import commit
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value

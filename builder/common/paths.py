@@ -1,5 +1,6 @@
-"""Keeps a command's outputs off its inputs."""
+"""Helpers for file paths, and the guard that keeps a command's outputs off its inputs."""
 
+import hashlib
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -22,6 +23,11 @@ def beside(path: Path, suffix: str) -> Path:
 
 def record_path(engine: Path) -> Path:
     return beside(engine, ".json")
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def input_files(path: Path) -> list[Path]:

@@ -1,14 +1,24 @@
 """Works out the range of shapes that an engine is built for."""
 
+from __future__ import annotations
+
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from trt_fuse.builder.common.shapes import ShapeSpec, parse_shapes, spell_shapes
-from trt_fuse.builder.common.signature import ModelInput, Shape, Tensors, spell_shape
+from trt_fuse.builder.common.shapes import (
+    Shape,
+    Shapes,
+    ShapeSpec,
+    parse_shapes,
+    spell_shape,
+    spell_shapes,
+)
 from trt_fuse.errors import InputError
 
-Shapes = dict[str, Shape]
+if TYPE_CHECKING:  # a build from the cache reads profiles, and imports no onnx
+    from trt_fuse.builder.common.signature import ModelInput, Tensors
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,14 @@ class Profile:
 
     def __str__(self) -> str:
         return "; ".join(f"{k} {spell_shapes(shapes)}" for k, shapes in self.distinct().items())
+
+
+def envelope(profiles: Sequence[Profile]) -> Profile:
+    """Returns the narrowest profile that holds all of `profiles`, with the first one's opt."""
+    opt = profiles[0].opt
+    low = {n: tuple(map(min, zip(*(p.min[n] for p in profiles), strict=True))) for n in opt}
+    high = {n: tuple(map(max, zip(*(p.max[n] for p in profiles), strict=True))) for n in opt}
+    return Profile(low, opt, high)
 
 
 def resolve_profile(

@@ -2,12 +2,13 @@
 
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from trt_fuse.errors import InputError
 
 Shape = tuple[int, ...]
 Shapes = dict[str, Shape]
+RequestedProfile = dict[str, Shapes]  # the "min", "opt" and "max" shapes, as far as they are given
 ShapeSpec = str | Mapping[str, Sequence[int]]
 
 MAX_DIM = 2**31 - 1
@@ -37,6 +38,10 @@ def parse_shapes(spec: ShapeSpec | None, flag: str) -> Shapes:
                 f"Each size must be a number from 0 to {MAX_DIM:,}."
             )
     return shapes
+
+
+def spell_shape(dims: Iterable[int | str | None]) -> str:
+    return f"[{','.join('?' if dim is None else str(dim) for dim in dims)}]"
 
 
 def spell_shapes(shapes: Mapping[str, Sequence[int | str]]) -> str:

@@ -1,6 +1,5 @@
 """The inputs that a model asks for."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +7,10 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from trt_fuse.builder.common.shapes import Shape
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.io.axis_names import axis_name
 
-Shape = tuple[int, ...]
 Tensors = dict[str, NDArray[Any]]
 
 
@@ -35,10 +34,6 @@ def model_inputs(graph: onnx.GraphProto) -> list[ModelInput]:
     """Leaves out the initializers, which older exporters also list as inputs."""
     weights = {tensor.name for tensor in graph.initializer}
     return [_model_input(value) for value in graph.input if value.name not in weights]
-
-
-def spell_shape(dims: Iterable[int | str | None]) -> str:
-    return f"[{','.join('?' if dim is None else str(dim) for dim in dims)}]"
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

@@ -13,7 +13,7 @@ from trt_fuse.builder.common.tensorrt_log import plain, plain_messages
 from trt_fuse.builder.obstacles import remedies
 from trt_fuse.builder.obstacles.probes import refused_nodes
 from trt_fuse.builder.obstacles.survey import MAX_SHAPE_TENSOR_VALUES, MAX_TOP_K, Survey, is_small
-from trt_fuse.builder.prepare import Prepared
+from trt_fuse.builder.rewrite.prepared import Prepared
 from trt_fuse.builder.trt.parse import ParserError, Refused
 from trt_fuse.errors import InputError, TrtFuseError
 from trt_fuse.graph_passes.io.model_io import Model

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 import onnx
 
-from trt_fuse.builder.common.signature import Shape
+from trt_fuse.builder.common.shapes import Shape
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.io.proto_walk import subgraphs

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from trt_fuse.builder.build import BuildResult
 from trt_fuse.builder.common.child import ChildFailed
+from trt_fuse.builder.common.results import BuildResult
 from trt_fuse.builder.parallel.board import Board
 from trt_fuse.builder.parallel.executor import Executor
 from trt_fuse.builder.parallel.jobs import ENGINE, TIMINGS, EngineJob, SharedFiles

@@ -15,7 +15,7 @@ from trt_fuse.builder.parallel.portable import ROOT, under
 from trt_fuse.errors import InputError
 
 if TYPE_CHECKING:
-    from trt_fuse.builder.build import BuildResult
+    from trt_fuse.builder.common.results import BuildResult
 
 ENGINE, TIMINGS = "model.engine", "timings"  # in a job's folder
 
@@ -45,7 +45,7 @@ class EngineJob:
 
     def __call__(self, progress: Progress, root: Path = ROOT) -> BuildResult:
         progress("Starting", None)
-        from trt_fuse.builder.build import build
+        from trt_fuse.builder.api import build
 
         shared, folder = self.shared, under(root, self.folder)
         kernels = [under(root, file) for file in shared.kernels]

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from trt_fuse.builder.common.signature import ModelInput, Shape
+from trt_fuse.builder.common.shapes import Shape
+from trt_fuse.builder.common.signature import ModelInput
 from trt_fuse.errors import InputError
 
 Signature = Sequence[ModelInput]

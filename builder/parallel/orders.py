@@ -9,10 +9,10 @@ from typing import Any
 
 import onnx
 
-from trt_fuse.builder.cache.manifest import file_digest
-from trt_fuse.builder.cache.model_digest import outline_of
+from trt_fuse.builder.cache.model_digest import digest_model
+from trt_fuse.builder.common.paths import file_digest
+from trt_fuse.builder.options import BuildOptions
 from trt_fuse.builder.parallel.portable import anchored
-from trt_fuse.builder.request import Request
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.io.external_data import byte_size, extent_of, is_external
 from trt_fuse.graph_passes.io.proto_walk import all_tensors
@@ -50,10 +50,8 @@ def grouped_by_content(orders: Sequence[Order], inputs: Path | None) -> list[lis
 
 def _content(order: Order, inputs: Path | None) -> object:
     model, options = order.model.path, order.options
-    shapes = (options["min_shapes"], options["opt_shapes"], options["max_shapes"])
     try:
-        request = Request(model, shapes, inputs=inputs, outputs=options.get("outputs"))
-        outline = outline_of(request, file_digest(model))
+        outline = digest_model(model, BuildOptions(**options, inputs=inputs), file_digest(model))
         return outline.graph, [file_digest(model.parent / name) for name in outline.data_files]
     except (OSError, InputError):  # its build will say what is wrong
         return order.name

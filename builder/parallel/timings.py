@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from trt_fuse.builder.cache.manifest import file_digest
+from trt_fuse.builder.common.paths import file_digest
 from trt_fuse.builder.parallel.executor import Executor
 from trt_fuse.builder.parallel.jobs import TIMINGS, MergeTimings
 from trt_fuse.builder.parallel.portable import new_folder

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trt_fuse.builder.common.signature import spell_shape
+from trt_fuse.builder.common.shapes import spell_shape
 from trt_fuse.builder.runtime.arrays import View, view_of
 from trt_fuse.builder.runtime.plan import Input, Shape
 from trt_fuse.errors import InputError

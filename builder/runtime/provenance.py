@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from trt_fuse.builder.artifacts.record import read_origin
+from trt_fuse.builder.artifacts.record import plan_backend, read_record
 from trt_fuse.builder.common.backends import TENSORRT, Backend
 from trt_fuse.builder.common.paths import record_path
 from trt_fuse.errors import InputError
@@ -48,7 +48,8 @@ class Provenance:
 
 
 def read_provenance(plan: Path) -> Provenance:
-    backend, path = read_origin(plan).backend, record_path(plan)
+    read_record(plan)
+    backend, path = plan_backend(plan), record_path(plan)
     if not os.path.exists(path):  # noqa: PTH110
         return Provenance(plan, backend)
     try:

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 
 from trt_fuse.builder.common.candidates import SMALLEST_GAIN, Candidate, Fusions
 
-DEFAULT_BUILDS = 8
 _UNKNOWN = math.nan
 
 

@@ -1,7 +1,8 @@
 """Finds the kinds of fusion that `--fusions auto` can choose between in a model."""
 
 from trt_fuse.builder.common.candidates import Fusions
-from trt_fuse.builder.prepare import Prepared, apply_fusions
+from trt_fuse.builder.rewrite.fusions import apply_fusions
+from trt_fuse.builder.rewrite.prepared import Prepared
 from trt_fuse.builder.selection.search import SearchSpace
 from trt_fuse.graph_passes.fusing import carried_fusions
 from trt_fuse.graph_passes.fusions.registry import ALL, OPT_IN

@@ -9,7 +9,7 @@ from trt_fuse.builder.checks.reference import EvaluationError
 from trt_fuse.builder.common.backends import Backend
 from trt_fuse.builder.common.child import run_in_child
 from trt_fuse.builder.common.signature import Tensors, model_inputs
-from trt_fuse.builder.prepare import Prepared
+from trt_fuse.builder.rewrite.prepared import Prepared
 from trt_fuse.builder.trt.time_plans import TimeJob
 
 

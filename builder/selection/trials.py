@@ -2,16 +2,27 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
+from trt_fuse.builder.common.backends import Backend
 from trt_fuse.builder.common.candidates import Candidate, Fusions, choose, reference
-from trt_fuse.builder.engine_maker import CheckedEngine, EngineMaker
-from trt_fuse.builder.prepare import Prepared
+from trt_fuse.builder.common.child import HeadedProgress
+from trt_fuse.builder.rewrite.prepared import CheckedEngine, Prepared
 from trt_fuse.builder.selection import timing
 from trt_fuse.builder.selection.search import SearchSpace, search
 from trt_fuse.builder.selection.space import kinds_with_sites, search_space
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.graph_passes.fusing import carried_fusions
 from trt_fuse.graph_passes.pointwise import fusion as pointwise
+
+
+class EngineMaker(Protocol):
+    """Builds and checks one candidate. `steps` provides it."""
+
+    backend: Backend
+    progress: HeadedProgress
+
+    def make(self, prepared: Prepared, plan: Path) -> CheckedEngine: ...
 
 
 @dataclass(frozen=True)

@@ -3,26 +3,26 @@
 import functools
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from trt_fuse.builder.artifacts.triton import TritonModel
 from trt_fuse.builder.artifacts.triton_config import refuse_scalars
-from trt_fuse.builder.build import BuildResult
+from trt_fuse.builder.artifacts.writer import Destination, require_writable
 from trt_fuse.builder.common.child import ChildFailed, Progress, no_progress, run_in_child
-from trt_fuse.builder.common.paths import StrPath, as_paths, protect_inputs
+from trt_fuse.builder.common.paths import StrPath, protect_inputs
+from trt_fuse.builder.common.results import BuildResult
 from trt_fuse.builder.common.signature import model_inputs
 from trt_fuse.builder.kernels.loading import load_kernels
+from trt_fuse.builder.options import BuildOptions, PipelineKeywords, takes_options
 from trt_fuse.builder.parallel.board import Board, board_for
 from trt_fuse.builder.parallel.builds import BuildOutcome, run_builds, scratch_in, with_warnings
-from trt_fuse.builder.parallel.destination import Destination, require_writable
 from trt_fuse.builder.parallel.executor import find_venue
-from trt_fuse.builder.parallel.options import BuildOptions
 from trt_fuse.builder.parallel.orders import Order, model_files
 from trt_fuse.builder.parallel.shared_files import find_shared_files
-from trt_fuse.builder.selection.search import DEFAULT_BUILDS
+from trt_fuse.builder.rewrite.fusions import starting_fusions
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.files import staged_files
 from trt_fuse.graph_passes.io.model_io import load_model
@@ -38,6 +38,7 @@ _VAE_NOT_IN_FP16 = (
 )
 
 
+@takes_options()
 def build_pipeline(
     pipeline: StrPath,
     output: StrPath,
@@ -46,20 +47,10 @@ def build_pipeline(
     height: RangeSpec | None = None,
     width: RangeSpec | None = None,
     variant: str | None = None,
-    precision: str | None = None,
-    backend: str = "auto",
-    fusions: str | Iterable[str] = "auto",
-    max_builds: int = DEFAULT_BUILDS,
-    timing_cache: StrPath | None = None,
-    triton_repo: StrPath | None = None,
-    check: bool = True,
-    rtol: float | None = None,
-    atol: float | None = None,
     jobs: int | None = None,
     ray: str | None = None,
-    cache: bool = True,
-    kernels: Iterable[StrPath] = (),
     progress: Progress = no_progress,
+    **keywords: Unpack[PipelineKeywords],
 ) -> dict[str, BuildResult]:
     """Writes each PART.engine and its record, pipeline.json and Triton's files, all or none.
 
@@ -69,10 +60,11 @@ def build_pipeline(
     pipeline, such as a ControlNet, is named in the warnings of the UNet's result.
     """
     # Before the download and the export, which take minutes.
-    options = BuildOptions(fusions, max_builds, precision, check, rtol, atol, cache)
-    kernel_files = as_paths(kernels)
+    options = BuildOptions.of(keywords)
+    kernel_files, precision, cache = options.kernels, options.precision, options.cache
+    timing_cache, triton_repo, backend = options.timing_cache, options.triton_repo, options.backend
     loaded_kernels = load_kernels(kernel_files)
-    options.require_valid(loaded_kernels)
+    starting_fusions(options.fusions, loaded_kernels)
     # The checks' activations can fill the memory, and a model's size doesn't tell when.
     venue = find_venue(backend, 1 if jobs is None and ray is None else jobs, ray, progress)
     shared = find_shared_files(None, timing_cache, kernel_files, loaded_kernels, travel=bool(ray))
@@ -104,17 +96,17 @@ def build_pipeline(
         orders, fingerprints = [], {}
         for part in source.parts:
             model, fingerprints[part] = _onnx_of(part, source, variant, scratch, board)
-            keywords = options.keywords(venue.backend)
-            keywords |= _own_options(model, part, source, sizes, precision, triton_repo is not None)
+            own = options.settings() | {"backend": venue.backend.name, "cache": options.cache}
+            own |= _own_options(model, part, source, sizes, precision, triton_repo is not None)
             protect_inputs(outputs, model, kernel_files)
-            orders.append(Order(part, model_files(model), keywords))
+            orders.append(Order(part, model_files(model), own))
 
         def deliver(order: Order, built: BuildOutcome) -> BuildOutcome:
             part = order.name
             shutil.rmtree(scratch / part, ignore_errors=True)  # its export, if it has one
             if isinstance(built, BuildResult):
                 kept = _keeps_type(part, source, precision)
-                return fills[part](with_warnings(built, [_VAE_NOT_IN_FP16] * kept))
+                return fills[part].copy(with_warnings(built, [_VAE_NOT_IN_FP16] * kept))
             if not cache:  # nothing would keep the other parts, so don't wait for them
                 _require_all_built({part: built}, cached=False)
             return built

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from trt_fuse.builder.common.profile import Profile
-from trt_fuse.builder.common.signature import ModelInput, spell_shape
+from trt_fuse.builder.common.shapes import spell_shape
+from trt_fuse.builder.common.signature import ModelInput
 from trt_fuse.errors import InputError
 from trt_fuse.models.diffusion.source import TEXT_ENCODERS, UNET, VAE_DECODER, Source
 

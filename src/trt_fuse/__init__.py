@@ -36,14 +36,12 @@ def plugin_path() -> Path:
 
 
 if TYPE_CHECKING:
+    from trt_fuse.builder.api import build, check, expand, fuse
     from trt_fuse.builder.batch import build_all
-    from trt_fuse.builder.build import build
-    from trt_fuse.builder.check import check
     from trt_fuse.builder.common.check_result import Check, CheckError
     from trt_fuse.builder.common.results import BuildResult, CheckResult, FuseResult
     from trt_fuse.builder.doctor import doctor
     from trt_fuse.builder.kernels.kernel import Kernel
-    from trt_fuse.builder.rewrite import expand, fuse
     from trt_fuse.builder.runtime.engine import Engine
     from trt_fuse.models.diffusion.build import build_pipeline
     from trt_fuse.models.diffusion.swap import use_engines
@@ -51,12 +49,10 @@ else:
     # Imported on first use, so that loading the plugins doesn't wait for onnx and Polygraphy.
     _MODULES = {
         "builder.batch": ("build_all",),
-        "builder.build": ("build",),
-        "builder.check": ("check",),
+        "builder.api": ("build", "check", "expand", "fuse"),
         "builder.common.check_result": ("Check", "CheckError"),
         "builder.doctor": ("doctor",),
         "builder.common.results": ("BuildResult", "CheckResult", "FuseResult"),
-        "builder.rewrite": ("expand", "fuse"),
         "builder.runtime.engine": ("Engine",),
         "builder.kernels.kernel": ("Kernel",),
         "models.diffusion.build": ("build_pipeline",),

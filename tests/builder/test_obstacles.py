@@ -129,7 +129,7 @@ def test_an_end_of_the_profile_that_cannot_run_fails_the_build(
 
 @pytest.mark.rtx
 def test_a_failed_rehearsal_alone_refuses_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr("trt_fuse.builder.engine_maker._is_likely_to_fail", lambda *_: True)
+    monkeypatch.setattr("trt_fuse.builder.steps.is_likely_to_fail", lambda *_: True)
     model = saved(parse("(float[2] x) => (float[2] y) { y = Neg(x) }"), tmp_path)
     built = trt_fuse.build(model, backend="rtx")
     assert built.engine.read_bytes().startswith(RTX.plan_magic)

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from support.builder_models import contents, each_backend, layer_norm, parse, saved
-from trt_fuse.builder.artifacts.record import Origin, read_origin
+from trt_fuse.builder.artifacts.record import plan_backend, read_record
 from trt_fuse.builder.common.backends import RTX, Backend
 
 WHOLE = layer_norm().SerializeToString()
@@ -141,7 +141,7 @@ def test_a_folder_of_inputs_may_take_the_outputs_but_loses_no_file(cli, tmp_path
 def test_an_engine_whose_name_leaves_no_room_for_a_record_has_none(tmp_path):
     engine = tmp_path / ("e" * 255)
     engine.write_bytes(b"vtrt")
-    assert read_origin(engine) == Origin(RTX)
+    assert (plan_backend(engine), read_record(engine)) == (RTX, None)
 
 
 @each_backend

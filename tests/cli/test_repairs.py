@@ -10,7 +10,7 @@ import pytest
 
 import trt_fuse
 from support.builder_models import parse, saved
-from trt_fuse.builder import prepare
+from trt_fuse.builder import steps
 from trt_fuse.graph_passes.repairs.driver import all_rules, repair_for_tensorrt
 from trt_fuse.graph_passes.repairs.rule import Decline, Fix, Rule
 
@@ -30,7 +30,7 @@ def model(tmp_path):
 
 def add_rule(monkeypatch, check):
     rules = [*all_rules(), Rule("relu", ["Relu"], check)]
-    monkeypatch.setattr(prepare, "repair_for_tensorrt", lambda *a: repair_for_tensorrt(*a, rules))
+    monkeypatch.setattr(steps, "repair_for_tensorrt", lambda *a: repair_for_tensorrt(*a, rules))
 
 
 def input_dims(path):
@@ -57,7 +57,7 @@ def test_check_repairs_for_the_engines_profile_and_not_for_its_own(model, monkey
     built = trt_fuse.build(model, backend="rtx", min_shapes=SHAPES[1], opt_shapes=SHAPES[3])
     asked = []
     monkeypatch.setattr(
-        prepare,
+        steps,
         "repair_for_tensorrt",
         lambda model, shapes: asked.append(shapes) or repair_for_tensorrt(model, shapes),
     )

@@ -5,7 +5,8 @@ import pytest
 import typer.main
 
 from support.builder_models import parse, saved
-from trt_fuse.builder.request import is_auto, read_options
+from trt_fuse.builder.options import BuildOptions
+from trt_fuse.builder.rewrite.fusions import starting_fusions
 from trt_fuse.cli.commands import app
 from trt_fuse.errors import InputError
 
@@ -53,8 +54,8 @@ def test_none_stands_alone(cli, tmp_path):
 
 @pytest.mark.parametrize("fusions", ["auto,softmax", ["softmax", "auto"]])
 def test_names_beside_auto_join_all(fusions):
-    assert is_auto(fusions)
-    names, every = (read_options(f, 8, None, None, None)[0] for f in (fusions, "all"))
+    assert "auto" in BuildOptions(fusions=fusions).fusions
+    names, every = (starting_fusions(BuildOptions(fusions=f).fusions) for f in (fusions, "all"))
     assert set(names) == {*every, "softmax"}
 
 

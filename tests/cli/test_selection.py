@@ -9,13 +9,13 @@ import pytest
 
 import trt_fuse
 from support.builder_models import contents, layer_norm, parse, saved
+from support.prepared import prepare
 from support.timed_builds import LOSS, NORM, inject_latencies, norm_and_loss
 from trt_fuse import InputError, graph_passes
-from trt_fuse.builder import engine_maker
+from trt_fuse.builder import steps
 from trt_fuse.builder.common import backends
 from trt_fuse.builder.common.backends import RTX, Backend
 from trt_fuse.builder.common.child import ChildFailed, run_in_child
-from trt_fuse.builder.prepare import prepare
 from trt_fuse.builder.selection.timing import timing_feed
 from trt_fuse.builder.trt.time_plans import TimeJob
 from trt_fuse.graph_passes.io.model_io import load_model
@@ -134,14 +134,14 @@ def test_an_operator_that_tensorrt_lacks_is_no_error_if_a_fusion_replaces_it(
     cli, tmp_path, monkeypatch
 ):
     plans = inject_latencies(monkeypatch, {})
-    real_build = engine_maker._build_plan
+    real_build = steps.build_plan
 
     def build_plan(backend, prepared, *others):
         if not prepared.fusions:
             raise InputError("TensorRT has no operator LayerNormalization.")
         return real_build(backend, prepared, *others)
 
-    monkeypatch.setattr(engine_maker, "_build_plan", build_plan)
+    monkeypatch.setattr(steps, "build_plan", build_plan)
     saved(layer_norm(), tmp_path)
     done = cli(*BUILD)
     assert re.search(rf"stock +dropped: .*no operator.*\n +{NORM} +not timed: kept", done.out)
@@ -167,7 +167,9 @@ def test_engines_are_timed_at_the_opt_shapes_though_the_inputs_are_smaller(tmp_p
     graph = "(float[n] x, int64[1] k) => (float[?] y) { y = Tile(x, k) }"
     np.savez(tmp_path / "inputs.npz", x=[0.5], k=[3])
     model = load_model(saved(parse(graph), tmp_path))
-    feed = timing_feed(prepare(model, (), ("x:1", "x:8", None), tmp_path / "inputs.npz"))
+    feed = timing_feed(
+        prepare(model, (), min_shapes="x:1", opt_shapes="x:8", inputs=tmp_path / "inputs.npz")
+    )
     assert (feed["x"].shape, feed["k"].tolist()) == ((8,), [3])
 
 

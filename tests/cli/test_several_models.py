@@ -15,7 +15,7 @@ from support import engine_jobs
 from support.builder_models import contents
 from support.engine_jobs import scaled
 from support.pool_jobs import PATIENCE_SECONDS, is_running, wait_until
-from trt_fuse.builder.artifacts.record import read_origin
+from trt_fuse.builder.artifacts.record import read_record
 from trt_fuse.builder.parallel import builds
 from trt_fuse.cli.build import _folder_or_engines
 
@@ -44,7 +44,7 @@ def test_a_crash_and_a_bad_file_lose_no_other_engine(cli, monkeypatch):
     assert run.status == 1
     assert sorted(contents(Path("out"))) == ["crash.engine", "good.engine", "good.engine.json"]
     assert Path("out/crash.engine").read_text() == "from before"
-    assert read_origin(Path("out/good.engine")).profile.opt == {"x": (2, 512)}
+    assert read_record(Path("out/good.engine")).profile.opt == {"x": (2, 512)}
     assert "Wrote out/good.engine" in run.out and "Built 1 of 3" in run.out
     stamped = re.findall(r"^\[\d:\d\d:\d\d\] (\w+: \w+)", run.err, re.MULTILINE)
     assert stamped[:3] == ["missing: refused", "crash: failed", "good: Starting"]
@@ -112,7 +112,7 @@ def test_an_interruption_keeps_what_is_finished_and_leaves_nothing_else(tmp_path
         process.kill()
         os.close(screen)
         os.close(stderr)
-    assert read_origin(tmp_path / "out/good.engine").profile is not None
+    assert read_record(tmp_path / "out/good.engine").profile is not None
     if number == signal.SIGKILL:
         wait_until(lambda: not is_running(builder))
         return

@@ -20,7 +20,7 @@ STALLED_CLI = """
 import importlib, signal
 from support.builder_jobs import StalledBuild
 from trt_fuse.cli import main, progress
-importlib.import_module("trt_fuse.builder.engine_maker").BuildJob = StalledBuild
+importlib.import_module("trt_fuse.builder.obstacles.build").BuildJob = StalledBuild
 progress._SECONDS_BETWEEN_LINES = 0.2
 for number in (signal.SIGHUP, signal.SIGTERM):  # whatever started the tests may ignore these
     signal.signal(number, signal.SIG_DFL)

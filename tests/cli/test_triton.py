@@ -11,7 +11,7 @@ from google.protobuf import text_format
 import trt_fuse
 from support.builder_models import contents, each_backend, layer_norm, loss, parse, saved
 from trt_fuse import InputError
-from trt_fuse.builder.artifacts.triton import recorded_config
+from trt_fuse.builder.artifacts.record import read_record
 from trt_fuse.builder.artifacts.triton_config import config_text
 from trt_fuse.builder.common.profile import Profile
 from trt_fuse.builder.trt.build_plan import Binding
@@ -71,20 +71,21 @@ def test_build_writes_a_repository_and_says_how_to_serve_it(cli, tmp_path, schem
     assert ("Triton can't load a plan from TensorRT-RTX" in done.err) == (backend == "rtx")
 
     first = (repository / "model/config.pbtxt").read_text()
-    second = recorded_config("second", Path("model.engine"))
+    record = read_record(Path("model.engine"))
+    second = config_text("second", record.bindings, record.profiles)
     assert second == first.replace('name: "model"', 'name: "second"') != first
 
 
 def test_any_tensor_name_survives(schema):
     name = 'a "b"\\\n{é}'
-    text = config_text("m", [Binding(name, False, "uint8", [3], False)], Profile({}, {}, {}))
+    text = config_text("m", [Binding(name, False, "uint8", [3], False)], [Profile({}, {}, {})])
     assert tensors(schema, text) == [[], [(name, "TYPE_UINT8", [3], False)]]
 
 
 @pytest.mark.parametrize(("dtype", "shape"), [("fp8", [1]), ("int8", [0, 2]), ("int8", [])])
 def test_a_tensor_that_triton_would_reject_is_refused(dtype, shape):
     with pytest.raises(InputError, match=r"Triton can't serve .*'y'"):
-        config_text("m", [Binding("y", False, dtype, shape, False)], Profile({}, {}, {}))
+        config_text("m", [Binding("y", False, dtype, shape, False)], [Profile({}, {}, {})])
 
 
 @pytest.mark.rtx
@@ -105,9 +106,3 @@ def test_a_refusal_leaves_no_file_and_no_folder(cli, tmp_path, model, repository
     done = cli("build", "model.onnx", "--backend=rtx", "--triton-repo", repository)
     assert (done.status, cause in done.err) == (2, True), done.err
     assert (contents(tmp_path), set(tmp_path.rglob("*"))) == before
-
-
-def test_an_engine_without_its_record_is_refused(tmp_path):
-    (tmp_path / "model.engine").write_bytes(b"ftrt")
-    with pytest.raises(InputError, match=r"model\.engine\.json.*Build the engine again"):
-        recorded_config("model", tmp_path / "model.engine")

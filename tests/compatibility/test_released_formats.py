@@ -11,7 +11,7 @@ import onnxruntime
 import pytest
 
 import trt_fuse
-from trt_fuse.builder.artifacts.record import read_origin
+from trt_fuse.builder.artifacts.record import read_record
 from trt_fuse.builder.cache.settings import cache_folder
 from trt_fuse.builder.cache.store import open_cache
 from trt_fuse.builder.runtime.provenance import read_provenance
@@ -74,8 +74,9 @@ def test_a_record_describes_its_engine(tmp_path):
     record["engine_sha256"] = hashlib.sha256(b"vtrt").hexdigest()
     (tmp_path / "model.engine.json").write_text(json.dumps(record))
 
-    origin = read_origin(engine)
-    assert (origin.backend.name, origin.precision, len(origin.fusions)) == ("rtx", "fp16", 5)
+    origin = read_record(engine)
+    assert (origin.backend, origin.precision.precision) == ("rtx", "fp16")
+    assert len(origin.fusions.enabled) == 5
     assert (origin.profile.min["rows"], origin.profile.max["rows"]) == ((1, 8), (4, 8))
     assert [b.name for b in origin.bindings if b.is_input] == list(origin.profile.opt)
     assert read_provenance(engine).version == "1.7.1.116"

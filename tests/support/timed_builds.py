@@ -3,7 +3,7 @@
 import numpy as np
 
 from support.builder_models import parse
-from trt_fuse.builder import engine_maker
+from trt_fuse.builder import steps
 from trt_fuse.builder.common.backends import Backend
 from trt_fuse.builder.selection import space, timing
 
@@ -30,7 +30,7 @@ def inject_latencies(monkeypatch, latencies):
     timed = {name for names in latencies for name in names}
     opt_in = [kind for kind in space._opt_in_kinds() if kind in timed]
     monkeypatch.setattr(space, "_opt_in_kinds", lambda: opt_in)
-    real_build, plans, fusions_at = engine_maker._build_plan, {}, {}
+    real_build, plans, fusions_at = steps.build_plan, {}, {}
 
     def build_plan(backend, prepared, cache, plan, progress):
         built = real_build(backend, prepared, cache, plan, progress)
@@ -45,7 +45,7 @@ def inject_latencies(monkeypatch, latencies):
             raise own
         return ((own, other),) * 3
 
-    monkeypatch.setattr(engine_maker, "_build_plan", build_plan)
+    monkeypatch.setattr(steps, "build_plan", build_plan)
     monkeypatch.setattr(timing, "time_plans", time_plans)
     monkeypatch.setattr(Backend, "compares_engines", True)
     return plans

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import trt_fuse
-from trt_fuse.builder.selection.search import DEFAULT_BUILDS
+from trt_fuse.builder.options import BuildKeywords
 from trt_fuse.cli import options, summary
 from trt_fuse.cli.progress import shown_progress
 from trt_fuse.errors import InputError, TrtFuseError
@@ -19,6 +19,7 @@ from trt_fuse.errors import InputError, TrtFuseError
 _ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 
 
+@options.with_flags(BuildKeywords)
 def build(
     models: Annotated[list[Path], typer.Argument(metavar="MODEL...", help="ONNX models.")],
     output: Annotated[
@@ -27,45 +28,14 @@ def build(
             "--output", "-o", help="The engine, if not MODEL.engine. For several, their folder."
         ),
     ] = None,
-    min_shapes: options.MinShapes = None,
-    opt_shapes: options.OptShapes = None,
-    max_shapes: options.MaxShapes = None,
-    backend: options.Backend = "auto",
-    fusions: options.BuildFusions = None,
-    max_builds: options.MaxBuilds = DEFAULT_BUILDS,
-    precision: options.Precision = None,
-    outputs: options.Outputs = None,
-    timing_cache: options.TimingCache = None,
-    triton_repo: options.TritonRepo = None,
-    no_check: options.NoCheck = False,
-    inputs: options.Inputs = None,
-    rtol: options.Rtol = None,
-    atol: options.Atol = None,
+    *,
+    keywords: dict[str, Any],
     jobs: options.Jobs = None,
     ray: options.Ray = None,
-    no_cache: options.NoCache = False,
-    kernels: options.Kernels = None,
     verbose: options.Verbose = False,
 ) -> None:
     """Fuse each model, build its engine and check it."""
-    keywords: dict[str, Any] = {
-        "min_shapes": options.joined(min_shapes),
-        "opt_shapes": options.joined(opt_shapes),
-        "max_shapes": options.joined(max_shapes),
-        "backend": backend,
-        "fusions": options.joined(fusions, "auto"),
-        "max_builds": max_builds,
-        "precision": precision,
-        "outputs": options.joined(outputs),
-        "timing_cache": timing_cache,
-        "triton_repo": triton_repo,
-        "check": not no_check,
-        "inputs": inputs,
-        "rtol": rtol,
-        "atol": atol,
-        "cache": not no_cache,
-        "kernels": kernels or (),
-    }
+    triton_repo = keywords.get("triton_repo")
     if len(models) == 1 and jobs is None and ray is None:
         with summary.checks_shown_on_failure(), shown_progress(verbose) as progress:
             result = trt_fuse.build(models[0], output, progress=progress, **keywords)
@@ -74,11 +44,11 @@ def build(
             summary.show_triton_repository(triton_repo, result)
         return
 
-    from trt_fuse.builder.batch import build_all
-
     engines = _folder_or_engines(output, len(models))
     with shown_progress(verbose) as progress:
-        outcomes = build_all(models, engines, jobs=jobs, ray=ray, progress=progress, **keywords)
+        outcomes = trt_fuse.build_all(
+            models, engines, jobs=jobs, ray=ray, progress=progress, **keywords
+        )
     _show_outcomes(models, outcomes, triton_repo)
 
 

@@ -1,30 +1,15 @@
 """The commands and their options."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import trt_fuse
+from trt_fuse.builder.options import CheckKeywords, FuseKeywords
 from trt_fuse.cli import bench, bench_engine, cache, summary
 from trt_fuse.cli.build import build
-from trt_fuse.cli.options import (
-    Atol,
-    Fusions,
-    Inputs,
-    Kernels,
-    MaxShapes,
-    MinShapes,
-    Model,
-    NoCache,
-    OptShapes,
-    Output,
-    Outputs,
-    Precision,
-    Rtol,
-    Verbose,
-    joined,
-)
+from trt_fuse.cli.options import FUSIONS_WITHOUT_AUTO, Model, Output, Verbose, with_flags
 from trt_fuse.cli.pipeline import pipeline
 from trt_fuse.cli.progress import shown_progress
 from trt_fuse.cli.repeats import Command
@@ -45,45 +30,21 @@ app.command(cls=Command)(build)
 
 
 @app.command(cls=Command)
+@with_flags(
+    FuseKeywords,
+    fusions=FUSIONS_WITHOUT_AUTO,
+    check={"help": "Don't compare the conversion with FP32."},
+)
 def fuse(
     model: Model,
     output: Output,
     report: Annotated[Path | None, typer.Option(help="Write every site here, as JSON.")] = None,
-    fusions: Fusions = None,
-    precision: Precision = None,
-    outputs: Outputs = None,
-    min_shapes: MinShapes = None,
-    opt_shapes: OptShapes = None,
-    max_shapes: MaxShapes = None,
-    inputs: Inputs = None,
-    no_check: Annotated[
-        bool, typer.Option("--no-check", help="Don't compare the conversion with FP32.")
-    ] = False,
-    rtol: Rtol = None,
-    atol: Atol = None,
-    no_cache: NoCache = False,
-    kernels: Kernels = None,
+    *,
+    keywords: dict[str, Any],
 ) -> None:
     """Repair a model and rewrite it to use the plugins. Needs no GPU and no TensorRT."""
     with summary.checks_shown_on_failure(), shown_progress() as progress:
-        result = trt_fuse.fuse(
-            model,
-            output,
-            fusions=joined(fusions, "all"),
-            report=report,
-            precision=precision,
-            outputs=joined(outputs),
-            min_shapes=joined(min_shapes),
-            opt_shapes=joined(opt_shapes),
-            max_shapes=joined(max_shapes),
-            inputs=inputs,
-            check=not no_check,
-            rtol=rtol,
-            atol=atol,
-            cache=not no_cache,
-            kernels=kernels or (),
-            progress=progress,
-        )
+        result = trt_fuse.fuse(model, output, report=report, progress=progress, **keywords)
     summary.show_sites(result)
     print(f"Wrote {output}")
 
@@ -96,43 +57,20 @@ def expand(model: Model, output: Output) -> None:
 
 
 @app.command(cls=Command)
+@with_flags(
+    CheckKeywords,
+    fusions=FUSIONS_WITHOUT_AUTO | {"help": "The fusions, if not the engine's, or all."},
+)
 def check(
     model: Model,
     engine: Annotated[Path | None, typer.Argument(help="An engine built from it.")] = None,
-    min_shapes: MinShapes = None,
-    opt_shapes: OptShapes = None,
-    max_shapes: MaxShapes = None,
-    fusions: Annotated[
-        list[str] | None,
-        typer.Option(metavar="all|none|a,b", help="The fusions, if not the engine's, or all."),
-    ] = None,
-    precision: Precision = None,
-    outputs: Outputs = None,
-    inputs: Inputs = None,
-    rtol: Rtol = None,
-    atol: Atol = None,
-    no_cache: NoCache = False,
-    kernels: Kernels = None,
+    *,
+    keywords: dict[str, Any],
     verbose: Verbose = False,
 ) -> None:
     """Compare the rewrite, the plugins and an engine with the original model."""
     with summary.checks_shown_on_failure(), shown_progress(verbose) as progress:
-        result = trt_fuse.check(
-            model,
-            engine,
-            min_shapes=joined(min_shapes),
-            opt_shapes=joined(opt_shapes),
-            max_shapes=joined(max_shapes),
-            fusions=joined(fusions),
-            precision=precision,
-            outputs=joined(outputs),
-            inputs=inputs,
-            rtol=rtol,
-            atol=atol,
-            cache=not no_cache,
-            kernels=kernels or (),
-            progress=progress,
-        )
+        result = trt_fuse.check(model, engine, progress=progress, **keywords)
     summary.show_sites(result)
     summary.show_checks(result.checks)
 

@@ -1,63 +1,18 @@
-"""The arguments and options that several commands take."""
+"""The flags that several commands share. Those of `BuildOptions` are made from its declaration."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, overload
+from typing import Annotated, Any
 
 import typer
 
+from trt_fuse.builder.options import DEFAULTS, OPTIONS
+
 Model = Annotated[Path, typer.Argument(help="An ONNX model.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The model to write.")]
-Fusions = Annotated[
-    list[str] | None, typer.Option(metavar="all|none|a,b", help="The fusions to apply, if not all.")
-]
-MinShapes = Annotated[
-    list[str] | None, typer.Option(metavar="SHAPES", help="The smallest shapes, if not the opt.")
-]
-OptShapes = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="SHAPES", help="The usual shapes: x:2x4x64x64,t:2 or x:[2,4,64,64],t:[2]."
-    ),
-]
-MaxShapes = Annotated[
-    list[str] | None, typer.Option(metavar="SHAPES", help="The largest shapes, if not the opt.")
-]
-Inputs = Annotated[Path | None, typer.Option(help="Your own inputs (.npz or Polygraphy JSON).")]
-Rtol = Annotated[float | None, typer.Option(help="Relative tolerance, if not the type's own.")]
-Atol = Annotated[
-    float | None, typer.Option(help="Absolute tolerance, if not rtol times the scale.")
-]
-Backend = Annotated[str, typer.Option(metavar="auto|tensorrt|rtx", help="Which TensorRT builds.")]
-Precision = Annotated[
-    str | None, typer.Option(metavar="fp16|bf16", help="Convert an FP32 model before fusing it.")
-]
-Outputs = Annotated[
-    list[str] | None, typer.Option(metavar="a,b", help="Keep only these of the model's outputs.")
-]
-BuildFusions = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="auto|all|none|a,b",
-        help="The fusions. auto, the default, keeps those that prove faster.",
-    ),
-]
-MaxBuilds = Annotated[
-    int, typer.Option(help="How many engines --fusions auto may build, the stock one included.")
-]
-TimingCache = Annotated[
-    Path | None, typer.Option(help="Reuse the tactic timings in this file, and add to them.")
-]
-TritonRepo = Annotated[
-    Path | None,
-    typer.Option(metavar="DIR", help="Also add each engine to this Triton model repository."),
-]
-NoCheck = Annotated[bool, typer.Option("--no-check", help="Skip all three checks.")]
-NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither read nor fill the cache.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show TensorRT's whole log.")]
-Kernels = Annotated[
-    list[Path] | None,
-    typer.Option(metavar="FILE", help="A Python file of your own kernels. Repeat it for more."),
-]
 Jobs = Annotated[
     int | None, typer.Option("--jobs", "-j", metavar="N", help="How many builds may run at once.")
 ]
@@ -66,11 +21,57 @@ Ray = Annotated[
     typer.Option(metavar="ADDRESS", help="Build on this Ray cluster: [ray://]HOST:PORT or auto."),
 ]
 
+FUSIONS_WITHOUT_AUTO = {"metavar": "all|none|a,b", "help": "The fusions to apply, if not all."}
 
-@overload
-def joined(values: list[str] | None) -> str | None: ...
-@overload
-def joined(values: list[str] | None, default: str) -> str: ...
-def joined(values: list[str] | None, default: str | None = None) -> str | None:
-    """Joins the values of a repeated option, as if they had been given with commas."""
-    return ",".join(values) if values else default
+_Command = Callable[..., None]
+
+
+def with_flags(names: type, **wording: dict[str, str]) -> Callable[[_Command], _Command]:
+    """Replaces a command's parameter `keywords` with a flag for each key of the TypedDict `names`.
+
+    The command gets those that the user gave, as keywords for the API. `wording` replaces an
+    option's help or metavar.
+    """
+    taken = [name for name in OPTIONS if name in names.__annotations__]
+
+    def decorate(command: _Command) -> _Command:
+        parameters = []
+        for own in inspect.signature(command, eval_str=True).parameters.values():
+            if own.name == "keywords":
+                parameters += [_parameter(name, wording.get(name, {})) for name in taken]
+            else:
+                parameters.append(own)
+
+        @functools.wraps(command)
+        def run(**given: Any) -> None:
+            values = {name: _keyword(name, given.pop(name)) for name in taken}
+            command(keywords={k: v for k, v in values.items() if v is not None}, **given)
+
+        vars(run)["__signature__"] = inspect.Signature(parameters)
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate
+
+
+def _parameter(name: str, wording: dict[str, str]) -> inspect.Parameter:
+    option, default = OPTIONS[name], DEFAULTS[name]
+    kind = list[str] if option.is_list else option.flag_type
+    if kind is bool:
+        default = False
+    elif kind not in (str, int):
+        default = None
+    text: dict[str, Any] = {"help": option.help, "metavar": option.metavar, **wording}
+    annotation = Annotated[kind | None, typer.Option(option.flag, **text)]  # type: ignore[valid-type]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+    )
+
+
+def _keyword(name: str, value: Any) -> Any:
+    """Returns a flag's value as the API takes it, or None if the flag wasn't given."""
+    if OPTIONS[name].flag_type is bool:
+        return not DEFAULTS[name] if value else None
+    if isinstance(value, list) and OPTIONS[name].is_list:
+        return ",".join(value) if value else None
+    return value

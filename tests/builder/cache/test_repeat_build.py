@@ -24,7 +24,7 @@ from support.builder_models import (
 from support.cache_users import on_small_disk
 from support.timed_builds import LOSS, NORM, inject_latencies, norm_and_loss
 from trt_fuse import CheckError, InputError
-from trt_fuse.builder import fresh_build
+from trt_fuse.builder import steps
 from trt_fuse.builder.cache.settings import cache_folder
 
 
@@ -33,7 +33,7 @@ def cached_engines():
 
 
 def forbid_building(monkeypatch):
-    monkeypatch.setattr(fresh_build, "build_afresh", lambda *_: pytest.fail("it was built again"))
+    monkeypatch.setattr(steps, "build_engine", lambda *_: pytest.fail("it was built again"))
 
 
 def needing_repair():

@@ -9,12 +9,12 @@ import pytest
 from onnxruntime import quantization
 
 from support.graphs import assert_same_results, feed_for, model_of, ops_of, vector
+from support.prepared import prepare
 from trt_fuse import build
 from trt_fuse.builder.checks.checker import Checker
 from trt_fuse.builder.checks.compare import Tolerance
 from trt_fuse.builder.checks.reference import Evaluator
 from trt_fuse.builder.common.child import no_progress
-from trt_fuse.builder.prepare import prepare
 from trt_fuse.graph_passes import FUSIONS
 from trt_fuse.graph_passes.io.model_io import load_model, save_model
 from trt_fuse.graph_passes.repairs.driver import repair_for_tensorrt
@@ -149,7 +149,7 @@ def test_modelopts_operators_round_as_fp8_does(opset, axis, scale):
 
 @pytest.mark.parametrize("kind", PAIRS)
 def test_the_check_passes_a_right_fusion_before_a_quantizer_and_fails_a_wrong_one(kind):
-    prepared = prepare(norm_then_product(kind), FUSIONS, (None, None, None), None)
+    prepared = prepare(norm_then_product(kind), FUSIONS)
     assert [site.fusion for site in prepared.report.fused] == ["add_layernorm"]
     assert not prepared.warnings
     assert graph_check(prepared).status == "passed"

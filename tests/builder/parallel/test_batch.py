@@ -11,7 +11,7 @@ from support import engine_jobs
 from support.builder_models import contents
 from support.engine_jobs import scaled
 from trt_fuse import InputError
-from trt_fuse.builder.artifacts.record import read_origin
+from trt_fuse.builder.artifacts.record import read_record
 from trt_fuse.builder.batch import build_all
 from trt_fuse.builder.common.backends import RTX
 from trt_fuse.builder.common.pool import run_all
@@ -50,7 +50,7 @@ def test_each_distinct_model_is_built_once_and_every_output_is_written():
     names = ["a-model", "b-model", "copy", "a-model"]
     assert [result.engine for result in results] == [Path(f"new/out/{n}.engine") for n in names]
     assert len(list(Path("new/out").iterdir())) == 6
-    shapes = [read_origin(result.engine).profile.opt for result in results[:3]]
+    shapes = [read_record(result.engine).profile.opt for result in results[:3]]
     assert shapes == [{"x": (3, 512)}, {"z": (5, 512)}, {"x": (3, 512)}]
     assert sorted(phase for phase in phases if phase.endswith((": Starting", "a-model"))) == [
         *("a-model: Starting", "b-model: Starting", "copy: the same as a-model")

@@ -22,7 +22,7 @@ from support.engine_jobs import scaled
 from support.heads import loss_and_logits
 from support.ray_cluster import SETTINGS, local_cluster
 from trt_fuse import InputError
-from trt_fuse.builder.artifacts.record import read_origin
+from trt_fuse.builder.artifacts.record import read_record
 from trt_fuse.builder.batch import build_all
 from trt_fuse.builder.common.backends import RTX
 from trt_fuse.builder.common.child import run_in_child
@@ -81,7 +81,7 @@ def test_a_model_its_data_and_its_inputs_travel_and_the_engine_returns(cluster, 
         [model], "out", ray=cluster.address, inputs="feed.npz", timing_cache="timings"
     )
     assert (result.backend, result.checks[0].status) == ("rtx", "passed")
-    assert read_origin(Path("out/a.engine")).profile.opt == {"x": (7, 512)}
+    assert read_record(Path("out/a.engine")).profile.opt == {"x": (7, 512)}
     assert Path("timings").stat().st_size > 0
     assert list(cluster.scratch.glob("trt-fuse-*")) == []
 
@@ -91,7 +91,7 @@ def test_a_model_its_data_and_its_inputs_travel_and_the_engine_returns(cluster, 
 def test_the_choice_of_outputs_travels(cluster, folder):
     model = saved(loss_and_logits().proto, folder)
     build_all([model], "out", ray=cluster.address, outputs="logits", opt_shapes="x:2x4x8")
-    origin = read_origin(Path("out/model.engine"))
+    origin = read_record(Path("out/model.engine"))
     assert (origin.outputs, [b.name for b in origin.bindings]) == (("logits",), ["x", "logits"])
 
 
@@ -101,7 +101,7 @@ def test_the_choice_of_outputs_travels(cluster, folder):
 def test_a_machine_outside_the_cluster_builds_through_rays_client(cluster):
     with cluster.client_server() as address:
         (result,) = build_all([scaled("a.onnx", seed=2, external=True)], ray=address)
-    assert read_origin(result.engine).profile.opt == {"x": (2, 512)}
+    assert read_record(result.engine).profile.opt == {"x": (2, 512)}
 
 
 def test_nodes_cannot_read_the_client_but_get_each_file_whole(cluster, folder, monkeypatch):
@@ -149,7 +149,7 @@ def test_a_pipeline_is_built_there_and_kept_in_the_nodes_cache(cluster, folder):
     for expected in ("miss", "hit"):
         results = trt_fuse.build_pipeline("sd", "out", ray=cluster.address, check=False)
         assert [result.cache for result in results.values()] == [expected] * 3
-    assert read_origin(Path("out/unet.engine")).profile.opt == {"sample": (2, 4, 64, 64)}
+    assert read_record(Path("out/unet.engine")).profile.opt == {"sample": (2, 4, 64, 64)}
     assert list(json.loads(Path("out/pipeline.json").read_text())["parts"]) == list(parts)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from support.graphs import vector
 from support.heads import LOSS, head
-from trt_fuse.builder.prepare import prepare
+from support.prepared import prepare
 from trt_fuse.builder.selection import space
 from trt_fuse.builder.selection.search import SearchSpace
 from trt_fuse.builder.selection.space import search_space
@@ -18,7 +18,7 @@ LINEAR, PLAIN = "linear_cross_entropy", "softmax_cross_entropy"
 def space_of(*named):
     body = f"a = Tanh(x) b = Neg(a) h = MatMul(b, square) logits = MatMul(h, w) {LOSS}"
     model = head(body, square=vector(8, 8) - 1)
-    return search_space(prepare(model, (*FUSIONS, *named), (None, "x:2x4x8", None), None))
+    return search_space(prepare(model, (*FUSIONS, *named), opt_shapes="x:2x4x8"))
 
 
 @pytest.mark.parametrize(

@@ -9,15 +9,15 @@ import pytest
 
 import trt_fuse
 from support.graphs import model_of
+from support.prepared import prepare
 from support.timed_builds import inject_latencies
 from trt_fuse import InputError
-from trt_fuse.builder import engine_maker
+from trt_fuse.builder import steps
 from trt_fuse.builder.checks.baseline import run_baseline
 from trt_fuse.builder.checks.compare import Comparison, Tolerance
 from trt_fuse.builder.checks.sites import PluginRunner, check_sites, plugin_attributes
 from trt_fuse.builder.common.backends import RTX
-from trt_fuse.builder.prepare import prepare
-from trt_fuse.builder.rewrite import select_fusions
+from trt_fuse.builder.rewrite.fusions import select_fusions
 from trt_fuse.builder.selection.trials import has_rivals
 from trt_fuse.graph_passes import FUSIONS
 from trt_fuse.graph_passes.fusions import compiled_node
@@ -31,7 +31,6 @@ CHAIN = "(float[2,8] x, float[8] b) => (float[2,8] y) { a = Add(x, b) y = Tanh(a
 BITS = "(int32[8] k) => (int32[8] z) { n = BitwiseNot(k) z = Abs(n) }"
 BOTH = """(float[2,8] x, int32[8] k) => (float[2,8] y, int32[8] z) {
     a = Exp(x) y = Neg(a) z = BitwiseNot(k) }"""
-NO_SHAPES = (None, None, None)
 
 
 @pytest.fixture(autouse=True)
@@ -139,8 +138,8 @@ def test_all_keeps_the_groups_that_a_model_came_with_and_adds_no_others():
 
 
 def test_all_can_stand_beside_pointwise():
-    assert select_fusions("pointwise, all") == (*FUSIONS, "pointwise")
-    assert "pointwise" not in select_fusions("all")
+    assert select_fusions(["pointwise", "all"]) == (*FUSIONS, "pointwise")
+    assert "pointwise" not in select_fusions(["all"])
 
 
 def test_groups_follow_a_conversion_to_fp16():
@@ -165,7 +164,7 @@ def test_the_site_check_expects_an_explicit_cast_to_round(rounds, status):
     text = (
         "(float[9,99] x) => (float[9,99] y) { h = Cast<to=10>(x) w = Cast<to=1>(h) y = Sub(w, x) }"
     )
-    prepared = prepare(model_of(text, 18), ["pointwise"], NO_SHAPES, None)
+    prepared = prepare(model_of(text, 18), ["pointwise"])
 
     def run_plugin(op, attributes, inputs, _):
         return [inputs[0].astype(np.float16 if rounds else np.float32) - inputs[0]]
@@ -186,7 +185,7 @@ def test_only_a_few_values_may_jump(jumps, count, status):
 
 @pytest.mark.parametrize(("text", "expected"), [(CHAIN, True), (BITS, False), (BOTH, True)])
 def test_there_is_a_choice_only_where_a_group_is_optional(text, expected):
-    assert has_rivals(prepare(model_of(text, 18), FUSIONS, NO_SHAPES, None)) == expected
+    assert has_rivals(prepare(model_of(text, 18), FUSIONS)) == expected
 
 
 @pytest.mark.rtx
@@ -202,15 +201,15 @@ def test_the_rtx_backend_names_the_op_that_it_lacks_and_the_way_out():
 def test_selection_tries_pointwise_and_keeps_what_the_parser_needs(monkeypatch, latency, kept):
     needed = ("pointwise_needed",)
     inject_latencies(monkeypatch, {needed: 10, ("pointwise", *needed): latency})
-    real_build, sites = engine_maker._build_plan, []
-    parsable = prepare(model_of(BOTH.replace("BitwiseNot", "Neg"), 18), (), NO_SHAPES, None)
+    real_build, sites = steps.build_plan, []
+    parsable = prepare(model_of(BOTH.replace("BitwiseNot", "Neg"), 18), ())
 
     def build_plan(backend, prepared, *others):
         """TensorRT-RTX takes no plugin, so it builds a stand-in."""
         sites.append(sorted(site.replaces for site in prepared.report.fused))
         return real_build(backend, parsable.with_fusions(prepared.fusions), *others)
 
-    monkeypatch.setattr(engine_maker, "_build_plan", build_plan)
+    monkeypatch.setattr(steps, "build_plan", build_plan)
     result = trt_fuse.build(saved(BOTH), backend=RTX.name, cache=False)
     assert sites == [[("z",)], [("a", "y"), ("z",)]]
     assert [candidate.fusions for candidate in result.candidates] == [(), ("pointwise",)]

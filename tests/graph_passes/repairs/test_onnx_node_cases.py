@@ -13,14 +13,15 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
+from support.prepared import prepare
 from support.stock_build import LastingChild
-from trt_fuse.builder import engine_maker
+from trt_fuse.builder import steps
 from trt_fuse.builder.checks.checker import Checker
 from trt_fuse.builder.checks.compare import Tolerance
 from trt_fuse.builder.common.backends import RTX
 from trt_fuse.builder.common.check_result import require_no_failure
 from trt_fuse.builder.common.child import no_progress
-from trt_fuse.builder.prepare import prepare
+from trt_fuse.builder.obstacles import build
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.graph_passes import FUSIONS, expand, fuse
 from trt_fuse.graph_passes.fusing import CHOICES
@@ -72,7 +73,7 @@ def cases_by_op():
 @pytest.fixture(scope="module")
 def child():
     with LastingChild() as lasting, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(engine_maker, "run_in_child", lasting)
+        patch.setattr(build, "run_in_child", lasting)
         yield lasting
 
 
@@ -118,7 +119,7 @@ def check_case(case, child, plan, must_build):
             assert_same(actual, case.expected, case.rtol)
 
     try:
-        prepared = prepare(Model(case.proto, Path()), FUSIONS, (None, None, None), None)
+        prepared = prepare(Model(case.proto, Path()), FUSIONS)
         prepared = dataclasses.replace(prepared, feeds=[case.feed])
         require_right_values(prepared.expanded)
         opted_in = expand(fuse(prepared.converted.model, CHOICES)[0])
@@ -129,7 +130,7 @@ def check_case(case, child, plan, must_build):
         # Of a model that we leave as it is, TensorRT can only say the same twice.
         is_rewritten = prepared.expanded.proto != case.proto
         if must_build or (is_rewritten and child.builds_as_it_is(case.proto, case.feed)):
-            engine_maker._build_plan(RTX, prepared, b"", plan, no_progress)
+            steps.build_plan(RTX, prepared, b"", plan, no_progress)
     except TrtFuseError as error:
         is_our_fault = must_build or "can't be rewritten" in str(error)
         if is_our_fault or child.builds_as_it_is(case.proto, case.feed):

@@ -10,7 +10,7 @@ import pytest
 import trt_fuse
 from support.engine_jobs import copy_as_export
 from trt_fuse import InputError
-from trt_fuse.builder.artifacts.record import read_origin
+from trt_fuse.builder.artifacts.record import read_record
 from trt_fuse.builder.common.signature import model_inputs
 from trt_fuse.cli import main, summary
 from trt_fuse.models.diffusion.manifest import read_parts
@@ -80,7 +80,7 @@ def test_the_command_builds_every_part_for_the_ranges(folder, tmp_path, monkeypa
     }
     for (part, name), shapes in expected.items():
         engine = out / f"{part}.engine"
-        profile = read_origin(engine).profile
+        profile = read_record(engine).profile
         assert [profile.min[name], profile.opt[name], profile.max[name]] == shapes
         assert (triton / part / "1/model.plan").read_bytes() == engine.read_bytes()
         assert (triton / part / "config.pbtxt").read_text().startswith(f'name: "{part}"')

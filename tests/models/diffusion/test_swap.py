@@ -17,7 +17,7 @@ import pytest
 import trt_fuse
 from support.tiny_pipelines import tiny_pipeline
 from trt_fuse import InputError, TrtFuseError
-from trt_fuse.builder.artifacts.record import read_origin
+from trt_fuse.builder.artifacts.record import read_record
 from trt_fuse.builder.common.signature import model_inputs
 from trt_fuse.builder.parallel.builds import run_builds
 from trt_fuse.builder.runtime.arguments import input_views
@@ -43,7 +43,7 @@ class OnnxRuntimeEngine:
     """Has Engine's checks of its arguments, with the profile that the plan was built for."""
 
     def __init__(self, path, device):
-        model, profile = path.with_suffix(".onnx"), read_origin(path).profile
+        model, profile = path.with_suffix(".onnx"), read_record(path).profile
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # each session's idle threads would spin
         self.session = onnxruntime.InferenceSession(model, options)
@@ -124,7 +124,7 @@ def test_each_part_is_fused_checked_and_built(built, kind):
     fusions = {site.fusion for site in results["unet"].report.fused}
     assert fusions >= {"groupnorm", "add_layernorm", "geglu"}
     assert ("transpose_layernorm" in fusions) == (kind == "sd15")
-    profile = read_origin(results["unet"].engine).profile
+    profile = read_record(results["unet"].engine).profile
     assert (profile.min["sample"], profile.max["sample"]) == ((1, 4, 8, 12), (4, 4, 24, 20))
 
 
@@ -280,5 +280,5 @@ def test_a_hub_name_is_resolved_and_a_variant_read(tmp_path, monkeypatch):
         build(repository / "snapshots" / commit)
     assert not (tmp_path / "out").exists()
     results = build("tests/tiny", variant="fp16")
-    assert read_origin(results["unet"].engine).profile.opt["timestep_cond"] == (2, 8)
+    assert read_record(results["unet"].engine).profile.opt["timestep_cond"] == (2, 8)
     assert json.loads((tmp_path / "out/pipeline.json").read_text())["source"] == "tests/tiny"

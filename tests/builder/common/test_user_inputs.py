@@ -7,8 +7,8 @@ import pytest
 from polygraphy.json import to_json
 
 from trt_fuse import InputError
-from trt_fuse.builder.checks.user_inputs import read_inputs
 from trt_fuse.builder.common.signature import ModelInput
+from trt_fuse.builder.common.user_inputs import read_inputs
 
 INPUTS = [ModelInput("x", np.dtype("float16"), ("n", 2)), ModelInput("ids", np.dtype("int32"), ())]
 FEED = {"x": np.array([[0.5, -2.0]]), "ids": np.array(7)}

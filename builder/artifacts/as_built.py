@@ -1,10 +1,16 @@
-"""Compares an engine's recorded inputs and outputs with a model's."""
+"""Lets `check` treat a model as its engine was built, and refuses what contradicts the record."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 import onnx
 
-from trt_fuse.builder.common.signature import model_inputs, spell_shape
+from trt_fuse.builder.artifacts.record import Record
+from trt_fuse.builder.common.profile import Profile
+from trt_fuse.builder.common.shapes import spell_shape
+from trt_fuse.builder.common.signature import ModelInput, Tensors, model_inputs
+from trt_fuse.builder.common.user_inputs import settle_inputs
+from trt_fuse.builder.options import BuildOptions
 from trt_fuse.builder.trt.build_plan import Binding
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.io.model_io import Model
@@ -15,6 +21,44 @@ from trt_fuse.graph_passes.view import open_view
 # The types that an engine takes and returns as the model declares them. The parser changes others.
 _KEPT_TYPES = ("float32", "float16", "bfloat16", "int64", "int32", "int8", "uint8", "bool")
 _ENGINE_TYPES = {name: name for name in _KEPT_TYPES} | {"float64": "float32"}
+
+
+def options_as_built(options: BuildOptions, built: Record) -> BuildOptions:
+    """Fills in the engine's outputs and precision, and refuses others."""
+    outputs = sorted(binding.name for binding in built.bindings if not binding.is_input)
+    if options.outputs and outputs and list(options.outputs) != outputs:
+        raise InputError(
+            f"The engine was built with the outputs {','.join(outputs)}. Leave --outputs out."
+        )
+    precision = built.precision.precision if built.precision else options.precision
+    if options.precision not in (None, precision):
+        raise InputError(
+            f"The engine was built with --precision {precision}. Leave the option out."
+        )
+    return dataclasses.replace(
+        options, outputs=options.outputs or built.outputs or None, precision=precision
+    )
+
+
+def profiles_within(
+    built: Record, inputs: Sequence[ModelInput], options: BuildOptions
+) -> tuple[tuple[Profile, ...], list[Tensors]]:
+    """Returns the profiles and inputs to check with: the engine's profiles, or parts of them."""
+    spelled = " or ".join(map(str, built.profiles))
+    if not all(profile.suits(inputs) for profile in built.profiles):
+        raise InputError(
+            f"The engine was built for other inputs ({spelled}) than the model has. "
+            "Pass the model that it was built from."
+        )
+    requested = options.requested_profiles or [*map(dataclasses.asdict, built.profiles)]
+    profiles, feeds = settle_inputs(inputs, requested, options.inputs)
+    for profile in profiles:
+        if not any(own.holds(profile.min) and own.holds(profile.max) for own in built.profiles):
+            raise InputError(
+                f"The shapes to check ({profile}) lie outside the profile of the engine "
+                f"({spelled}). Pass shapes within it, or none."
+            )
+    return profiles, feeds
 
 
 def require_bindings_of(model: Model, bindings: Sequence[Binding]) -> None:

@@ -11,11 +11,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trt_fuse.builder.common.paths import input_files
-from trt_fuse.builder.common.signature import ModelInput, Tensors, is_float, spell_shape
+from trt_fuse.builder.common.profile import Profile, profile_around, require_within, resolve_profile
+from trt_fuse.builder.common.shapes import RequestedProfile, spell_shape
+from trt_fuse.builder.common.signature import ModelInput, Tensors, is_float
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.io.file_formats import LFS_POINTER, LFS_REMEDY
 
 _FORMATS = "Pass an .npz file from numpy.savez, or JSON from `polygraphy run --save-inputs`."
+
+
+def settle_inputs(
+    inputs: Sequence[ModelInput], requested: Sequence[RequestedProfile], path: Path | None
+) -> tuple[tuple[Profile, ...], list[Tensors]]:
+    """Returns the profiles, and the user's own inputs if `path` names any."""
+    feeds = [] if path is None else read_inputs(path, inputs)
+    if feeds and not requested:
+        return (profile_around(inputs, feeds),), feeds
+    profile = resolve_profile(inputs, *(requested[0].values() if requested else [None] * 3))
+    require_within(profile, feeds)
+    return (profile,), feeds
 
 
 def read_inputs(path: Path, inputs: Sequence[ModelInput]) -> list[Tensors]:

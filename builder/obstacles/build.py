@@ -1,23 +1,20 @@
-"""Makes one engine: checks the rewrite, builds it, and checks the plan."""
+"""Has TensorRT build a prepared model in a child process, and explains a failure."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from trt_fuse.builder.checks.checker import Checker
 from trt_fuse.builder.common.backends import Backend
-from trt_fuse.builder.common.check_result import Check, require_no_failure
-from trt_fuse.builder.common.child import ChildFailed, HeadedProgress, Progress, run_in_child
+from trt_fuse.builder.common.child import ChildFailed, Progress, run_in_child
 from trt_fuse.builder.common.protos import plugin_nodes, serialize
 from trt_fuse.builder.common.signature import Tensors
 from trt_fuse.builder.obstacles.explain import explain_failure, explain_refusal
 from trt_fuse.builder.obstacles.remedies import parses_but_never_builds
 from trt_fuse.builder.obstacles.survey import MAX_SHAPE_TENSOR_VALUES
-from trt_fuse.builder.prepare import Prepared
+from trt_fuse.builder.rewrite.prepared import Prepared
 from trt_fuse.builder.trt.build_plan import Binding, BuildJob, PlanInfo, Range
 from trt_fuse.builder.trt.parse import Refused
 from trt_fuse.errors import TrtFuseError
@@ -25,37 +22,7 @@ from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.io.proto_walk import model_nodes
 
 
-@dataclass(frozen=True)
-class CheckedEngine:
-    plan: Path
-    prepared: Prepared
-    built: PlanInfo
-    checks: tuple[Check, ...]
-
-
-@dataclass
-class EngineMaker:
-    """Each build adds to `timing_cache`, so later ones are quicker and pick the same tactics."""
-
-    backend: Backend
-    checker: Checker
-    progress: HeadedProgress
-    timing_cache: bytes = b""
-
-    def make(self, prepared: Prepared, plan: Path) -> CheckedEngine:
-        order = (self.backend, prepared, self.timing_cache, plan, self.progress)
-        # Checks can take minutes, so a build that is likely to fail goes before them.
-        built = _build_plan(*order) if _is_likely_to_fail(*order) else None
-        before = [self.checker.graph(prepared), self.checker.sites(prepared)]
-        require_no_failure([*before, Check("engine", "not run", "no engine was built")])
-        built = built or _build_plan(*order)
-        self.timing_cache = built.timing_cache
-        checks = (*before, self.checker.engine(self.backend, plan))
-        require_no_failure(checks)
-        return CheckedEngine(plan, prepared, built, checks)
-
-
-def _is_likely_to_fail(
+def is_likely_to_fail(
     backend: Backend, prepared: Prepared, timing_cache: bytes, plan: Path, progress: Progress
 ) -> bool:
     """Rehearses the build's first seconds. Only the build itself may refuse a model."""
@@ -69,9 +36,10 @@ def _is_likely_to_fail(
     return False
 
 
-def _build_plan(
+def build_plan(
     backend: Backend, prepared: Prepared, timing_cache: bytes, plan: Path, progress: Progress
 ) -> PlanInfo:
+    """Writes `plan`, or raises an error that names the nodes in the way and their remedies."""
     model, job = _model_for(backend, prepared), _job(backend, prepared, timing_cache, plan)
     try:
         built = run_in_child(job, progress)

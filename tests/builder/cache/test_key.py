@@ -1,6 +1,5 @@
 """What makes two builds the same build. Nothing here builds an engine."""
 
-import dataclasses
 import os
 import shutil
 from importlib import metadata
@@ -11,13 +10,12 @@ import onnx
 import pytest
 
 from support.builder_models import layer_norm, saved
-from trt_fuse.builder.cache import key as description
 from trt_fuse.builder.cache import machine
-from trt_fuse.builder.cache.key import describe
+from trt_fuse.builder.cache.key import cache_key
 from trt_fuse.builder.cache.store import open_cache
 from trt_fuse.builder.common import backends
 from trt_fuse.builder.kernels.loading import load_kernels
-from trt_fuse.builder.request import Request
+from trt_fuse.builder.options import OPTIONS, BuildOptions
 from trt_fuse.plugins import library
 from trt_fuse.plugins.gpu import Gpu
 
@@ -37,14 +35,21 @@ def with_data(folder, name):
 
 @pytest.fixture
 def asked(tmp_path):
-    return Request(with_data(tmp_path, "model"), (None, "x:2x512x3x5", None), backend="rtx")
+    return {"model": with_data(tmp_path, "model"), "opt_shapes": "x:2x512x3x5", "backend": "rtx"}
 
 
-def key(request, **changes):
-    """As `build` gets it: the second time, from a remembered outline."""
-    described = describe(dataclasses.replace(request, **changes), open_cache())
-    described.remember(open_cache())
-    return described.description
+def key_for(asked, **changes):
+    keywords = asked | changes
+    model, options = keywords.pop("model"), BuildOptions(**keywords)
+    kernels = {kernel.name: kernel.fingerprint for kernel in load_kernels(options.kernels)}
+    return cache_key(model, options, kernels, backends.BACKENDS[options.backend], open_cache())
+
+
+def key(asked, **changes):
+    """As `build` gets it: the second time, from a cached digest of the model."""
+    found = key_for(asked, **changes)
+    found.store_model_digest(open_cache())
+    return found.description
 
 
 def rewrite_in_place(path, offset):
@@ -65,15 +70,24 @@ def test_spellings_of_one_profile_and_one_choice_of_fusions_are_one_build(asked)
     first = key(asked, fusions="geglu, groupnorm")
     shape = {"x": np.array([2, 512, 3, 5])}
     for shapes in [(None, "x:[2,512,3,5]", None), (shape, None, None), (shape, shape, shape)]:
-        assert key(asked, shapes=shapes, fusions=["groupnorm", "geglu"]) == first
+        given = dict(zip(["min_shapes", "opt_shapes", "max_shapes"], shapes, strict=True))
+        assert key(asked, **given, fusions=["groupnorm", "geglu"]) == first
 
 
-def test_every_field_of_a_request_counts(asked, tmp_path, monkeypatch):
-    monkeypatch.setattr(description, "select_backend", backends.BACKENDS.get)
+def test_every_option_counts_but_those_that_say_where_files_go(asked, tmp_path):
     np.savez(tmp_path / "inputs.npz", x=np.ones((2, 512, 3, 5), np.float32))
     changes = {
         "model": saved(layer_norm(batch="n", channels=512, branch_scale=2), tmp_path, "b.onnx"),
-        "shapes": (None, "x:2x512x3x5", "x:3x512x3x5"),
+        "min_shapes": "x:1x512x3x5",
+        "opt_shapes": "x:3x512x3x5",
+        "max_shapes": "x:3x512x3x5",
+        "workspace": "1GB",
+        "optimization_level": 0,
+        "weight_streaming": True,
+        "hardware_compatible": True,
+        "version_compatible": True,
+        "refittable": True,
+        "compute_capability": 89,
         "backend": "tensorrt",
         "fusions": "all",
         "max_builds": 3,
@@ -83,9 +97,11 @@ def test_every_field_of_a_request_counts(asked, tmp_path, monkeypatch):
         "rtol": 0.0,
         "atol": 0.0,
         "outputs": ["y"],
-        "kernels": load_kernels([EXAMPLE_KERNEL / "kernels.py"]),
+        "kernels": [EXAMPLE_KERNEL / "kernels.py"],
     }
-    assert changes.keys() == {field.name for field in dataclasses.fields(Request)}
+    places = {"timing_cache": "timings", "triton_repo": "models", "cache": False}
+    assert changes.keys() | places.keys() == {"model", *OPTIONS}
+    assert key(asked, **places) == key(asked)
     keys = [key(asked), *(key(asked, **{name: value}) for name, value in changes.items())]
     assert all(keys.count(each) == 1 for each in keys)
 
@@ -107,11 +123,11 @@ def test_the_values_of_the_users_inputs_count(asked, tmp_path):
 
 def test_a_kernels_source_counts(asked, tmp_path):
     kernels = [shutil.copytree(EXAMPLE_KERNEL, tmp_path / "mine") / "kernels.py"]
-    before = key(asked, kernels=load_kernels(kernels))
-    assert key(asked, kernels=load_kernels(kernels)) == before
+    before = key(asked, kernels=kernels)
+    assert key(asked, kernels=kernels) == before
     with (tmp_path / "mine/rms_norm.cu").open("a") as source:
         source.write("__device__ int more;\n")
-    assert key(asked, kernels=load_kernels(kernels)) != before
+    assert key(asked, kernels=kernels) != before
 
 
 def test_the_plugin_library_counts_by_content(asked, tmp_path, monkeypatch):
@@ -124,7 +140,7 @@ def test_the_plugin_library_counts_by_content(asked, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("package", ["tensorrt-rtx-cu13-libs", "onnxruntime", "nvidia-cuda-nvrtc"])
 def test_an_upgrade_counts_even_during_a_build(asked, monkeypatch, package):
-    before, real = describe(asked, open_cache()), metadata.version
+    before, real = key_for(asked), metadata.version
     monkeypatch.setattr(metadata, "version", lambda name: real(name) + ".1" * (name == package))
     assert key(asked) != before.description
     assert before.software_has_changed()
@@ -142,7 +158,7 @@ def test_the_gpu_counts(asked, monkeypatch):
 @pytest.mark.parametrize("name", ["model.onnx", "model.data", "inputs.npz"])
 def test_a_file_that_changes_is_noticed_even_if_it_changes_back(asked, tmp_path, name):
     np.savez(tmp_path / "inputs.npz", x=np.ones((2, 512, 3, 5), np.float32))
-    described = describe(dataclasses.replace(asked, inputs=tmp_path / "inputs.npz"), open_cache())
+    described = key_for(asked, inputs=tmp_path / "inputs.npz")
     assert described.changed_file() is None
     for _ in range(2):
         rewrite_in_place(tmp_path / name, -1)
@@ -151,4 +167,4 @@ def test_a_file_that_changes_is_noticed_even_if_it_changes_back(asked, tmp_path,
 
 def test_inputs_from_a_pipe_are_left_unread(asked, tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    assert describe(dataclasses.replace(asked, inputs=tmp_path / "pipe"), open_cache()) is None
+    assert key_for(asked, inputs=tmp_path / "pipe") is None

@@ -1,0 +1,400 @@
+"""A build from top to bottom: load, prepare, check, build, select, write.
+
+`build_engine` runs them all. `fuse`, `check` and `bench engine`, at the end, each run some.
+"""
+
+import dataclasses
+import json
+import shutil
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from trt_fuse import graph_passes
+from trt_fuse.builder.artifacts import caveats
+from trt_fuse.builder.artifacts.as_built import profiles_within, require_bindings_of
+from trt_fuse.builder.artifacts.record import Record, new_record, plan_backend
+from trt_fuse.builder.artifacts.triton_config import refuse_scalars
+from trt_fuse.builder.artifacts.writer import BuildArtifacts, Destination
+from trt_fuse.builder.cache.engines import Store
+from trt_fuse.builder.checks.baseline import measurer
+from trt_fuse.builder.checks.checker import Checker
+from trt_fuse.builder.checks.compare import Tolerance
+from trt_fuse.builder.common.backends import Backend, select_backend
+from trt_fuse.builder.common.check_result import Check, require_no_failure
+from trt_fuse.builder.common.child import HeadedProgress, Progress
+from trt_fuse.builder.common.open_model import open_model, scratch_folder, stored_like
+from trt_fuse.builder.common.paths import beside, protect_inputs
+from trt_fuse.builder.common.profile import Profile, envelope
+from trt_fuse.builder.common.results import BuildResult, CheckResult, FuseResult, each_once
+from trt_fuse.builder.common.signature import Tensors, model_inputs
+from trt_fuse.builder.common.user_inputs import settle_inputs
+from trt_fuse.builder.kernels.embed_code import embed_code
+from trt_fuse.builder.kernels.kernel import Kernel
+from trt_fuse.builder.kernels.loading import load_kernels
+from trt_fuse.builder.obstacles.build import build_plan, is_likely_to_fail
+from trt_fuse.builder.options import BuildOptions
+from trt_fuse.builder.rewrite.fusions import apply_fusions, select_fusions, starting_fusions
+from trt_fuse.builder.rewrite.prepared import CheckedEngine, Prepared, fuse_and_expand
+from trt_fuse.builder.selection.space import kinds_with_sites
+from trt_fuse.builder.selection.trials import Selection, fastest_engine, has_rivals
+from trt_fuse.errors import InputError
+from trt_fuse.files import staged_files
+from trt_fuse.graph_passes.fusing import FUSIONS, carried_fusions
+from trt_fuse.graph_passes.io.model_io import Model, stage_model
+from trt_fuse.graph_passes.precision.convert import Converted, NotMeasured, convert
+from trt_fuse.graph_passes.precision.formats import FORMATS
+from trt_fuse.graph_passes.repairs.driver import Repaired, repair_for_tensorrt
+from trt_fuse.graph_passes.user_ops.calls import write_out_calls
+
+_NO_SHAPES = "the model's shapes are dynamic; pass --opt-shapes or --inputs"
+
+
+def build_engine(
+    model: Path,
+    destination: Destination,
+    options: BuildOptions,
+    kernels: Sequence[Kernel],
+    backend: Backend,
+    progress: Progress,
+    store: Store | None,
+) -> BuildResult:
+    """Builds, checks and writes an engine, and then gives it to `store` for the cache."""
+    fusions = starting_fusions(options.fusions, kernels)
+    progress("Fusing", None)
+    with load(model, options, kernels, progress) as loaded:
+        if options.check:
+            caveats.require_sound_conversion(loaded.model.proto)
+        protect_inputs(destination.files, model, options.input_files)
+        with destination.writing() as drafts:  # a bad path fails here, before the long work
+            timings = destination.read_timing_cache()
+            prepared = prepare(loaded, fusions, measure_opt_only=not options.check)
+            if destination.triton:
+                refuse_scalars(prepared.original.proto.graph)
+            maker = EngineMaker(backend, prepared, progress, timings)
+            selection = select(maker, prepared, drafts.plan, loaded.scratch)
+            artifacts = describe_build(maker, selection)
+            result = drafts.finish(artifacts)
+            # Last, so that on a full disk it is the cache that goes without.
+            warnings = store(drafts.plan, artifacts, timings) if store else ()
+    return dataclasses.replace(result, warnings=(*result.warnings, *warnings))
+
+
+# 1. Load
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A model, and what the later steps need beside it."""
+
+    model: Model
+    options: BuildOptions
+    kernels: Sequence[Kernel]
+    scratch: Callable[[], Path]  # returns a temporary folder
+    progress: Progress
+
+
+@contextmanager
+def load(
+    path: Path, options: BuildOptions, kernels: Sequence[Kernel], progress: Progress
+) -> Iterator[Loaded]:
+    """Opens a model with only the wanted outputs. Its weights are readable until the block ends."""
+    with open_model(path, options.outputs) as model, scratch_folder() as scratch:
+        yield Loaded(model, options, kernels, scratch, progress)
+
+
+# 2. Prepare
+
+
+def prepare(
+    loaded: Loaded,
+    fusions: Sequence[str],
+    built: Record | None = None,
+    measure_opt_only: bool = False,
+) -> Prepared:
+    """Works out the profiles, and then repairs, converts and fuses the model.
+
+    With `built`, the model is repaired and converted just as it was for that engine.
+    """
+    options, kernels = loaded.options, loaded.kernels
+    profiles, feeds = _profiles_and_feeds(loaded, built)
+    repaired, converted, warnings = _repair_and_convert(
+        loaded, profiles, feeds, built, measure_opt_only
+    )
+
+    def in_standard_onnx(model: Model) -> Model:
+        return write_out_calls(graph_passes.expand(model), [kernel.fusion for kernel in kernels])
+
+    reference = original = in_standard_onnx(converted.model)
+    if converted.model is not repaired.reference:
+        reference = in_standard_onnx(repaired.reference)
+    if set(fusions).issuperset(FUSIONS):  # `all` keeps what the model came fused with
+        fusions = (*fusions, *sorted(carried_fusions(repaired.model).difference(fusions)))
+    fused, expanded, report, cache_warnings = fuse_and_expand(
+        converted.model, fusions, kernels, options, loaded.progress
+    )
+    return Prepared(
+        reference=reference,
+        converted=converted,
+        original=original,
+        fused=fused,
+        expanded=expanded,
+        options=options,
+        kernels=kernels,
+        profiles=profiles,
+        feeds=feeds,
+        fusions=tuple(fusions),
+        report=report,
+        repairs=repaired.repairs,
+        unrepaired=repaired.unrepaired,
+        needs_profile=repaired.needs_profile,
+        warnings=warnings,
+        cache_warnings=cache_warnings,
+    )
+
+
+def _profiles_and_feeds(
+    loaded: Loaded, built: Record | None = None
+) -> tuple[tuple[Profile, ...], list[Tensors]]:
+    options, inputs = loaded.options, model_inputs(loaded.model.proto.graph)
+    if built is None:
+        profiles, feeds = settle_inputs(inputs, options.requested_profiles, options.inputs)
+    else:
+        profiles, feeds = profiles_within(built, inputs, options)
+    caveats.require_repaired_for(loaded.model.proto, envelope(profiles))
+    return profiles, feeds
+
+
+def _repair_and_convert(
+    loaded: Loaded,
+    profiles: Sequence[Profile],
+    feeds: Sequence[Tensors],
+    built: Record | None = None,
+    measure_opt_only: bool = False,
+) -> tuple[Repaired, Converted, tuple[str, ...]]:
+    """Returns the results of both passes, and their warnings. Only `fuse` may have no profile."""
+    shapes = envelope(built.profiles if built else profiles) if profiles else None
+    repaired = repair_for_tensorrt(loaded.model, (shapes.min, shapes.max) if shapes else None)
+
+    def cannot_measure(model: Model, probes: Collection[str]) -> NoReturn:
+        raise NotMeasured(_NO_SHAPES)
+
+    if measure_opt_only:
+        profiles = [Profile(each.opt, each.opt, each.opt) for each in profiles]
+    measure = measurer(profiles[0], feeds) if profiles else cannot_measure
+    converted = convert(
+        repaired.model,
+        FORMATS[loaded.options.precision] if loaded.options.precision else None,
+        built.precision.out_of_range if built and built.precision else measure,
+        loaded.scratch,
+        [kernel.fusion for kernel in loaded.kernels],
+    )
+    warnings = (
+        *caveats.conversion_warnings(loaded.model.proto),
+        *repaired.warnings,
+        *repaired.unrepaired_warnings,
+        *converted.warnings,
+    )
+    return repaired, converted, warnings
+
+
+# 3. Check, and 4. Build
+
+
+def checker_for(prepared: Prepared, progress: Progress) -> Checker:
+    options = prepared.options
+    return Checker(prepared, Tolerance(options.rtol, options.atol), progress, options.check)
+
+
+class EngineMaker:
+    """Makes checked engines of one model, one for each choice of fusions.
+
+    Each build adds to `timing_cache`, so later ones are quicker and pick the same tactics.
+    """
+
+    def __init__(
+        self, backend: Backend, prepared: Prepared, progress: Progress, timing_cache: bytes = b""
+    ) -> None:
+        self.backend = backend
+        self.progress = HeadedProgress(progress)
+        self.checker = checker_for(prepared, self.progress)
+        self.timing_cache = timing_cache
+
+    def make(self, prepared: Prepared, plan: Path) -> CheckedEngine:
+        """Checks the rewrite, builds it into `plan`, and checks that."""
+        job = (self.backend, prepared, self.timing_cache, plan, self.progress)
+        # Checks can take minutes, so a build that is likely to fail goes before them.
+        built = build_plan(*job) if is_likely_to_fail(*job) else None
+        before = [self.checker.graph(prepared), self.checker.sites(prepared)]
+        require_no_failure([*before, Check("engine", "not run", "no engine was built")])
+        built = built or build_plan(*job)
+        self.timing_cache = built.timing_cache
+        checks = (*before, self.checker.engine(self.backend, plan))
+        require_no_failure(checks)
+        return CheckedEngine(plan, prepared, built, checks)
+
+    def warnings(self, made: CheckedEngine) -> tuple[str, ...]:
+        return each_once(made.prepared.warnings, self.checker.warnings, made.built.warnings)
+
+
+# 5. Select
+
+
+def select(
+    maker: EngineMaker, prepared: Prepared, plan: Path, scratch: Callable[[], Path]
+) -> Selection:
+    """Builds `plan`. With `--fusions auto`, it is the fastest of several candidates."""
+    options = prepared.options
+    if "auto" in options.fusions and maker.backend.compares_engines and has_rivals(prepared):
+        selection = fastest_engine(maker, prepared, options.max_builds, scratch())
+        shutil.copyfile(selection.made.plan, plan)
+        return selection
+    return Selection(maker.make(prepared, plan))
+
+
+# 6. Write
+
+
+def describe_build(maker: EngineMaker, selection: Selection) -> BuildArtifacts:
+    """Gathers all that is written beside the plan."""
+    made, prepared = selection.made, selection.made.prepared
+    result = BuildResult(
+        prepared.report,
+        maker.warnings(made),
+        made.checks,
+        made.plan,
+        maker.backend.name,
+        tuple(made.built.plugin_layers),
+        selection.candidates,
+        conversion=prepared.converted.conversion,
+        repairs=prepared.repairs,
+    )
+    record = new_record(result, made.built, prepared.options, prepared.profiles, prepared.fusions)
+    return BuildArtifacts(result, record, maker.timing_cache)
+
+
+# The commands that run only some of the steps
+
+
+def fuse_model(
+    model: Path, output: Path, report: Path | None, options: BuildOptions, progress: Progress
+) -> FuseResult:
+    """Runs `fuse`: load, prepare, check a conversion, and write the fused model."""
+    kernels = load_kernels(options.kernels)
+    fusions = select_fusions(options.fusions, kernels)
+    written = [output, beside(output, ".data")]
+    if report is not None:
+        if report.resolve() in (path.resolve() for path in written):
+            raise InputError(f"Cannot write the report to {report}: the fused model goes there.")
+        written.append(report)
+
+    with load(model, options, kernels, progress) as loaded, staged_files() as stage:
+        protect_inputs(written, model, options.input_files)
+        has_shapes = bool(options.requested_profiles or options.inputs)
+        if options.precision and (has_shapes or _is_static(loaded.model)):
+            fused, result = _fuse_and_check(loaded, fusions)
+        else:
+            fused, result = _fuse_unchecked(loaded, fusions, has_shapes)
+        stage_model(stored_like(loaded.model, fused), output, stage)
+        if report is not None:
+            stage(report).write_text(json.dumps(result.report.to_dict(), indent=2) + "\n")
+    return result
+
+
+def _is_static(model: Model) -> bool:
+    return not any(i.is_dynamic for i in model_inputs(model.proto.graph))
+
+
+def _fuse_and_check(loaded: Loaded, fusions: Sequence[str]) -> tuple[Model, FuseResult]:
+    """Compares a conversion with FP32 now, since the written model has no FP32 form."""
+    prepared = prepare(loaded, fusions)
+    checker = checker_for(prepared, loaded.progress)
+    fused, conversion = prepared.fused, prepared.converted.conversion
+    verdict = caveats.note_conversion(fused.proto, checker.graph(prepared)) if conversion else ()
+    warnings = each_once(
+        prepared.warnings,
+        caveats.note_profile(fused.proto, prepared.profiles, prepared.needs_profile),
+        checker.warnings,
+        verdict,
+        prepared.cache_warnings,
+    )
+    result = FuseResult(prepared.report, warnings, conversion=conversion, repairs=prepared.repairs)
+    return fused, result
+
+
+def _fuse_unchecked(
+    loaded: Loaded, fusions: Sequence[str], has_shapes: bool
+) -> tuple[Model, FuseResult]:
+    """Rewrites a model without running it, so it needs no shapes and no form to compare with."""
+    profiles = _profiles_and_feeds(loaded)[0] if has_shapes else ()
+    repaired, converted, warnings = _repair_and_convert(loaded, profiles, [])
+    fused, sites = apply_fusions(converted.model, fusions, loaded.kernels)
+    conversion, not_run = converted.conversion, Check("graph", "not run", _NO_SHAPES)
+    warnings = each_once(
+        warnings,
+        caveats.note_profile(fused.proto, profiles, repaired.needs_profile),
+        caveats.note_conversion(fused.proto, not_run) if conversion else (),
+        embed_code(fused, loaded.kernels, loaded.options.cache),
+    )
+    return fused, FuseResult(sites, warnings, conversion=conversion, repairs=repaired.repairs)
+
+
+def check_model(
+    model: Path,
+    engine: Path | None,
+    built: Record | None,
+    options: BuildOptions,
+    progress: Progress,
+) -> CheckResult:
+    """Runs `check`: load, prepare and check. `built` is the engine's record, if it has one."""
+    kernels = load_kernels(options.kernels)
+    progress("Fusing", None)
+    with load(model, options, kernels, progress) as loaded:
+        prepared = prepare(loaded, select_fusions(options.fusions, kernels), built)
+        if built and built.bindings:
+            require_bindings_of(prepared.original, built.bindings)
+        caveats.require_sound_conversion(loaded.model.proto)
+        checker = checker_for(prepared, progress)
+        checks = [checker.graph(prepared), checker.sites(prepared)]
+        if engine is None:
+            checks.append(Check("engine", "not run", "no engine was given"))
+        else:
+            checks.append(checker.engine(plan_backend(engine), engine))
+    require_no_failure(checks)
+    if all(c.status == "not run" for c in checks):
+        raise InputError(f"Nothing can be checked: {checks[0].detail}.")
+    return CheckResult(
+        prepared.report,
+        each_once(prepared.warnings, checker.warnings, prepared.cache_warnings),
+        tuple(checks),
+        conversion=prepared.converted.conversion,
+        repairs=prepared.repairs,
+    )
+
+
+def compare_with_stock(
+    model: Path, written: Sequence[Path], options: BuildOptions, progress: Progress
+) -> BuildArtifacts:
+    """Runs `bench engine`: times the fused engine against the stock one, and keeps neither plan.
+
+    `written` are the files that the caller will write.
+    """
+    kernels = load_kernels(options.kernels)
+    fusions = select_fusions(options.fusions, kernels)
+    progress("Fusing", None)
+    with load(model, options, kernels, progress) as loaded:
+        protect_inputs(written, model, options.input_files)
+        backend = select_backend(options.backend)
+        if obstacle := backend.why_no_run():
+            raise InputError(f"Cannot time an engine: {obstacle}.")
+        prepared = prepare(loaded, fusions, measure_opt_only=not options.check)
+        if not kinds_with_sites(prepared):
+            raise InputError(
+                "Nothing is fused that the stock engine can do without, so there is nothing to "
+                "compare. `trt-fuse fuse` says why a site is not."
+            )
+        maker = EngineMaker(backend, prepared, progress)
+        selection = fastest_engine(maker, prepared, 2, loaded.scratch(), named_only=True)
+        return describe_build(maker, selection)
