@@ -102,11 +102,12 @@ class Checker:
         self._progress("Checking the plugins", None)
         return check_sites(rewrite.fused, self.baseline, runner, self._tolerance)
 
-    def engine(self, backend: Backend, plan: Path) -> Check:
+    def engine(self, backend: Backend, plan: Path, allow_host_code: bool = False) -> Check:
         if isinstance(self.baseline, str):
             return Check("engine", "not run", self.baseline)
         self._progress("Checking the engine", None)
-        return self._explained(check_engine(backend, plan, self.baseline, self._tolerance))
+        check = check_engine(backend, plan, self.baseline, self._tolerance, allow_host_code)
+        return self._explained(check)
 
     @functools.cached_property
     def rounding(self) -> Check | None:

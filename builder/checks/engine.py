@@ -10,24 +10,37 @@ from trt_fuse.builder.common.child import ChildFailed, run_in_child
 from trt_fuse.builder.trt.run_plan import CannotRunHere, RunJob
 
 
-def check_engine(backend: Backend, plan: Path, baseline: Baseline, tolerance: Tolerance) -> Check:
+def check_engine(
+    backend: Backend,
+    plan: Path,
+    baseline: Baseline,
+    tolerance: Tolerance,
+    allow_host_code: bool = False,
+) -> Check:
     if obstacle := backend.why_no_run():
         return Check("engine", "not run", obstacle)
     if baseline.is_random:
         return Check("engine", "not run", "the model draws random numbers, so no two runs agree")
     try:
-        results = run_in_child(RunJob(backend, plan, [case.feed for case in baseline.cases]))
+        feeds = [case.feed for case in baseline.cases]
+        results = run_in_child(RunJob(backend, plan, feeds, allow_host_code))
     except CannotRunHere as error:
         return Check("engine", "not run", str(error))
     except ChildFailed as error:
         return Check("engine", "failed", f"{backend.title} can't run the engine: {error}")
     comparison = Comparison("engine", baseline.accumulated, tolerance, by_parts=True)
-    for case, actual in zip(baseline.cases, results, strict=True):
+    runs = [
+        (case, profile, actual)
+        for case, by_profile in zip(baseline.cases, results, strict=True)
+        for profile, actual in by_profile.items()
+    ]
+    has_several = any(profile > 0 for _, profile, _ in runs)
+    for case, profile, actual in runs:
         for name in baseline.outputs:
             if name not in actual:
                 comparison.fail(f"the engine has no output {name!r}")
                 continue
-            what = f"output {name!r} at {case.label}"
+            what = f"output {name!r} at {case.label}" + f", run in profile {profile}," * has_several
             comparison.add(
                 what,
                 actual[name],

@@ -18,6 +18,10 @@ class Backend:
     builds_without_gpu: bool
     loads_in_triton: bool = True
     refused_gpus: tuple[tuple[int, int], ...] = ()  # compute capabilities
+    has_lean_runtime: bool = True  # which a version-compatible plan embeds
+    # The SM numbers that it can be asked to build for. Unless it is asked, such a backend makes
+    # every plan hardware-compatible.
+    targets: tuple[int, ...] = ()
 
     @property
     def install_command(self) -> str:
@@ -60,6 +64,8 @@ RTX = Backend(
     builds_without_gpu=True,
     loads_in_triton=False,
     refused_gpus=((9, 0),),
+    has_lean_runtime=False,
+    targets=(75, 80, 86, 89, 120, 121),
 )
 BACKENDS = {backend.name: backend for backend in (TENSORRT, RTX)}  # in order of preference
 

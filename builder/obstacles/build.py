@@ -9,14 +9,16 @@ import onnx
 
 from trt_fuse.builder.common.backends import Backend
 from trt_fuse.builder.common.child import ChildFailed, Progress, run_in_child
+from trt_fuse.builder.common.profile import Profile
 from trt_fuse.builder.common.protos import plugin_nodes, serialize
 from trt_fuse.builder.common.signature import Tensors
 from trt_fuse.builder.obstacles.explain import explain_failure, explain_refusal
 from trt_fuse.builder.obstacles.remedies import parses_but_never_builds
 from trt_fuse.builder.obstacles.survey import MAX_SHAPE_TENSOR_VALUES
 from trt_fuse.builder.rewrite.prepared import Prepared
-from trt_fuse.builder.trt.build_plan import Binding, BuildJob, PlanInfo, Range
+from trt_fuse.builder.trt.build_plan import Binding, BuildJob, PlanInfo
 from trt_fuse.builder.trt.parse import Refused
+from trt_fuse.builder.trt.profiles import Range, Ranges
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.io.proto_walk import model_nodes
@@ -44,7 +46,8 @@ def build_plan(
     try:
         built = run_in_child(job, progress)
     except Refused as refusal:
-        raise explain_refusal(backend, prepared, model, job.values, refusal) from None
+        ranged = set.intersection(*(set(profile.values) for profile in job.profiles))
+        raise explain_refusal(backend, prepared, model, ranged, refusal) from None
     except ChildFailed as failure:
         raise explain_failure(backend, prepared, model, failure) from failure
     changed = _changed_types(prepared.reference, built.bindings)
@@ -63,21 +66,24 @@ def _job(
     is_rehearsal: bool = False,
 ) -> BuildJob:
     model = _model_for(backend, prepared)
-    profile = prepared.profile
     return BuildJob(
         backend=backend,
         model=serialize(model.proto),
         data_folder=model.folder,
         # The second is what the parser calls a node that has no name.
         plugin_nodes=[node.name or f"node_of_{node.output[0]}" for node in plugin_nodes(model)],
-        shapes={
-            name: (profile.min[name], opt, profile.max[name]) for name, opt in profile.opt.items()
-        },
-        values=_value_ranges(prepared.feeds),
+        profiles=[_ranges(profile, prepared.feeds) for profile in prepared.profiles],
         timing_cache=timing_cache,
         plan=plan,
+        options=prepared.options,
         is_rehearsal=is_rehearsal,
     )
+
+
+def _ranges(profile: Profile, feeds: Sequence[Tensors]) -> Ranges:
+    """A shape tensor's range of values comes from the feeds that this profile holds."""
+    held = [feed for feed in feeds if profile.holds({n: array.shape for n, array in feed.items()})]
+    return Ranges.of(profile, _value_ranges(held))
 
 
 def _changed_types(model: Model, bindings: Sequence[Binding]) -> Iterator[str]:

@@ -1,23 +1,24 @@
 """Builds a plan from a serialized model."""
 
-import glob
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from trt_fuse.builder.common.backends import Backend
 from trt_fuse.builder.common.child import JobFailed, Progress, no_progress
 from trt_fuse.builder.common.tensorrt_log import plain_messages
+from trt_fuse.builder.options import BuildOptions
 from trt_fuse.builder.trt.attention import allow_unfused_attention
+from trt_fuse.builder.trt.config import create_config
 from trt_fuse.builder.trt.load_backend import import_tensorrt
 from trt_fuse.builder.trt.logger import logger_of
 from trt_fuse.builder.trt.parse import Parsed, Refused, parse, require_plugin_layers
 from trt_fuse.builder.trt.phases import FirstStepOnly, progress_monitor
+from trt_fuse.builder.trt.profiles import Range, Ranges
 from trt_fuse.errors import InputError, TrtFuseError
 
-Range = tuple[Sequence[int], Sequence[int], Sequence[int]]  # min, opt, max
 _NUMPY_NAMES = {
     "FLOAT": "float32",
     "HALF": "float16",
@@ -60,10 +61,10 @@ class BuildJob:
     model: bytes
     data_folder: Path
     plugin_nodes: Sequence[str]
-    shapes: Mapping[str, Range]
-    values: Mapping[str, Range]  # for the inputs that TensorRT finds to be shape tensors
+    profiles: Sequence[Ranges]
     timing_cache: bytes
     plan: Path
+    options: BuildOptions = field(default_factory=BuildOptions)
     is_rehearsal: bool = False  # stops the build after its first seconds
 
     def __call__(self, progress: Progress) -> PlanInfo:
@@ -94,12 +95,11 @@ class BuildJob:
     def _rehearse(self, trt: Any, parsed: Parsed) -> None:
         """Raises what the build would raise in its first seconds, and writes nothing.
 
-        It also starts a build at each end of the profile alone. TensorRT would
+        It also starts a build at each end of the profiles alone. TensorRT would
         otherwise find that an end can't run only after it has timed every tactic.
         """
-        is_ranged = any(
-            low != high for low, _, high in (*self.shapes.values(), *self.values.values())
-        )
+        ranges = [r for each in self.profiles for r in self._ranges(parsed.network, each).values()]
+        is_ranged = any(low != high for low, _, high in ranges)
         for end in (None, *_ENDS) if is_ranged else (None,):
             monitor = progress_monitor(trt, no_progress, FirstStepOnly)
             config = self._config(trt, parsed, monitor, end)
@@ -125,33 +125,27 @@ class BuildJob:
         return trt, parsed, require_plugin_layers(self.plugin_nodes, plugins, title)
 
     def _config(self, trt: Any, parsed: Parsed, monitor: Any, end: str | None = None) -> Any:
-        """Returns the builder's settings, for the whole profile or for one `end` of it."""
-        from polygraphy.backend import trt as polygraphy
+        """Returns the builder config, for the whole profiles or for one `end` of each."""
+        profiles = [self._ranges(parsed.network, profile) for profile in self.profiles]
+        if end is not None:
+            at = _ENDS[end]
+            profiles = [{name: (r[at], r[at], r[at]) for name, r in p.items()} for p in profiles]
+        config = create_config(trt, self.backend, parsed, profiles, self.options)
+        config.progress_monitor = monitor
+        return config
 
-        profile = polygraphy.Profile()
-        for name, sizes in self._ranges(parsed.network).items():
-            chosen = sizes if end is None else [sizes[_ENDS[end]]] * 3
-            profile.add(glob.escape(name), *chosen)  # keys are patterns
-        # Polygraphy's defaults would make the engine slower than stock TensorRT's: it turns TF32
-        # off, and asks for detailed NVTX ranges, which cost time in every enqueue.
-        return polygraphy.CreateConfig(
-            profiles=[profile],
-            tf32=True,
-            profiling_verbosity=trt.ProfilingVerbosity.LAYER_NAMES_ONLY,
-            progress_monitor=monitor,
-        )(parsed.builder, parsed.network)
-
-    def _ranges(self, network: Any) -> dict[str, Range]:
+    @staticmethod
+    def _ranges(network: Any, profile: Ranges) -> dict[str, Range]:
         """Returns each input's range of shapes, or of values if those decide a shape."""
         ranges = {}
         for tensor in map(network.get_input, range(network.num_inputs)):
-            if tensor.name not in self.shapes:  # the parser has put "__" before it
+            if tensor.name not in profile.shapes:  # the parser has put "__" before it
                 raise InputError(
                     f"{tensor.name.removeprefix('__')!r} is both an input and an output, and an "
                     "engine can't give two tensors one name. Export the model with an Identity "
                     "between them, or without that output."
                 )
-            known = self.values if tensor.is_shape_tensor else self.shapes
+            known = profile.values if tensor.is_shape_tensor else profile.shapes
             ranges[tensor.name] = known.get(tensor.name)
         if unknown := [name for name, sizes in ranges.items() if sizes is None]:
             raise Refused((), unknown)

@@ -13,15 +13,18 @@ from trt_fuse.builder.common.child import JobFailed, Progress
 from trt_fuse.builder.common.signature import Tensors
 from trt_fuse.builder.trt.load_backend import import_tensorrt
 from trt_fuse.builder.trt.rounds import Runs, time_in_turns
-from trt_fuse.builder.trt.run_plan import open_runner, raw_feed
+from trt_fuse.builder.trt.run_plan import open_engine, open_runner, profiles_for, raw_feed
 
 
 @dataclass(frozen=True)
 class TimeJob:
+    """Times two plans in turns, each in its best profile for `feed`. No weights are streamed."""
+
     backend: Backend
     plan: Path
     reference: Path
     feed: Tensors
+    allow_host_code: bool = False
 
     def __call__(self, progress: Progress) -> tuple[tuple[float, float], ...]:
         trt = import_tensorrt(self.backend)
@@ -30,7 +33,11 @@ class TimeJob:
 
     @contextmanager
     def _ready(self, trt: Any, plan: Path) -> Iterator[Runs]:
-        with open_runner(trt, self.backend, plan) as runner, ExitStack() as buffers:
+        with (
+            open_engine(trt, self.backend, plan, self.allow_host_code) as engine,
+            open_runner(engine, profiles_for(trt, engine, self.feed)[0]) as runner,
+            ExitStack() as buffers,
+        ):
             # This binds the inputs, so the timed runs copy nothing. `inputs` must outlive them:
             # TensorRT reads a shape tensor from the host each time.
             inputs = raw_feed(trt, runner, self.feed)

@@ -23,6 +23,7 @@ from trt_fuse.builder.common.backends import BACKENDS, RTX
 from trt_fuse.builder.common.child import run_in_child
 from trt_fuse.builder.trt.build_plan import BuildJob
 from trt_fuse.builder.trt.parse import require_plugin_layers
+from trt_fuse.builder.trt.profiles import Ranges
 from trt_fuse.models import unet
 
 
@@ -122,7 +123,9 @@ def test_an_input_whose_values_are_a_shape_takes_its_range_from_the_inputs(tmp_p
 
 def rtx_job(model, plugin_nodes, folder):
     shapes = {"x": ((2, 12, 3, 5),) * 3}
-    return BuildJob(RTX, model.read_bytes(), folder, plugin_nodes, shapes, {}, b"", folder / "plan")
+    return BuildJob(
+        RTX, model.read_bytes(), folder, plugin_nodes, [Ranges(shapes)], b"", folder / "plan"
+    )
 
 
 @pytest.mark.rtx

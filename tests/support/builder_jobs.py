@@ -49,7 +49,16 @@ class StalledBuild:
         stall(progress)
 
 
-def profiling_verbosity(job, progress):
-    """The name of what a BuildJob asks of the real builder."""
+def config_of(job, progress):
+    """What a BuildJob asks of the real builder, as the builder's config reports it."""
     trt, parsed, _ = job._parse(progress)
-    return job._config(trt, parsed, None).profiling_verbosity.name
+    config = job._config(trt, parsed, None)
+    return {
+        "flags": {
+            name for name, flag in trt.BuilderFlag.__members__.items() if config.get_flag(flag)
+        },
+        "verbosity": config.profiling_verbosity.name,
+        "workspace": config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE),
+        "level": config.builder_optimization_level,
+        "profiles": config.num_optimization_profiles,
+    }

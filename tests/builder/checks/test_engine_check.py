@@ -43,7 +43,7 @@ def engine_gives(monkeypatch, files):
 
         def run(job):
             batches.extend(len(feed["x"]) for feed in job.feeds)
-            return [spoil(evaluate(feed)["y"]) for feed in job.feeds]
+            return [{0: spoil(evaluate(feed)["y"])} for feed in job.feeds]
 
         monkeypatch.setattr(backends.Backend, "why_no_run", lambda backend: None)
         monkeypatch.setattr(engine_check, "run_in_child", run)

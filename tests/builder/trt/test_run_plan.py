@@ -1,6 +1,5 @@
 """What the job that runs a plan does before and after the GPU."""
 
-from functools import partial
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -9,12 +8,10 @@ import pytest
 from polygraphy.common import FormattedArray, TensorMetadata
 
 import trt_fuse
-from support import builder_jobs
 from support.builder_models import layer_norm, saved
 from trt_fuse import TrtFuseError
 from trt_fuse.builder.common.backends import RTX
 from trt_fuse.builder.common.child import run_in_child
-from trt_fuse.builder.trt.build_plan import BuildJob
 from trt_fuse.builder.trt.run_plan import RunJob, infer
 
 pytestmark = pytest.mark.rtx
@@ -59,10 +56,3 @@ def test_a_damaged_plan_is_an_error_and_not_a_crash(tmp_path):
     plan.write_bytes(plan.read_bytes()[:1000])
     with pytest.raises(TrtFuseError, match=r"plan doesn't load|won't load the plan|CUDA runtime"):
         run_in_child(RunJob(RTX, plan, []))
-
-
-def test_a_plan_has_no_detailed_profiling_ranges_to_slow_it(tmp_path):
-    shapes = {"x": ((2, 12, 3, 5),) * 3}
-    model = layer_norm().SerializeToString()
-    job = BuildJob(RTX, model, tmp_path, [], shapes, {}, b"", tmp_path / "plan")
-    assert run_in_child(partial(builder_jobs.profiling_verbosity, job)) == "LAYER_NAMES_ONLY"

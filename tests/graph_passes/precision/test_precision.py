@@ -213,7 +213,7 @@ def test_so_does_a_failed_engine_of_a_model_that_was_exported_in_fp16(tmp_path, 
     model = saved(parse(graph, k=np.float16(1000)), tmp_path)
     (tmp_path / "plan").write_bytes(backends.RTX.plan_magic)
     monkeypatch.setattr(backends.Backend, "why_no_run", lambda backend: None)
-    monkeypatch.setattr(engine_check, "run_in_child", lambda job: [{"y": np.full(9, np.inf)}])
+    monkeypatch.setattr(engine_check, "run_in_child", lambda job: [{0: {"y": np.full(9, np.inf)}}])
     with pytest.raises(CheckError, match=r"engine check failed.*diverge is 'b'.* is -inf where"):
         trt_fuse.check(model, tmp_path / "plan")
 
