@@ -23,10 +23,9 @@ from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match import gated_gelu
 from trt_fuse.graph_passes.match.gated_gelu import GatedGelu
 from trt_fuse.graph_passes.match.site import Decline, Site, attempt
+from trt_fuse.graph_passes.match.slices import TO_THE_END, columns_of
 from trt_fuse.graph_passes.match.walks import origin
 from trt_fuse.plugins.ops.geglu.spec import SPEC
-
-_TO_THE_END = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def _site(product: GatedGelu) -> Site | None:
     width = x.shape[-1]
     if not isinstance(width, int):
         raise Decline(anchor, "shape", f"the last axis of {x.name!r} has no fixed length")
-    value, gate = (_columns(anchor, part, width) for part in parts)
+    value, gate = (columns_of(anchor, part, width) for part in parts)
     first, second = range(width // 2), range(width // 2, width)
     if width % 2 or not width or (value, gate) not in ((first, second), (second, first)):
         spans = " and ".join(f"{span.start}:{span.stop}" for span in (value, gate))
@@ -70,55 +69,6 @@ def _site(product: GatedGelu) -> Site | None:
         outputs=[boundary.output],
         rewrite=lambda writer, _: _rewrite(writer, found),
     )
-
-
-def _columns(anchor: Node, part: Value, width: int) -> range:
-    """Returns the columns of the last axis that a Split or Slice puts in `part`.
-
-    Raises Decline if it cuts any other axis.
-    """
-    cut = part.producer
-    assert cut is not None
-    shape = cut.inputs[0].shape or ()
-    spans = _split_span(cut, part) if cut.op == "Split" else _slice_spans(cut)
-    if spans is None:
-        raise Decline(anchor, "shape", f"the bounds of {part.name!r} aren't known")
-    columns = range(width)
-    for axis, span in spans:
-        size = shape[axis]
-        if axis % len(shape) == len(shape) - 1:
-            columns = columns[span]
-        elif (span.start, span.step) != (0, 1) or span.stop < (
-            size if isinstance(size, int) else _TO_THE_END
-        ):
-            raise Decline(anchor, "axis", f"it cuts along axis {axis}, not along the last alone")
-    if columns.step != 1:
-        raise Decline(anchor, "shape", f"{part.name!r} takes columns in steps of {columns.step}")
-    return columns
-
-
-def _split_span(split: Node, part: Value) -> list[tuple[int, slice]] | None:
-    axis = split.attrs["axis"]
-    lengths = [value.shape[axis] if value.shape else None for value in split.outputs]
-    known = [length for length in lengths if isinstance(length, int)]
-    if len(known) != len(lengths):
-        return None
-    index = split.outputs.index(part)
-    return [(axis, slice(sum(known[:index]), sum(known[: index + 1]), 1))]
-
-
-def _slice_spans(cut: Node) -> list[tuple[int, slice]] | None:
-    given = [cut.input(index) for index in range(1, 5)]
-    if any(value is not None and value.constant is None for value in given):
-        return None
-    starts, stops, axes, steps = map(_integers, given)
-    bounds = zip(starts, stops, steps or [1] * len(starts), strict=False)
-    spans = [slice(*bound) for bound in bounds]
-    return list(zip(axes or range(len(spans)), spans, strict=False)) or None
-
-
-def _integers(value: Value | None) -> list[int]:
-    return [] if value is None or value.constant is None else value.constant.reshape(-1).tolist()
 
 
 def _rewrite(writer: Writer, found: _Match) -> Node:
@@ -154,7 +104,7 @@ def _define(writer: Writer, node: Node) -> list[Value]:
     middle = writer.op("Div", writer.reshape(writer.size(x, -1), [1]), writer.ints([2]))
     halves = [
         writer.op("Slice", writer.cast(x, dtypes.FP32), start, stop, writer.ints([-1]))
-        for start, stop in ((writer.ints([0]), middle), (middle, writer.ints([_TO_THE_END])))
+        for start, stop in ((writer.ints([0]), middle), (middle, writer.ints([TO_THE_END])))
     ]
     value, gate = halves[::-1] if node.attrs["gate_first"] else halves
     if node.attrs["approximate"] == "tanh":

@@ -1,0 +1,55 @@
+"""Reads which part of the last axis a Split or a Slice takes, as `chunk` exports either."""
+
+from trt_fuse.graph_passes.ir.graph import Node, Value
+from trt_fuse.graph_passes.match.site import Decline
+
+TO_THE_END = 2**31 - 1  # a Slice that ends here or later takes the rest of a dynamic axis
+
+
+def columns_of(anchor: Node, part: Value, width: int) -> range:
+    """Returns the columns of the last axis that a Split or Slice puts in `part`.
+
+    Raises Decline if it cuts any other axis.
+    """
+    cut = part.producer
+    assert cut is not None
+    shape = cut.inputs[0].shape or ()
+    spans = _split_span(cut, part) if cut.op == "Split" else _slice_spans(cut)
+    if spans is None:
+        raise Decline(anchor, "shape", f"the bounds of {part.name!r} aren't known")
+    columns = range(width)
+    for axis, span in spans:
+        size = shape[axis]
+        if axis % len(shape) == len(shape) - 1:
+            columns = columns[span]
+        elif (span.start, span.step) != (0, 1) or span.stop < (
+            size if isinstance(size, int) else TO_THE_END
+        ):
+            raise Decline(anchor, "axis", f"it cuts along axis {axis}, not along the last alone")
+    if columns.step != 1:
+        raise Decline(anchor, "shape", f"{part.name!r} takes columns in steps of {columns.step}")
+    return columns
+
+
+def _split_span(split: Node, part: Value) -> list[tuple[int, slice]] | None:
+    axis = split.attrs["axis"]
+    lengths = [value.shape[axis] if value.shape else None for value in split.outputs]
+    known = [length for length in lengths if isinstance(length, int)]
+    if len(known) != len(lengths):
+        return None
+    index = split.outputs.index(part)
+    return [(axis, slice(sum(known[:index]), sum(known[: index + 1]), 1))]
+
+
+def _slice_spans(cut: Node) -> list[tuple[int, slice]] | None:
+    given = [cut.input(index) for index in range(1, 5)]
+    if any(value is not None and value.constant is None for value in given):
+        return None
+    starts, stops, axes, steps = map(_integers, given)
+    bounds = zip(starts, stops, steps or [1] * len(starts), strict=False)
+    spans = [slice(*bound) for bound in bounds]
+    return list(zip(axes or range(len(spans)), spans, strict=False)) or None
+
+
+def _integers(value: Value | None) -> list[int]:
+    return [] if value is None or value.constant is None else value.constant.reshape(-1).tolist()
