@@ -25,6 +25,7 @@ from trt_fuse.builder.options import (
     FuseKeywords,
     takes_options,
 )
+from trt_fuse.builder.trt.config import require_supported
 
 
 @takes_options()
@@ -53,6 +54,7 @@ def build_with_options(
 ) -> BuildResult:
     """Copies the engine from the cache or, if it isn't there, builds it."""
     kernels, backend = load_kernels(options.kernels), select_backend(options.backend)
+    require_supported(backend, options)
     triton = TritonModel(options.triton_repo, engine.stem) if options.triton_repo else None
     destination = Destination(engine, triton, options.timing_cache)
 
@@ -102,12 +104,14 @@ def check(
     model: StrPath,
     engine: StrPath | None = None,
     *,
+    allow_host_code: bool = False,
     progress: Progress = no_progress,
     **keywords: Unpack[CheckKeywords],
 ) -> CheckResult:
     """Runs every check that can run here. Raises CheckError if one fails.
 
     The shapes, fusions, precision and outputs default to those that `engine` was built with.
+    A version-compatible engine holds code for the CPU, so it runs only with `allow_host_code`.
     `kernels` are files of your own, and `cache` is for the code that is compiled.
     """
     from trt_fuse.builder import steps
@@ -120,7 +124,7 @@ def check(
     options = BuildOptions.of(keywords)
     if built:
         options = options_as_built(options, built)
-    return steps.check_model(Path(model), plan, built, options, progress)
+    return steps.check_model(Path(model), plan, built, options, allow_host_code, progress)
 
 
 def expand(model: StrPath, output: StrPath) -> None:

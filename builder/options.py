@@ -110,7 +110,7 @@ def _read_workspace(size: int | str | None, flag: str) -> int | None:
         if re.fullmatch(r"[\d.]*[1-9][\d.]*", number := size.strip()):  # trtexec reads it as MiB
             raise InputError(f"{flag} is {number}, with no unit. Write {number}MiB or {number}B.")
         size = parse_size(size, flag)
-    if size is not None and not 0 <= operator.index(size) < 2**63:
+    if size is not None and not 0 < operator.index(size) < 2**63:
         raise InputError(f"{flag} is {size} bytes, which is out of range. Write a size like 4GB.")
     return None if size is None else int(size)
 

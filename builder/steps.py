@@ -40,6 +40,7 @@ from trt_fuse.builder.rewrite.fusions import apply_fusions, select_fusions, star
 from trt_fuse.builder.rewrite.prepared import CheckedEngine, Prepared, fuse_and_expand
 from trt_fuse.builder.selection.space import kinds_with_sites
 from trt_fuse.builder.selection.trials import Selection, fastest_engine, has_rivals
+from trt_fuse.builder.trt.config import require_supported
 from trt_fuse.errors import InputError
 from trt_fuse.files import staged_files
 from trt_fuse.graph_passes.fusing import FUSIONS, carried_fusions
@@ -231,7 +232,8 @@ class EngineMaker:
         require_no_failure([*before, Check("engine", "not run", "no engine was built")])
         built = built or build_plan(*job)
         self.timing_cache = built.timing_cache
-        checks = (*before, self.checker.engine(self.backend, plan))
+        has_host_code = prepared.options.version_compatible
+        checks = (*before, self.checker.engine(self.backend, plan, has_host_code))
         require_no_failure(checks)
         return CheckedEngine(plan, prepared, built, checks)
 
@@ -346,6 +348,7 @@ def check_model(
     engine: Path | None,
     built: Record | None,
     options: BuildOptions,
+    allow_host_code: bool,
     progress: Progress,
 ) -> CheckResult:
     """Runs `check`: load, prepare and check. `built` is the engine's record, if it has one."""
@@ -361,7 +364,7 @@ def check_model(
         if engine is None:
             checks.append(Check("engine", "not run", "no engine was given"))
         else:
-            checks.append(checker.engine(plan_backend(engine), engine))
+            checks.append(checker.engine(plan_backend(engine), engine, allow_host_code))
     require_no_failure(checks)
     if all(c.status == "not run" for c in checks):
         raise InputError(f"Nothing can be checked: {checks[0].detail}.")
@@ -387,6 +390,7 @@ def compare_with_stock(
     with load(model, options, kernels, progress) as loaded:
         protect_inputs(written, model, options.input_files)
         backend = select_backend(options.backend)
+        require_supported(backend, options)
         if obstacle := backend.why_no_run():
             raise InputError(f"Cannot time an engine: {obstacle}.")
         prepared = prepare(loaded, fusions, measure_opt_only=not options.check)

@@ -91,4 +91,6 @@ def fuse_and_expand(
     except InputError as error:  # the original has expanded, so the fault is not the user's
         detail = f"the rewritten model is invalid: {error}".rstrip(".")
         raise CheckError(graph_failure(detail)) from error
-    return fused, expanded, report, embed_code(fused, kernels, options.cache, progress)
+    portable = options.hardware_compatible
+    warnings = embed_code(fused, kernels, options.cache, progress, portable=portable)
+    return fused, expanded, report, warnings

@@ -66,11 +66,17 @@ def check(
     engine: Annotated[Path | None, typer.Argument(help="An engine built from it.")] = None,
     *,
     keywords: dict[str, Any],
+    allow_host_code: Annotated[
+        bool,
+        typer.Option("--allow-host-code", help="Run a version-compatible engine that you trust."),
+    ] = False,
     verbose: Verbose = False,
 ) -> None:
     """Compare the rewrite, the plugins and an engine with the original model."""
     with summary.checks_shown_on_failure(), shown_progress(verbose) as progress:
-        result = trt_fuse.check(model, engine, progress=progress, **keywords)
+        result = trt_fuse.check(
+            model, engine, allow_host_code=allow_host_code, progress=progress, **keywords
+        )
     summary.show_sites(result)
     summary.show_checks(result.checks)
 
