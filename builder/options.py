@@ -19,7 +19,14 @@ from pathlib import Path
 from typing import Any, ParamSpec, Self, TypedDict, TypeVar
 
 from trt_fuse.builder.common.paths import StrPath, as_paths
-from trt_fuse.builder.common.shapes import RequestedProfile, Shapes, ShapeSpec, parse_shapes
+from trt_fuse.builder.common.shapes import (
+    ProfileSpec,
+    RequestedProfile,
+    Shapes,
+    ShapeSpec,
+    parse_profile,
+    parse_shapes,
+)
 from trt_fuse.builder.common.sizes import parse_size
 from trt_fuse.errors import InputError
 
@@ -61,6 +68,13 @@ def _path(help: str, metavar: str | None = None) -> Any:
 
 def _shapes(help: str) -> Any:
     return _option(None, parse_shapes, help, "SHAPES", is_list=True, is_setting=False)
+
+
+def _read_profiles(
+    profiles: ProfileSpec | Iterable[ProfileSpec] | None, flag: str
+) -> tuple[RequestedProfile, ...]:
+    specs = [profiles] if isinstance(profiles, str | Mapping) else profiles or ()
+    return tuple(parse_profile(spec, flag) for spec in specs)
 
 
 def _read_fusions(fusions: str | Iterable[str] | None, flag: str) -> tuple[str, ...]:
@@ -150,6 +164,16 @@ class BuildOptions:
     min_shapes: Shapes = _shapes("The smallest shapes, if not the opt.")
     opt_shapes: Shapes = _shapes("The usual shapes: x:2x4x64x64,t:2 or x:[2,4,64,64],t:[2].")
     max_shapes: Shapes = _shapes("The largest shapes, if not the opt.")
+    profiles: tuple[RequestedProfile, ...] = _option(
+        None,
+        _read_profiles,
+        "An optimization profile, in place of the three options above: min=x:1x1 opt=x:1x128 "
+        "max=x:1x512. Bare shapes mean opt. Repeat it for more profiles.",
+        "PROFILE",
+        list[str],
+        flag="--profile",
+        is_setting=False,
+    )
     backend: str = _option(
         "auto",
         lambda name, _: name,
@@ -216,6 +240,11 @@ class BuildOptions:
     def __post_init__(self) -> None:
         for name, option in OPTIONS.items():
             object.__setattr__(self, name, option.read(getattr(self, name), option.flag))
+        if self.profiles and (self.min_shapes or self.opt_shapes or self.max_shapes):
+            raise InputError(
+                "--profile replaces --min-shapes, --opt-shapes and --max-shapes, so they can't "
+                "be combined. Write those shapes as another --profile 'min=... opt=... max=...'."
+            )
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
@@ -226,7 +255,7 @@ class BuildOptions:
     def requested_profiles(self) -> tuple[RequestedProfile, ...]:
         """The shapes that the user gave for each profile. Empty if there are none."""
         shapes = {"min": self.min_shapes, "opt": self.opt_shapes, "max": self.max_shapes}
-        return (shapes,) if any(shapes.values()) else ()
+        return (shapes,) if any(shapes.values()) else self.profiles
 
     @property
     def input_files(self) -> list[Path]:
@@ -266,6 +295,7 @@ class CheckKeywords(_CommonKeywords, total=False):
     min_shapes: ShapeSpec | None
     opt_shapes: ShapeSpec | None
     max_shapes: ShapeSpec | None
+    profiles: Iterable[ProfileSpec] | None
     outputs: str | Iterable[str] | None
     inputs: StrPath | None
 

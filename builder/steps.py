@@ -151,7 +151,7 @@ def prepare(
         repairs=repaired.repairs,
         unrepaired=repaired.unrepaired,
         needs_profile=repaired.needs_profile,
-        warnings=warnings,
+        warnings=(*warnings, *_profiles_without_inputs(profiles, feeds)),
         cache_warnings=cache_warnings,
     )
 
@@ -166,6 +166,16 @@ def _profiles_and_feeds(
         profiles, feeds = profiles_within(built, inputs, options)
     caveats.require_repaired_for(loaded.model.proto, envelope(profiles))
     return profiles, feeds
+
+
+def _profiles_without_inputs(profiles: Sequence[Profile], feeds: Sequence[Tensors]) -> list[str]:
+    """Warns of each profile that the checks will miss, since they run only the user's inputs."""
+    return [
+        f"Profile {number} ({profile}) holds none of --inputs, so nothing is checked or measured "
+        "at its shapes. Add inputs for it."
+        for number, profile in enumerate(profiles)
+        if feeds and not any(map(profile.holds_feed, feeds))
+    ]
 
 
 def _repair_and_convert(
@@ -184,7 +194,7 @@ def _repair_and_convert(
 
     if measure_opt_only:
         profiles = [Profile(each.opt, each.opt, each.opt) for each in profiles]
-    measure = measurer(profiles[0], feeds) if profiles else cannot_measure
+    measure = measurer(profiles, feeds) if profiles else cannot_measure
     converted = convert(
         repaired.model,
         FORMATS[loaded.options.precision] if loaded.options.precision else None,

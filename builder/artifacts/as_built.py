@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import onnx
 
 from trt_fuse.builder.artifacts.record import Record
-from trt_fuse.builder.common.profile import Profile
+from trt_fuse.builder.common.profile import Profile, spell_profiles
 from trt_fuse.builder.common.shapes import spell_shape
 from trt_fuse.builder.common.signature import ModelInput, Tensors, model_inputs
 from trt_fuse.builder.common.user_inputs import settle_inputs
@@ -44,7 +44,7 @@ def profiles_within(
     built: Record, inputs: Sequence[ModelInput], options: BuildOptions
 ) -> tuple[tuple[Profile, ...], list[Tensors]]:
     """Returns the profiles and inputs to check with: the engine's profiles, or parts of them."""
-    spelled = " or ".join(map(str, built.profiles))
+    spelled = spell_profiles(built.profiles)
     if not all(profile.suits(inputs) for profile in built.profiles):
         raise InputError(
             f"The engine was built for other inputs ({spelled}) than the model has. "

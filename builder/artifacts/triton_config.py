@@ -51,6 +51,9 @@ def config_text(name: str, bindings: Sequence[Binding], profiles: Sequence[Profi
             *["  is_shape_tensor: true"] * binding.is_shape_tensor,
             "}",
         ]
+    if profiles[1:]:  # Triton would use only the first. Given several, it picks for each request.
+        numbers = ", ".join(f'"{number}"' for number in range(len(profiles)))
+        lines += ["instance_group {", "  kind: KIND_GPU", f"  profile: [{numbers}]", "}"]
     return "\n".join(lines) + "\n"
 
 

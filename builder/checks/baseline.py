@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from trt_fuse.builder.checks.generated_inputs import InputGenerator
 from trt_fuse.builder.checks.reference import EndlessLoop, EvaluationError, Evaluator
 from trt_fuse.builder.common.check_result import Check
 from trt_fuse.builder.common.profile import Profile
-from trt_fuse.builder.common.shapes import spell_shapes
+from trt_fuse.builder.common.shapes import Shapes, spell_shapes
 from trt_fuse.builder.common.signature import ModelInput, Tensors, is_float, model_inputs
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.io.model_io import Model
@@ -98,7 +98,7 @@ class Baseline:
 
 def run_baseline(
     original: Model,
-    profile: Profile,
+    profiles: Sequence[Profile],
     user_feeds: Sequence[Tensors],
     probes: Iterable[str],
     in_order: bool = False,
@@ -113,7 +113,7 @@ def run_baseline(
     if user_feeds:
         cases = _user_cases(evaluate, user_feeds)
     else:
-        cases = _generated_cases(evaluate, original, profile)
+        cases = _generated_cases(evaluate, original, profiles)
     fed = downstream(graph, cases[0].feed)
     varying = [name for name in evaluate.outputs if name in fed]
     blank = {name: kind for name in varying if not user_feeds and (kind := blankness(name, cases))}
@@ -130,12 +130,12 @@ def run_baseline(
     )
 
 
-def measurer(profile: Profile, user_feeds: Sequence[Tensors]) -> Measure:
+def measurer(profiles: Sequence[Profile], user_feeds: Sequence[Tensors]) -> Measure:
     """Returns a function that measures activations on the inputs that the checks use."""
 
     def measure(model: Model, probes: Collection[str]) -> list[Tensors]:
         try:
-            baseline = run_baseline(model, profile, user_feeds, probes, in_order=True)
+            baseline = run_baseline(model, profiles, user_feeds, probes, in_order=True)
         except NoBaseline as error:
             raise NotMeasured(str(error)) from error
         return [{**case.feed, **case.expected} for case in baseline.cases]
@@ -189,8 +189,10 @@ def _user_cases(evaluate: Evaluator, feeds: Sequence[Tensors]) -> list[Case]:
     return cases
 
 
-def _generated_cases(evaluate: Evaluator, original: Model, profile: Profile) -> list[Case]:
-    if sum(map(math.prod, profile.max.values())) > MAX_GENERATED_VALUES:
+def _generated_cases(
+    evaluate: Evaluator, original: Model, profiles: Sequence[Profile]
+) -> list[Case]:
+    if any(sum(map(math.prod, p.max.values())) > MAX_GENERATED_VALUES for p in profiles):
         raise NoBaseline(
             f"the largest inputs hold over {MAX_GENERATED_VALUES:,} values; pass smaller --inputs"
         )
@@ -200,21 +202,33 @@ def _generated_cases(evaluate: Evaluator, original: Model, profile: Profile) -> 
     except EvaluationError as error:
         raise NoBaseline(f"no inputs can be generated ({error}); pass --inputs") from error
     cases: list[Case] = []
-    for level, shapes in profile.distinct().items():
+    for label, flag, shapes in _distinct_shapes(profiles):
         try:
             feed = generate(shapes)
-            cases.append(Case(f"{level} shapes", feed, evaluate(feed)))
+            cases.append(Case(label, feed, evaluate(feed)))
         except EvaluationError as error:
             if _shapes_are_at_fault(inputs, error, others_ran=bool(cases)):
                 raise InputError(
-                    f"The original model can't run at the {level} shapes {spell_shapes(shapes)}: "
-                    f"{error}. Pass --{level}-shapes that it accepts or, if it needs particular "
+                    f"The original model can't run at the {label} {spell_shapes(shapes)}: "
+                    f"{error}. Pass {flag} that it accepts or, if it needs particular "
                     "values, --inputs."
                 ) from error
             raise NoBaseline(
                 f"the original model fails on generated inputs ({error}); pass --inputs"
             ) from error
     return cases
+
+
+def _distinct_shapes(profiles: Sequence[Profile]) -> Iterator[tuple[str, str, Shapes]]:
+    """Yields the opt, min and max shapes of each profile once, with a label and their flag."""
+    seen = []
+    for number, profile in enumerate(profiles):
+        for level, shapes in profile.distinct().items():
+            if not profiles[1:]:
+                yield f"{level} shapes", f"--{level}-shapes", shapes
+            elif shapes not in seen:
+                yield f"{level} shapes of profile {number}", "a --profile", shapes
+            seen.append(shapes)
 
 
 def _shapes_are_at_fault(

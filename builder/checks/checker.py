@@ -201,7 +201,7 @@ class Checker:
             self._repair_probes = repair_results(prepared.reference, self._repaired)
         try:
             baseline = run_baseline(
-                self._repaired, prepared.profile, prepared.feeds, probes | self._repair_probes
+                self._repaired, prepared.profiles, prepared.feeds, probes | self._repair_probes
             )
         except (NoBaseline, InputError) as error:
             if self._repairs_broke_it(error):
@@ -221,7 +221,9 @@ class Checker:
         if not self._is_repaired or "Could not find an implementation" in str(error):
             return False
         try:
-            run_baseline(self._prepared.reference, self._prepared.profile, self._prepared.feeds, ())
+            run_baseline(
+                self._prepared.reference, self._prepared.profiles, self._prepared.feeds, ()
+            )
         except (NoBaseline, InputError):
             return False
         return True

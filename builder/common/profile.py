@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from trt_fuse.builder.common.shapes import (
+    LEVELS,
+    RequestedProfile,
     Shape,
     Shapes,
     ShapeSpec,
@@ -37,6 +39,9 @@ class Profile:
     def holds(self, shapes: Mapping[str, Shape]) -> bool:
         return all(_between(self.min[n], shape, self.max[n]) for n, shape in shapes.items())
 
+    def holds_feed(self, feed: Tensors) -> bool:
+        return self.holds({name: array.shape for name, array in feed.items()})
+
     def suits(self, inputs: Sequence[ModelInput]) -> bool:
         """Whether it could be the profile of a model with these inputs."""
         return self.opt.keys() == {i.name for i in inputs} and all(
@@ -55,27 +60,47 @@ def envelope(profiles: Sequence[Profile]) -> Profile:
     return Profile(low, opt, high)
 
 
+def resolve_profiles(
+    inputs: Sequence[ModelInput], requested: Sequence[RequestedProfile]
+) -> tuple[Profile, ...]:
+    """Resolves each requested profile. A model with static shapes needs none."""
+    return tuple(
+        resolve_profile(inputs, *map(shapes.get, LEVELS), number=number if requested[1:] else None)
+        for number, shapes in enumerate(requested or [{}])
+    )
+
+
 def resolve_profile(
     inputs: Sequence[ModelInput],
     min_shapes: ShapeSpec | None,
     opt_shapes: ShapeSpec | None,
     max_shapes: ShapeSpec | None,
+    *,
+    number: int | None = None,
 ) -> Profile:
-    """Completes the given shapes from the model, and refuses any that contradict it."""
-    low = _given(inputs, min_shapes, "--min-shapes")
-    usual = _given(inputs, opt_shapes, "--opt-shapes")
-    high = _given(inputs, max_shapes, "--max-shapes")
-    opt = _complete(inputs, usual, "--opt-shapes", fallback=low | high)
-    profile = Profile(
-        _complete(inputs, low, "--min-shapes", fallback=opt),
-        opt,
-        _complete(inputs, high, "--max-shapes", fallback=opt),
+    """Completes the given shapes from the model, and refuses any that contradict it.
+
+    `number` names the profile in errors, if it is one of several.
+    """
+    min_flag, opt_flag, max_flag = (
+        f"--{level}-shapes" if number is None else f"Profile {number}'s {level}" for level in LEVELS
     )
+    low = _given(inputs, min_shapes, min_flag)
+    usual = _given(inputs, opt_shapes, opt_flag)
+    high = _given(inputs, max_shapes, max_flag)
+    opt = _complete(inputs, usual, opt_flag, fallback=low | high)
+    profile = Profile(
+        _complete(inputs, low, min_flag, fallback=opt),
+        opt,
+        _complete(inputs, high, max_flag, fallback=opt),
+    )
+    place = "" if number is None else f" in profile {number}"
     for name in opt:
         smallest, largest = profile.min[name], profile.max[name]
         if not _between(smallest, opt[name], largest):
             raise InputError(
-                f"The shapes of {name!r} contradict each other: min {spell_shape(smallest)}, "
+                f"The shapes of {name!r}{place} contradict each other: "
+                f"min {spell_shape(smallest)}, "
                 f"opt {spell_shape(opt[name])}, max {spell_shape(largest)}. "
                 "Each size must satisfy min <= opt <= max."
             )
@@ -94,15 +119,27 @@ def profile_around(inputs: Sequence[ModelInput], feeds: Sequence[Tensors]) -> Pr
     return resolve_profile(inputs, low, usual, high)
 
 
-def require_within(profile: Profile, feeds: Sequence[Tensors]) -> None:
+def require_within(profiles: Sequence[Profile], feeds: Sequence[Tensors]) -> None:
+    """Refuses a feed that no one profile holds."""
     for feed in feeds:
-        for name, array in feed.items():
-            if not profile.holds({name: array.shape}):
-                raise InputError(
-                    f"--inputs gives {name!r} the shape {spell_shape(array.shape)}, outside the "
-                    f"profile ({profile}). Pass other inputs, or widen the profile with "
-                    "--min-shapes and --max-shapes."
-                )
+        if any(profile.holds_feed(feed) for profile in profiles):
+            continue
+        shapes = {name: array.shape for name, array in feed.items()}
+        if profiles[1:]:
+            raise InputError(
+                f"--inputs has the shapes {spell_shapes(shapes)}, outside every profile "
+                f"({spell_profiles(profiles)}). Pass other inputs, or widen a --profile."
+            )
+        name = next(name for name in shapes if not profiles[0].holds({name: shapes[name]}))
+        raise InputError(
+            f"--inputs gives {name!r} the shape {spell_shape(shapes[name])}, outside the "
+            f"profile ({profiles[0]}). Pass other inputs, or widen the profile with "
+            "--min-shapes and --max-shapes."
+        )
+
+
+def spell_profiles(profiles: Sequence[Profile]) -> str:
+    return " | ".join(map(str, profiles))
 
 
 def _between(low: Shape, shape: Shape, high: Shape) -> bool:
@@ -141,7 +178,7 @@ def _complete(inputs: Sequence[ModelInput], given: Shapes, flag: str, fallback: 
 
     sizes = {i.name: [size(i, axis) for axis in range(len(i.dims))] for i in inputs}
     if any(None in shape for shape in sizes.values()):
-        raise _missing_shapes(inputs, sizes)
+        raise _missing_shapes(inputs, sizes, flag)
     return {name: tuple(s for s in shape if s is not None) for name, shape in sizes.items()}
 
 
@@ -162,7 +199,7 @@ def _named_sizes(inputs: Sequence[ModelInput], shapes: Shapes, source: str) -> d
 
 
 def _missing_shapes(
-    inputs: Sequence[ModelInput], sizes: Mapping[str, Sequence[int | None]]
+    inputs: Sequence[ModelInput], sizes: Mapping[str, Sequence[int | None]], flag: str
 ) -> InputError:
     missing = [i for i in inputs if None in sizes[i.name]]
     template = {
@@ -173,9 +210,12 @@ def _missing_shapes(
         for i in inputs
         if i.is_dynamic
     }
+    shapes = shlex.quote(spell_shapes(template))
+    remedy = f"pass {flag} {shapes} (and --min-shapes and --max-shapes for a range)"
+    if not flag.startswith("--"):
+        remedy = f"give {flag.lower()} as {shapes}"
     return InputError(
         f"No shape is given for the dynamic input{'s' * (len(missing) > 1)} "
         f"{', '.join(f'{i.name} {spell_shape(i.dims)}' for i in missing)}. Fill in the sizes and "
-        f"pass --opt-shapes {shlex.quote(spell_shapes(template))} (and --min-shapes and "
-        "--max-shapes for a range)."
+        f"{remedy}."
     )

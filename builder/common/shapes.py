@@ -10,7 +10,9 @@ Shape = tuple[int, ...]
 Shapes = dict[str, Shape]
 RequestedProfile = dict[str, Shapes]  # the "min", "opt" and "max" shapes, as far as they are given
 ShapeSpec = str | Mapping[str, Sequence[int]]
+ProfileSpec = str | Mapping[str, ShapeSpec | None]
 
+LEVELS = ("min", "opt", "max")
 MAX_DIM = 2**31 - 1
 
 # The name is as short as it can be, and may hold colons, as TensorFlow's "input:0" does.
@@ -24,6 +26,8 @@ _ENTRY = re.compile(
     """,
     re.VERBOSE | re.ASCII,
 )
+# Only "=" starts a level, so an input that is named "min" can be written as min:1x3.
+_LEVEL = re.compile(r"(?:^|[\s,;])(min|opt|max)\s*=", re.IGNORECASE)
 
 
 def parse_shapes(spec: ShapeSpec | None, flag: str) -> Shapes:
@@ -38,6 +42,23 @@ def parse_shapes(spec: ShapeSpec | None, flag: str) -> Shapes:
                 f"Each size must be a number from 0 to {MAX_DIM:,}."
             )
     return shapes
+
+
+def parse_profile(spec: ProfileSpec, flag: str) -> RequestedProfile:
+    """Reads "min=x:1x1 opt=x:1x8 max=x:1x64", where bare shapes are the opt ones, or a mapping."""
+    if isinstance(spec, str):
+        bare, *words = _LEVEL.split(spec)
+        pairs = [*zip(map(str.lower, words[::2]), words[1::2], strict=True)]
+        pairs += [("opt", bare)] * bool(bare.strip())
+        if not pairs or len(dict(pairs)) < len(pairs) or not all(s.strip() for _, s in pairs):
+            raise InputError(
+                f"{flag}: cannot read {spec!r}. Give min, opt and max at most once each, as in "
+                "'min=x:1x1 opt=x:1x128 max=x:1x512', and repeat the option for another profile."
+            )
+        spec = dict(pairs)
+    if not isinstance(spec, Mapping) or not spec.keys() <= set(LEVELS):
+        raise InputError(f'{flag} is {spec!r}. Each must map "min", "opt" and "max" to shapes.')
+    return {level: parse_shapes(spec.get(level), f"{flag} {level}") for level in LEVELS}
 
 
 def spell_shape(dims: Iterable[int | str | None]) -> str:

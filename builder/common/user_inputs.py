@@ -11,7 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trt_fuse.builder.common.paths import input_files
-from trt_fuse.builder.common.profile import Profile, profile_around, require_within, resolve_profile
+from trt_fuse.builder.common.profile import (
+    Profile,
+    profile_around,
+    require_within,
+    resolve_profiles,
+)
 from trt_fuse.builder.common.shapes import RequestedProfile, spell_shape
 from trt_fuse.builder.common.signature import ModelInput, Tensors, is_float
 from trt_fuse.errors import InputError
@@ -27,9 +32,9 @@ def settle_inputs(
     feeds = [] if path is None else read_inputs(path, inputs)
     if feeds and not requested:
         return (profile_around(inputs, feeds),), feeds
-    profile = resolve_profile(inputs, *(requested[0].values() if requested else [None] * 3))
-    require_within(profile, feeds)
-    return (profile,), feeds
+    profiles = resolve_profiles(inputs, requested)
+    require_within(profiles, feeds)
+    return profiles, feeds
 
 
 def read_inputs(path: Path, inputs: Sequence[ModelInput]) -> list[Tensors]:

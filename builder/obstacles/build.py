@@ -82,7 +82,7 @@ def _job(
 
 def _ranges(profile: Profile, feeds: Sequence[Tensors]) -> Ranges:
     """A shape tensor's range of values comes from the feeds that this profile holds."""
-    held = [feed for feed in feeds if profile.holds({n: array.shape for n, array in feed.items()})]
+    held = [feed for feed in feeds if profile.holds_feed(feed)]
     return Ranges.of(profile, _value_ranges(held))
 
 

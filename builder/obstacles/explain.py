@@ -8,6 +8,7 @@ import onnx
 
 from trt_fuse.builder.common.backends import Backend
 from trt_fuse.builder.common.child import ChildFailed
+from trt_fuse.builder.common.profile import envelope, spell_profiles
 from trt_fuse.builder.common.signature import is_float
 from trt_fuse.builder.common.tensorrt_log import plain, plain_messages
 from trt_fuse.builder.obstacles import remedies
@@ -58,14 +59,15 @@ def explain_failure(
     backend: Backend, prepared: Prepared, model: Model, failure: ChildFailed
 ) -> TrtFuseError:
     """Explains a failure of the builder, or of a plugin, on a model that the parser knows."""
-    finder, profile = _Finder(backend, prepared, model), prepared.profile
+    finder, profile = _Finder(backend, prepared, model), envelope(prepared.profiles)
     obstacles = list(finder.refused_by_builder())
     cause = _EXCEPTION_CLASS.sub("", failure.cause)
     said = [*plain_messages(cause.splitlines()), *failure.reasons]
     explained = [obstacle.label for obstacle in obstacles]
     others = [f"{line}." for line in said if not any(_names(line, name) for name in explained)]
     lines = [*_lines(obstacles), *others, *finder.declined(" ".join(said))]
-    heading = f"{backend.title} failed to build the engine for the profile ({profile}):"
+    shapes = f"profile{'s' * (len(prepared.profiles) > 1)} ({spell_profiles(prepared.profiles)})"
+    heading = f"{backend.title} failed to build the engine for the {shapes}:"
     message = "\n  - ".join([heading, *(lines or ["It gives no reason."])])
     if obstacles and not others:
         return TrtFuseError(message)
@@ -99,7 +101,7 @@ class _Finder:
 
     def refused_by_builder(self) -> Iterator[Obstacle]:
         """Yields the nodes that parse and then don't build."""
-        profile = self._prepared.profile
+        profile = envelope(self._prepared.profiles)
         always = self._survey.long_sorts(profile.min)
         for label, k in self._survey.long_sorts(profile.max).items():
             problem = f"{{}} has a K over {self._title}'s limit of {MAX_TOP_K}"

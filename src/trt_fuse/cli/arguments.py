@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 
-_OPTION = re.compile(r"--(min|opt|max)-shapes(?=$|=)")
+_OPTION = re.compile(r"--((min|opt|max)-shapes|profile)(?=$|=)")
 # Looser than the shapes' own grammar, so that a mistyped shape is reported as one.
 _NAME_AND_SIZES = re.compile(r"[^-].*[:=]\s*($|[\[(<]|-?\d|scalar)")
 _ONLY_SIZES = re.compile(r"[-\d\s,;:xX\u00d7*\[\]()]+")

@@ -40,6 +40,8 @@ def asked(tmp_path):
 
 def key_for(asked, **changes):
     keywords = asked | changes
+    if "profiles" in changes:
+        del keywords["opt_shapes"]
     model, options = keywords.pop("model"), BuildOptions(**keywords)
     kernels = {kernel.name: kernel.fingerprint for kernel in load_kernels(options.kernels)}
     return cache_key(model, options, kernels, backends.BACKENDS[options.backend], open_cache())
@@ -81,6 +83,7 @@ def test_every_option_counts_but_those_that_say_where_files_go(asked, tmp_path):
         "min_shapes": "x:1x512x3x5",
         "opt_shapes": "x:3x512x3x5",
         "max_shapes": "x:3x512x3x5",
+        "profiles": ["x:2x512x3x5", "x:3x512x3x5"],
         "workspace": "1GB",
         "optimization_level": 0,
         "weight_streaming": True,

@@ -49,7 +49,7 @@ def with_rounded(model, names, dtype):
 
 def checked(exact, narrow, dtype):
     profile = resolve_profile(model_inputs(exact.proto.graph), None, None, None)
-    baseline = dataclasses.replace(run_baseline(exact, profile, [], []), precision=dtype)
+    baseline = dataclasses.replace(run_baseline(exact, [profile], [], []), precision=dtype)
     return check_rounding(exact, narrow, baseline, Tolerance())
 
 

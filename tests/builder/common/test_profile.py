@@ -71,9 +71,9 @@ def test_a_profile_around_inputs_holds_them_all_and_no_more():
     profile = profile_around(UNET, feeds)
     levels = [level["sample"] for level in (profile.min, profile.opt, profile.max)]
     assert levels == [(1, 4, 4, 4), (2, 4, 8, 8), (3, 4, 16, 16)]
-    require_within(profile, feeds)
+    require_within([profile], feeds)
     with pytest.raises(InputError, match=r"'sample' the shape \[2,4,17,17\], outside"):
-        require_within(profile, [feed(2, 17)])
+        require_within([profile], [feed(2, 17)])
 
 
 def test_weights_listed_as_inputs_need_no_shape():

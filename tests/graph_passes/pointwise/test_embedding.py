@@ -169,7 +169,7 @@ def test_the_site_check_expects_an_explicit_cast_to_round(rounds, status):
     def run_plugin(op, attributes, inputs, _):
         return [inputs[0].astype(np.float16 if rounds else np.float32) - inputs[0]]
 
-    baseline = run_baseline(prepared.original, prepared.profile, [], [])
+    baseline = run_baseline(prepared.original, prepared.profiles, [], [])
     runner = PluginRunner(numpy_run.accepted_formats, run_plugin)
     assert check_sites(prepared.fused, baseline, runner, Tolerance()).status == status
 
