@@ -95,14 +95,16 @@ def test_operators_that_tensorrt_lacks_are_all_named(refused, tmp_path, backend)
         y = Det(square)
     }"""
     words = ["build", saved(parse(graph), tmp_path), "--backend", backend]
-    refused(words, r"no operator Det \(node 'y_node'\), Mystery \(node 'square_node'\)", "Export")
+    refused(words, r"no operator Mystery \(node 'square_node'\), Det \(node 'y_node'\)", "Export")
 
 
 @each_backend
 def test_a_use_of_an_operator_that_tensorrt_lacks(refused, tmp_path, backend):
-    graph = '(float[1,1,2,2] x) => (float[1,1,4,4] y) { y = Resize<antialias=1>(x, "", scales) }'
-    model = saved(parse(graph, opset=18, scales=np.float32([1, 1, 2, 2])), tmp_path)
-    refused(["build", model, "--backend", backend], r"Resize \(node 'y_node'\).*ntialias", "export")
+    graph = """(float[1,1,n,8] x) => (float[1,1,?,4] y) {
+        y = Resize<antialias=1, mode="linear">(x, "", scales) }"""
+    model = saved(parse(graph, opset=18, scales=np.float32([1, 1, 0.5, 0.5])), tmp_path)
+    words = ["build", model, "--backend", backend, "--profile", "x:1x1x8x8 max=x:1x1x16x8"]
+    refused(words, r"Resize \(node 'y_node'\).*ntialias", "export")
 
 
 def test_no_backend_installed(refused, tmp_path, monkeypatch):
