@@ -69,9 +69,9 @@ class _Listing:
         self.repaired, warnings = graph_passes.repair(model)
         for warning in warnings:
             G_LOGGER.warning(warning, mode=LogMode.ONCE)
-        fusing = fuse_sites(self.repaired)
-        self.skipped = fusing.skipped
-        sites = dict(fusing.sites)
+        fused = fuse_sites(self.repaired)
+        self.skipped = fused.skipped
+        sites = dict(fused.sites)
         if larger := {site.fusion for site in sites if OFFERED[site.fusion].supersedes}:
             sites = fuse_sites(self.repaired, without=larger).sites | sites
         # Polygraphy looks these up, and doesn't see into functions, branches or loops.
@@ -124,17 +124,17 @@ class _Replacement:
     def _fuse(self) -> None:
         self._is_pending = False
         with _as_polygraphy_errors():
-            fusing = fuse_sites(self._listing.repaired, self._chosen)
+            fused = fuse_sites(self._listing.repaired, self._chosen)
         superseded = {
-            (name, result) for fusion, result in fusing.sites for name in OFFERED[fusion].supersedes
+            (name, result) for fusion, result in fused.sites for name in OFFERED[fusion].supersedes
         }
-        for fusion, result in sorted(self._chosen - fusing.sites.keys() - superseded):
+        for fusion, result in sorted(self._chosen - fused.sites.keys() - superseded):
             G_LOGGER.warning(
                 f"The {fusion} site {result!r} stays unfused: it shares nodes with a site that "
                 "the config leaves out.",
                 mode=LogMode.ONCE,
             )
-        self._live.update(fusing.model.proto)
+        self._live.update(fused.model.proto)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ def model_of(graph: gs.Graph) -> Model:
 
 
 class LiveGraph:
-    """Keeps the graph's tensor objects and other plugins' edits: Polygraphy relies on both."""
+    """Updates a graph, keeping its tensor objects and other plugins' edits for Polygraphy."""
 
     def __init__(self, graph: gs.Graph) -> None:
         self.original = model_of(graph)
@@ -54,13 +54,19 @@ def _by_content(model: onnx.ModelProto, graph: gs.Graph) -> dict[bytes, gs.Node]
 
 
 def before_next_use(graph: gs.Graph, action: Callable[[], None]) -> None:
-    """Runs `action` once, just before any attribute of `graph` is next read."""
+    """Runs `action` once, just before any attribute of `graph` is next read.
+
+    This has to swap the object's class. `polygraphy plugin replace` creates the graph itself, calls
+    us once per site, and exports the graph straight after the last call. It has no closing hook,
+    and shows us neither the config nor which site is the last. Applying each site at once would
+    rerun the passes per site, which is quadratic in the model's size.
+    """
     plain = type(graph)
 
-    class Awaiting(plain):  # type: ignore[misc, valid-type]
+    class Intercepting(plain):  # type: ignore[misc, valid-type]
         def __getattribute__(self, name: str) -> Any:
             object.__setattr__(self, "__class__", plain)
             action()
             return getattr(self, name)
 
-    graph.__class__ = Awaiting
+    graph.__class__ = Intercepting

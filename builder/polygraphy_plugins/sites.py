@@ -20,7 +20,7 @@ OFFERED = {fusion.name: fusion for fusion in ALL}
 
 
 class SiteId(NamedTuple):
-    """Tensors keep their names whatever is fused around them, so a site goes by its result's."""
+    """Identifies a site by its result's name, which fusing its neighbours doesn't change."""
 
     fusion: str
     result: str
@@ -36,7 +36,7 @@ class FusedSite:
 
 
 @dataclass(frozen=True)
-class Fusing:
+class FusedModel:
     model: Model
     sites: dict[SiteId, FusedSite]
     skipped: tuple[Skipped, ...]
@@ -44,8 +44,8 @@ class Fusing:
 
 def fuse_sites(
     model: Model, chosen: Container[SiteId] | None = None, without: Container[str] = ()
-) -> Fusing:
-    """The guards see only the `chosen` sites, so the others' nodes count as outside readers.
+) -> FusedModel:
+    """Fuses the `chosen` sites, or all. The other sites' nodes count as outside readers.
 
     `without` names fusions to leave out altogether.
     """
@@ -77,7 +77,7 @@ def fuse_sites(
 
     fusions = [restricted(fusion) for name, fusion in OFFERED.items() if name not in without]
     fused, report = graph_passes.fuse(model, (), fusions)
-    return Fusing(fused, sites, report.skipped)
+    return FusedModel(fused, sites, report.skipped)
 
 
 def _scope(graph: Graph) -> str:

@@ -17,7 +17,7 @@ from support.graphs import assert_same_results, feed_for, model_of, ops_of, vect
 from support.heads import LOSS, head
 from trt_fuse import models
 from trt_fuse.builder import polygraphy_plugins
-from trt_fuse.builder.polygraphy_plugins import adapter
+from trt_fuse.builder.polygraphy_plugins import adapter, folders
 from trt_fuse.builder.polygraphy_plugins.sites import OFFERED, fuse_sites
 from trt_fuse.graph_passes import DOMAIN, expand, fuse, repair
 from trt_fuse.graph_passes.io.model_io import Model, load_model
@@ -89,9 +89,10 @@ def assert_is_as_fuse_writes_it(replaced, original, fusions=tuple(OFFERED)):
     assert sorted(ops_of(replaced)) == sorted(ops_of(fused))
 
 
-def test_every_fusion_with_a_plugin_of_its_own_has_a_folder():
-    folders = {path.parent.name for path in FOLDER.glob("*/pattern.py")}
-    assert folders == set(OFFERED)
+def test_the_folders_are_those_that_the_list_of_ops_generates():
+    found = {path: path.read_text() for path in FOLDER.glob("*/pattern.py")}
+    assert found == folders.pattern_files(), f"Run `python -m {folders.__name__}`."
+    assert {path.parent.name for path in found} == set(OFFERED)
 
 
 @pytest.mark.slow
