@@ -94,7 +94,7 @@ def test_a_large_transpose_is_checked_by_its_last_rows():
     [
         ("softmax", {"softmax", "softmax_cross_entropy"}),
         ("softmax ,transpose ,matmul", {"softmax", "transpose", "matmul"}),
-        ("bmm, linear float16,", {"bmm", "linear_cross_entropy"}),
+        ("bmm, linear_cross float16,", {"bmm", "linear_cross_entropy"}),
     ],
 )
 def test_only_takes_alternatives(words, ops):

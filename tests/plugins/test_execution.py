@@ -6,27 +6,16 @@ import numpy as np
 import pytest
 
 from support.kernels import (
-    ADD_LAYER_NORM,
-    BMM,
     FP16,
-    GEGLU,
-    GROUP_NORM,
     LAYER_NORM,
-    LINEAR_LOSS,
-    LOSS,
-    MATMUL,
     PERMUTE,
-    SOFTMAX,
     Placed,
-    add_layer_norm_inputs,
     addresses,
     assert_outputs,
-    geglu_inputs,
     layer_norm_inputs,
-    loss_inputs,
     normal,
-    softmax_inputs,
 )
+from support.ops import OP_CASES, rows
 from trt_fuse.plugins.harness.cuda_graph import CapturedGraph
 from trt_fuse.plugins.harness.device_memory import DeviceMemory
 from trt_fuse.plugins.harness.numpy_run import specs_of
@@ -35,40 +24,12 @@ from trt_fuse.plugins.host import Format, Layer, TensorSpec
 pytestmark = pytest.mark.gpu
 
 
-def matmul_inputs(shape, dtype, seed=0, batch=()):
-    """The product is twice as wide as `shape` is deep."""
-    depth = shape[-1]
-    return [normal(shape, dtype, seed), normal((*batch, depth, 2 * depth), dtype, seed + 1, 0.1)]
-
-
-def bmm_inputs(shape, dtype, seed=0):
-    return matmul_inputs(shape, dtype, seed, batch=shape[:-2])
-
-
-def linear_loss_inputs(shape, dtype, seed=0):
-    classes = 300
-    labels = np.random.default_rng(seed).integers(0, classes, shape[:-1])
-    return [normal(shape, dtype, seed), normal((classes, shape[-1]), dtype, seed + 1, 0.1), labels]
-
-
-OPS = {
-    LAYER_NORM: ({"output_transposed": 1}, layer_norm_inputs),
-    LOSS: ({"reduction": "mean", "extra_output": "softmax"}, loss_inputs),
-    GROUP_NORM: ({"activation": "silu"}, layer_norm_inputs),
-    ADD_LAYER_NORM: ({"output_sum": 1}, add_layer_norm_inputs),
-    GEGLU: ({}, geglu_inputs),
-    SOFTMAX: ({"axis": 1, "log": 1}, softmax_inputs),
-    PERMUTE: ({"perm": "0,2,3,1"}, softmax_inputs),
-    MATMUL: ({}, matmul_inputs),
-    BMM: ({}, bmm_inputs),
-    LINEAR_LOSS: ({"reduction": "mean"}, linear_loss_inputs),
-}
-ops = pytest.mark.parametrize("op", OPS)
+ops = pytest.mark.parametrize("op", OP_CASES)
 
 
 @ops
 def test_a_captured_graph_replays_on_new_data_and_a_dirty_workspace(op):
-    attributes, make_inputs = OPS[op]
+    attributes, make_inputs = OP_CASES[op].attributes, OP_CASES[op].make_inputs
     layer = Layer(op, attributes, specs_of(make_inputs((4, 96, 9, 8), FP16), Format.LINEAR))
     sources, results = ([Placed(spec) for spec in side] for side in (layer.inputs, layer.outputs))
     workspace = DeviceMemory(layer.workspace_bytes)
@@ -87,7 +48,7 @@ def test_a_captured_graph_replays_on_new_data_and_a_dirty_workspace(op):
 
 @ops
 def test_one_layer_serves_every_shape_in_its_range(op):
-    attributes, make_inputs = OPS[op]
+    attributes, make_inputs = OP_CASES[op].attributes, OP_CASES[op].make_inputs
     smallest, largest = (
         specs_of(make_inputs(shape, FP16), Format.LINEAR)
         for shape in [(1, 96, 1, 1), (4, 96, 33, 32)]
@@ -128,32 +89,11 @@ def repeated_then_changed(first, last, count):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("op", "attributes", "item", "batched"),
-    [
-        (LAYER_NORM, {"output_transposed": 1}, (128, 32, 32), {0}),
-        (LOSS, {"reduction": "none", "extra_output": "log_softmax"}, (131072,), {0, 1}),
-        (LOSS, {"reduction": "none", "extra_output": "log_softmax"}, (32, 4096), {0, 1}),
-        (GROUP_NORM, {}, (128, 32, 32), {0}),
-        (ADD_LAYER_NORM, {"output_sum": 1}, (128, 1024), {0, 1}),
-        (GEGLU, {}, (128, 1024), {0}),
-        (GEGLU, {}, (128, 1025), {0}),
-        (SOFTMAX, {"log": 1}, (131072,), {0}),
-        (SOFTMAX, {"log": 1}, (1703, 77), {0}),
-        (SOFTMAX, {"axis": 1, "log": 1}, (32, 4096), {0}),
-        (PERMUTE, {"perm": "0,2,1"}, (128, 1024), {0}),
-        (PERMUTE, {"perm": "0,2,1"}, (129, 1025), {0}),
-        (PERMUTE, {"perm": "0,2,1"}, (3, 43696), {0}),
-        (PERMUTE, {"perm": "0,2,1,3"}, (128, 16, 64), {0}),
-        (MATMUL, {}, (2048, 64), {0}),
-        (BMM, {}, (2048, 64), {0, 1}),
-        (LINEAR_LOSS, {"reduction": "none"}, (2048, 64), {0, 2}),
-    ],
-)
+@pytest.mark.parametrize(("op", "attributes", "item", "batched"), rows("large"))
 def test_more_than_2_to_the_31_elements(op, attributes, item, batched):
     """The `batched` inputs repeat one item, but for the last, which is the one checked."""
     count = 16385
-    first, last = (OPS[op][1]((1, *item), FP16, seed=seed) for seed in (0, 5))
+    first, last = (OP_CASES[op].make_inputs((1, *item), FP16, seed=seed) for seed in (0, 5))
     specs = [
         TensorSpec((count, *array.shape[1:]) if index in batched else array.shape, array.dtype)
         for index, array in enumerate(last)
@@ -178,10 +118,15 @@ def test_more_than_2_to_the_31_elements(op, attributes, item, batched):
 @pytest.mark.slow
 def test_a_transpose_whose_strides_reach_past_2_to_the_31_elements():
     """Every launch that it is cut into reads from all of x."""
-    rows, columns = 16392, 131072
-    first, last = normal((2, columns), FP16)
-    layer = Layer(PERMUTE, {"perm": "1,0"}, [TensorSpec((rows, columns), FP16)])
-    source, result = repeated_then_changed(first, last, rows), DeviceMemory(layer.outputs[0].nbytes)
+    height, width = 16392, 131072
+    first, last = normal((2, width), FP16)
+    layer = Layer(PERMUTE, {"perm": "1,0"}, [TensorSpec((height, width), FP16)])
+    source, result = (
+        repeated_then_changed(first, last, height),
+        DeviceMemory(layer.outputs[0].nbytes),
+    )
     layer.enqueue([source.address], [result.address], 0, 0)
-    end = result.read(FP16, offset=result.nbytes - 100 * rows * FP16.itemsize).reshape(100, rows)
-    np.testing.assert_array_equal(end.T, [*[first[-100:]] * (rows - 1), last[-100:]])
+    end = result.read(FP16, offset=result.nbytes - 100 * height * FP16.itemsize).reshape(
+        100, height
+    )
+    np.testing.assert_array_equal(end.T, [*[first[-100:]] * (height - 1), last[-100:]])

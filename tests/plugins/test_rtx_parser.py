@@ -9,8 +9,7 @@ import numpy as np
 import onnx
 import pytest
 
-from support.graphs import model_of
-from support.heads import LOSS, head
+from support.ops import OP_CASES
 from trt_fuse import models
 from trt_fuse.graph_passes import DOMAIN, FUSIONS, fuse
 from trt_fuse.graph_passes.fusions.registry import ALL, OPT_IN
@@ -21,29 +20,15 @@ from trt_fuse.plugins.ops import BY_PLUGIN
 pytestmark = pytest.mark.rtx
 
 TESTS = Path(__file__).parents[1]
-SINGLE_OPS = """(float16[n,3,4] x, float16[5,4] w, int64[2,3,4] ids)
-    => (float16[n,3,5] dense, float16[n,3,3] batched, float16[n,3,4] logp, int64[3,4,2] moved) {
-    columns = Transpose(w)
-    dense = MatMul(x, columns)
-    swapped = Transpose<perm = [0,2,1]>(x)
-    batched = MatMul(x, swapped)
-    negated = Neg(x)
-    logp = LogSoftmax<axis = 1>(negated)
-    moved = Transpose<perm = [1,2,0]>(ids)
-}"""
 
 
 def fused_models():
     samples = [Model(proto, TESTS) for proto in (models.unet(), models.language_model())]
     exports = map(load_model, sorted(TESTS.glob("data/*.onnx")))
-    heads = [
-        head(f"p = MatMul(x, w) logits = {step} {LOSS}") for step in ("Add(p, bias)", "Identity(p)")
-    ]
-    single_ops = model_of(SINGLE_OPS)
-    return [
-        *(fuse(model, FUSIONS)[0].proto for model in [*samples, *exports, *heads]),
-        fuse(single_ops, [fusion.name for fusion in OPT_IN])[0].proto,
-    ]
+    fused = [fuse(model, FUSIONS)[0].proto for model in [*samples, *exports]]
+    for op, cases in OP_CASES.items():
+        fused += [fuse(model, [BY_PLUGIN[op].name])[0].proto for model in cases.unfused()]
+    return fused
 
 
 def sites_alone(model):

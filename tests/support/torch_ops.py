@@ -1,15 +1,17 @@
 """Calls of every PyTorch operator, and what each computes in plain PyTorch."""
 
 import contextlib
+import importlib
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from torch.nn import functional
 
 import trt_fuse
 import trt_fuse.torch
+from support.torch_cases import ROWS, C, Labels, X, ones
 from trt_fuse.plugins.harness import accuracy
+from trt_fuse.plugins.ops import SPECS
 from trt_fuse.torch.call import NUMPY_TYPES
 
 ops = torch.ops.trt_fuse
@@ -46,78 +48,18 @@ PAIR_SUMS = trt_fuse.Kernel(
 trt_fuse.torch.make_operator(PAIR_SUMS)
 
 
-def _transpose_layernorm(x, gamma, beta, epsilon=1e-5):
-    moved = x.movedim(1, -1)
-    return functional.layer_norm(moved, gamma.shape, gamma, beta, epsilon), moved
-
-
-def _groupnorm(x, gamma, beta, addend=None, groups=32, epsilon=1e-5, activation="none"):
-    if addend is not None:
-        x = x + addend.reshape(*addend.shape, *[1] * (x.ndim - 2))
-    y = functional.group_norm(x, groups, gamma, beta, epsilon)
-    return [functional.silu(y) if activation == "silu" else y]
-
-
-def _add_layernorm(x, residual, gamma, beta, bias=None, epsilon=1e-5):
-    total = x + residual + (0 if bias is None else bias)
-    return functional.layer_norm(total, gamma.shape, gamma, beta, epsilon), total
-
-
-def _geglu(x, approximate="none", gate_first=False):
-    value, gate = x.chunk(2, -1)[:: -1 if gate_first else 1]
-    return [value * functional.gelu(gate, approximate=approximate)]
-
-
-def _softmax(x, axis=-1, log=False, scale=1.0):
-    return [(torch.log_softmax if log else torch.softmax)(x * scale, axis)]
-
-
-def _cross_entropy(
-    logits,
-    labels,
-    weights=None,
-    axis=1,
-    reduction="mean",
-    ignore_index=-100,
-    label_smoothing=0.0,
-    from_probabilities=False,
-    log=False,
-):
-    scores = (logits.log() if from_probabilities else logits).movedim(axis, 1)
-    labels = labels.movedim(axis, 1) if labels.is_floating_point() else labels.long()
-    options = {"reduction": reduction, "label_smoothing": label_smoothing}
-    loss = functional.cross_entropy(scores, labels, weights, ignore_index=ignore_index, **options)
-    return loss, *_softmax(logits, axis, log)
-
-
-def _linear_cross_entropy(x, weight, labels, bias=None, reduction="mean", ignore_index=-100):
-    logits = functional.linear(x, weight, bias)
-    return _cross_entropy(logits, labels, None, -1, reduction, ignore_index)
-
-
-def _matmul(a, b, transpose_b=False):
-    return [a @ (b.mT if transpose_b else b)]
-
-
-# Each gives at least the operator's results.
-PLAIN = {
-    "transpose_layernorm": _transpose_layernorm,
-    "transpose_layernorm_with_transposed": _transpose_layernorm,
-    "groupnorm": _groupnorm,
-    "add_layernorm": _add_layernorm,
-    "add_layernorm_with_sum": _add_layernorm,
-    "geglu": _geglu,
-    "softmax": _softmax,
-    "transpose": lambda x, perm: [x.permute(perm)],
-    "softmax_cross_entropy": _cross_entropy,
-    "softmax_cross_entropy_with_softmax": _cross_entropy,
-    "linear_cross_entropy": _linear_cross_entropy,
-    "matmul": _matmul,
-    "bmm": _matmul,
+_OPS = [importlib.import_module(f"support.torch_cases.{name}") for name in SPECS]
+PLAIN = {name: function for op in _OPS for name, function in op.PLAIN.items()} | {
     "add_with_bias": lambda x, residual, bias: [x + bias + residual],
     "shift_and_relu": lambda x, shift: [x + shift, torch.relu(x + shift)],
     "pair_sums": lambda x, gain=1.0: [x.unflatten(1, (-1, 2)).sum(2) * gain],
 }
+REFUSALS = [
+    *(row for op in _OPS for row in op.REFUSALS),
+    ("shift_and_relu", (X, C), "inputs that broadcast"),
+    ("pair_sums", (ones(2, 3),), "the shapes that its kernel at .* requires"),
+    ("pair_sums", (X,), "rank"),
+]
 COMPILED = ("add_with_bias", "shift_and_relu", "pair_sums")
 
 
@@ -158,12 +100,6 @@ def cpu_kernels():
         for name in PLAIN:
             library.impl(name, kernel(name), "CPU")
         yield calls
-
-
-@dataclass(frozen=True)
-class Labels:
-    shape: tuple
-    classes: int
 
 
 @dataclass(frozen=True)
@@ -217,31 +153,16 @@ def as_numpy(tensor):
     return wide.numpy().astype(NUMPY_TYPES[tensor.dtype])
 
 
-IMAGE, ROWS = ("n", 16, 5, 7), ("n", 5, 24)
 CASES = [
-    Case("transpose_layernorm", [IMAGE, (16,), (16,)], {"epsilon": 0.25}),
-    Case("transpose_layernorm_with_transposed", [("n", 12, 5, 7), (12,), (12,)]),
-    Case("groupnorm", [IMAGE, (16,), (16,), ("n", 16)], {"groups": 4, "activation": "silu"}),
-    Case("groupnorm", [("n", 12, 5, 7), (12,), (12,)], {"groups": 3, "epsilon": 0.5}),
-    Case("add_layernorm", [ROWS, ROWS, (24,), (24,), (24,)]),
-    Case("add_layernorm_with_sum", [ROWS, ROWS, (24,), (24,)], {"epsilon": 0.5}),
-    Case("geglu", [ROWS], {"approximate": "tanh", "gate_first": True}),
-    Case("softmax", [IMAGE], {"axis": 1, "log": True, "scale": 0.5}),
-    Case("transpose", [IMAGE], {"perm": [2, 0, -1, 1]}),
-    Case("softmax_cross_entropy", [("n", 11, 5), Labels(("n", 5), 11)], {"ignore_index": 2}),
-    Case(
-        "softmax_cross_entropy_with_softmax",
-        [ROWS, Labels(("n", 5), 24)],
-        {"axis": -1, "reduction": "none", "label_smoothing": 0.125, "log": True},
-    ),
-    Case("linear_cross_entropy", [ROWS, (37, 24), Labels(("n", 5), 37), (37,)]),
-    Case("linear_cross_entropy", [ROWS, (37, 24), Labels(("n", 5), 37)], {"reduction": "none"}),
-    Case("matmul", [ROWS, (24, 9)]),
-    Case("bmm", [ROWS, ("n", 8, 24)], {"transpose_b": True}),
+    *(Case(*row) for op in _OPS for row in op.CASES),
     Case("add_with_bias", [ROWS, ROWS, (24,)]),
     Case("shift_and_relu", [ROWS, (5, 1)]),
     Case("pair_sums", [("n", 10)], {"gain": 1.5}),
 ]
+
+
+def first_case(name):
+    return next(case for case in CASES if case.name == name)
 
 
 def _shifted(x):

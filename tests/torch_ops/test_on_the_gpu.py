@@ -6,7 +6,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from support.torch_models import text_inputs, tiny_language_model, tiny_unet, unet_inputs
-from support.torch_ops import CASES, LAYOUTS, AllCases, ops
+from support.torch_ops import CASES, LAYOUTS, AllCases, first_case, ops
 from trt_fuse import InputError
 from trt_fuse.torch import use_plugins
 
@@ -84,7 +84,7 @@ def test_inductor_compiles_every_operator_for_any_batch():
 
 
 def test_inductor_s_own_graphs_replay_an_operator():
-    case = CASES[2]
+    case = first_case("groupnorm")
     compiled = torch.compile(
         lambda *inputs: case.op(*inputs, **case.options), mode="reduce-overhead"
     )

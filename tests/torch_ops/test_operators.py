@@ -7,7 +7,19 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from support.torch_ops import CASES, COMPILED, LAYOUTS, PAIR_SUMS, PLAIN, AllCases, Case, ops
+from support.torch_cases import C, X
+from support.torch_ops import (
+    CASES,
+    COMPILED,
+    LAYOUTS,
+    PAIR_SUMS,
+    PLAIN,
+    REFUSALS,
+    AllCases,
+    Case,
+    first_case,
+    ops,
+)
 from trt_fuse import InputError
 from trt_fuse.plugins.host import Format, Layer
 from trt_fuse.plugins.ops import BY_PLUGIN, evaluate
@@ -83,7 +95,9 @@ def test_a_compiled_plugin_writes_what_the_operator_allocates(case, monkeypatch)
     assert described == [(y.shape, np.float16) for y in outputs]
 
 
-@pytest.mark.parametrize("case", [CASES[0], CASES[2]], ids=str)
+@pytest.mark.parametrize(
+    "case", [first_case("transpose_layernorm"), first_case("groupnorm")], ids=str
+)
 def test_channels_last_is_not_copied_and_its_layer_is_kept(case, launches):
     inputs = list(map(LAYOUTS["channels_last"], case.inputs(torch.float16)))
     (y,), _ = launches(case, inputs), launches(case, inputs)
@@ -98,45 +112,6 @@ def test_groupnorm_takes_more_channels_than_its_plugin_does_in_hwc8(channels, la
     case = Case("groupnorm", [(1, channels, 2, 1), (channels,), (channels,)], {"groups": 8})
     inputs = list(map(LAYOUTS["channels_last"], case.inputs(torch.float16)))
     case.assert_right(launches(case, inputs), inputs)
-
-
-def ones(*shape, dtype=torch.float16):
-    return torch.ones(shape, dtype=dtype)
-
-
-def labels(*shape):
-    return ones(*shape, dtype=torch.int64)
-
-
-X, C = ones(2, 8, 3), ones(8)
-REFUSALS = [
-    ("transpose_layernorm", (X.double(), C, C), "x in float32 or float16 or bfloat16"),
-    ("transpose_layernorm", (ones(2, 8), C, C), "x with 3 to 8 axes"),
-    ("transpose_layernorm", (X, ones(3), C), "gamma of one value a channel"),
-    ("transpose_layernorm", (X, C, C.float()), "beta in float16"),
-    ("transpose_layernorm", (X, C, C, -1.0), "epsilon to be finite and not negative"),
-    ("groupnorm", (X, C, C, None, 3), "divides the channels, unlike 3"),
-    ("groupnorm", (X, C, C, None, 0), "of at least 1, not 0"),
-    ("groupnorm", (X, C, C, ones(3, 8), 2), r"addend of shape \(N,C\)"),
-    ("groupnorm", (X, C, C, None, 2, 0.1, "relu"), "'none' or 'silu', not 'relu'"),
-    ("add_layernorm", (X, ones(1, 8, 3), ones(3), ones(3)), "residual of x's shape"),
-    ("geglu", (X,), r"even length. It got x: float16 \[2, 8, 3\]"),
-    ("softmax", (X, 3), "an axis from -3 to 2"),
-    ("transpose", (X, [0, 1, 1]), "each axis once"),
-    ("transpose", (X, [0, 1, -5]), "each axis once"),
-    ("softmax_cross_entropy", (X, labels(2, 8)), "labels of the logits' shape less"),
-    ("softmax_cross_entropy", (X, labels(2, 3).byte()), "labels in int32 or int64"),
-    ("softmax_cross_entropy", (X, labels(2, 3), None, 1, "mean", 2**31), "32-bit integer"),
-    ("linear_cross_entropy", (X, ones(5, 4), labels(2, 8)), "weight of shape"),
-    ("linear_cross_entropy", (X, ones(), labels(2, 8)), "weight"),
-    ("linear_cross_entropy", (X, ones(0, 3), labels(2, 8)), "at least one class"),
-    ("matmul", (X, ones(3, 4).float()), "b in float16"),
-    ("matmul", (X, ones(3, 4), True), r"b of shape \(N,K\)"),
-    ("bmm", (X, ones(1, 3, 4)), "b of shape"),
-    ("shift_and_relu", (X, C), "inputs that broadcast"),
-    ("pair_sums", (ones(2, 3),), "the shapes that its kernel at .* requires"),
-    ("pair_sums", (X,), "rank"),
-]
 
 
 @pytest.mark.parametrize(
