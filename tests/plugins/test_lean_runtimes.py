@@ -3,10 +3,12 @@
 import pytest
 
 from support import lean_runtimes
+from support.kernels import FP16
 from support.lean_runtimes import DLOPEN, IMPORT, LOAD, run
+from support.ops import OP_CASES
 from trt_fuse.graph_passes.fusions.registry import ALL, OPT_IN
 from trt_fuse.plugins.library import COMPILED_OP, library_path
-from trt_fuse.plugins.ops import BY_PLUGIN
+from trt_fuse.plugins.ops import BY_PLUGIN, evaluate
 
 pytestmark = lean_runtimes.each
 
@@ -70,12 +72,18 @@ result = {
     "outputs": build.num_outputs,
     "fields": {field.name: field.type.name for field in creator.field_names},
 }"""
-    needed = "trt.PluginField('perm', b'1,0', trt.PluginFieldType.CHAR)" * (fusion.op == "Permute")
+    cases = OP_CASES[fusion.op]
+    required = cases.required_attributes(4)
+    outputs = evaluate(fusion.op, required, cases.make_inputs((1, 32, 2, 2), FP16))
+    needed = ", ".join(
+        f"trt.PluginField({name!r}, {text.encode()!r}, trt.PluginFieldType.CHAR)"
+        for name, text in required.items()
+    )
     field_types = {int: "INT32", float: "FLOAT32", str: "CHAR"}
     assert run(runtime, IMPORT, LOAD, create(fusion.op, needed), describe)[0] == {
         "identity": [fusion.op, "1", "trt_fuse"],
         "kinds": ["PLUGIN", "PLUGIN_V3ONE_CORE", "PLUGIN_V3ONE_BUILD", "PLUGIN_V3ONE_RUNTIME"],
-        "outputs": 1,
+        "outputs": len(outputs),
         "fields": {name: field_types[kind] for name, kind in fusion.attributes.items()},
     }
 

@@ -24,7 +24,7 @@ class OpCases:
     outputs: Sequence = ()  # (attributes, inputs, the single output)
     declined: Sequence = ()  # inputs whose types or formats the plugin doesn't take
     refused: Sequence = ()  # (attributes, inputs, a pattern for the error)
-    # The attributes that have no usable default, for a first input of that rank.
+    # The string attributes that have no usable default, for a first input of that rank.
     required_attributes: Callable = lambda rank: {}
     # Returns models with a site of the op, if the sample models and tests/data have none.
     unfused: Callable = list
