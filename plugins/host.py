@@ -45,7 +45,7 @@ class Format(enum.IntEnum):
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """A tensor's logical shape, whatever its format."""
+    """A tensor's shape, type and format. The shape is the logical one, whatever the format."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -125,7 +125,7 @@ class Layer:
 
 
 def _field_value(name: str, value: Any) -> np.ndarray[Any, Any]:
-    """Python values get the types that TensorRT's ONNX parser gives; NumPy's keep their own."""
+    """Converts an attribute as TensorRT's ONNX parser does. NumPy values keep their type."""
     if isinstance(value, str):
         return np.frombuffer(value.encode() + b"\0", "S1")
     if type(value) is float:

@@ -6,7 +6,7 @@ from cuda.core import Device
 
 
 class CapturedGraph:
-    """What `enqueue(stream_handle)` launches. Capture fails if it allocates or synchronizes."""
+    """Captures what `enqueue(stream_handle)` launches. It must not allocate or synchronize."""
 
     def __init__(self, enqueue: Callable[[int], None]) -> None:
         self.stream = Device().create_stream()

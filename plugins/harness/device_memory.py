@@ -47,7 +47,7 @@ class DeviceMemory:
             checked(driver.cuStreamSynchronize(0))
 
     def fill_with(self, array: NDArray[Any]) -> None:
-        """Repeats the array to the end."""
+        """Fills the allocation by repeating the array."""
         self.write(array)
         filled = array.nbytes
         while 0 < filled < self.nbytes:
@@ -57,7 +57,7 @@ class DeviceMemory:
         checked(driver.cuStreamSynchronize(0))
 
     def read(self, dtype: np.dtype[Any], offset: int = 0) -> NDArray[Any]:
-        """From `offset`, in bytes, to the end."""
+        """Copies the memory from byte `offset` to the end into an array."""
         array = np.empty((self.nbytes - offset) // dtype.itemsize, dtype)
         if array.nbytes:
             checked(driver.cuMemcpyDtoH(array.ctypes.data, self.address + offset, array.nbytes))

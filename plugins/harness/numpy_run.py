@@ -16,7 +16,7 @@ Array = NDArray[Any]
 
 
 def accepted_formats(op: str, attributes: Attributes, inputs: Sequence[Array]) -> list[Format]:
-    """The formats in which the plugin takes its first input. Needs no GPU."""
+    """Returns the formats in which the plugin takes its first input. Needs no GPU."""
     accepted = []
     for candidate in Format:
         with contextlib.suppress(PluginDeclined):
@@ -28,7 +28,7 @@ def accepted_formats(op: str, attributes: Attributes, inputs: Sequence[Array]) -
 def run_plugin(
     op: str, attributes: Attributes, inputs: Sequence[Array], input_format: Format = Format.LINEAR
 ) -> list[Array]:
-    """Arrays come and go in their logical shapes; the plugin gets the first in `input_format`."""
+    """Runs a plugin on arrays in their logical shapes. It gets the first in `input_format`."""
     current_gpu()
     layer = Layer(op, attributes, specs_of(inputs, input_format))
     sources = [

@@ -33,7 +33,7 @@ class Source:
 
 @functools.cache
 def headers() -> dict[str, str]:
-    """All that a source can include."""
+    """Returns the text of every header that a source can include, by name."""
     return {name: Path(__file__).with_name(name).read_text() for name in _HEADERS}
 
 
@@ -46,14 +46,14 @@ def version() -> str:
 
 
 def target_for(compute_capability: tuple[int, int]) -> int:
-    """The newest architecture that NVRTC knows and this GPU runs, as in 90 for sm_90."""
+    """Returns the newest architecture that NVRTC knows and this GPU runs, as in 90 for sm_90."""
     major, minor = compute_capability
     (known,) = _checked(nvrtc.nvrtcGetSupportedArchs())
     return int(max(arch for arch in known if arch <= 10 * major + minor))
 
 
 def compile_source(source: Source, target: int) -> dict[str, str]:
-    """The plugin's CODE_FIELDS: machine code for `target`, and PTX for the GPUs after it."""
+    """Compiles to the plugin's CODE_FIELDS: a cubin for `target`, and PTX for later GPUs."""
     options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture=sm_{target}")]
     with _program(source) as program:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)

@@ -43,7 +43,7 @@ Size = Extent | int
 @dataclass(frozen=True)
 class Program:
     source: Source
-    fields: tuple[tuple[str, str], ...]  # the plugin's, but for the code
+    fields: tuple[tuple[str, str], ...]  # all of the plugin's fields except the code
 
 
 def pointwise_program(
@@ -52,8 +52,9 @@ def pointwise_program(
     output_types: Sequence[DTypeLike],
     input_ranks: Sequence[int],
 ) -> Program:
-    """`body` reads in0, in1... and assigns out0, out1... for one element.
+    """Wraps `body` in a pointwise kernel.
 
+    `body` reads in0, in1... and assigns out0, out1... for one element.
     Every output has the broadcast shape of all inputs. Ranks don't affect the source.
     """
     inputs, outputs = _names(input_types), _names(output_types)
@@ -96,7 +97,10 @@ def kernel_program(
     constants: Mapping[str, int | float] | None = None,
     requirements: Sequence[tuple[Size, Size]] = (),
 ) -> Program:
-    """`source`, from line `first_line` of `file`, defines `function(Input0, ..., Output0, ...)`."""
+    """Wraps a user's `source`, which defines `function(Input0, ..., Output0, ...)`.
+
+    The source starts at line `first_line` of `file`, which is what compiler errors will cite.
+    """
     inputs, outputs = _names(input_types), _names(output_types)
     if not inputs or not outputs or len(inputs) + len(outputs) > MAX_TENSORS:
         raise InputError(

@@ -30,7 +30,7 @@ _LARGEST_ERROR = math.sqrt(1024) * 2**-11
 # Fusing only takes roundings away, so the error that eager really has is a much tighter bound.
 _TIMES_EAGERS_ERROR = 2
 
-_ROUNDS = 45  # enough to tell 1% from nothing
+_ROUNDS = 45  # enough to resolve a difference of 1%
 _WARM_UPS = 2
 
 
@@ -44,7 +44,7 @@ class Timer(Protocol):
 @dataclass(frozen=True)
 class _GraphTimer:
     stream: Stream
-    # None is dropped early: it may take along cuBLAS's workspace, which the others share.
+    # Every graph is kept: dropping one may free cuBLAS's workspace, which the others share.
     graphs: list[Any] = field(default_factory=list)
 
     def record(self, run: Callable[[], Any]) -> tuple[Replay, Any]:
@@ -85,7 +85,7 @@ def compete(
     with_fused_and_compiled: bool,
     note: Callable[[str], None],
 ) -> Iterator[Standings]:
-    """Yields the standings before any compilation, and after each. Each time all are timed anew."""
+    """Times every variant, and yields the results: before any compilation, and after each."""
     stages = [{EAGER: case.stock, **case.fused}]
     if with_compiled:
         stages.append({COMPILED: functools.partial(_compiled, case.stock)})
@@ -123,7 +123,7 @@ def _compiled(variant: Variant) -> tuple[Any, Mapping[str, int]]:
 
 
 def _in_fp32(case: ModelCase) -> Any:
-    """The stock model's output from the same FP16 weights and inputs, with no TF32."""
+    """Runs the stock model in FP32, without TF32, on the same FP16 weights and inputs."""
     inputs = [x.float() if x.is_floating_point() else x for x in case.inputs]
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         return case.call(copy.deepcopy(case.model).float(), *inputs)
@@ -136,7 +136,7 @@ def _prepare(case: ModelCase, variant: Variant, timer: Timer, expected: Any) -> 
         replay, output = timer.record(run)
     if output.shape != expected.shape:
         raise TrtFuseError(f"its output is {tuple(output.shape)}, not {tuple(expected.shape)}.")
-    # Against the spread, not the size: random weights make every loss about log(vocabulary).
+    # Relative to the spread, not the size: random weights make each loss about log(vocabulary).
     error = (output.float() - expected).square().mean().sqrt() / expected.std()
     return _Contestant(run, replay, float(error), sites)
 

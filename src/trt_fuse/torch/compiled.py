@@ -27,7 +27,7 @@ from trt_fuse.torch.call import FLOATS, INDICES, NUMPY_TYPES, Call, Shape, Tenso
 from trt_fuse.torch.registration import register
 
 _TORCH_TYPES = {dtype.name: torch_type for torch_type, dtype in NUMPY_TYPES.items()}
-_MOST_VARIANTS = 256
+_MAX_VARIANTS = 256
 _RESERVED_NAMES = ("name", "tensor_names", "fusion", "function", "kernel", "sources", "self")
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
@@ -68,7 +68,7 @@ def make_operator(source: Kernel | str, name: str | None = None) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class _Variant:
-    """All that the code depends on."""
+    """Everything that the compiled code depends on, and so the key of its cache."""
 
     declared: type["_CompiledCall"]
     parameters: tuple[int | float, ...]
@@ -199,7 +199,7 @@ def _argument_name(name: str) -> str:
 
 
 def _closed(declared: type[_CompiledCall], values: Sequence[int | float]) -> onnx.FunctionProto:
-    """The definition with these values of its attributes, as a fused model's node holds it."""
+    """Binds the definition's attributes to these values, as a fused model's node holds it."""
     function = declared.function
     call = call_of(function, dict(zip(defaults_of(function), values, strict=True)))
     closed = definition.bound(function, call)
@@ -207,15 +207,15 @@ def _closed(declared: type[_CompiledCall], values: Sequence[int | float]) -> onn
     return closed
 
 
-@functools.lru_cache(_MOST_VARIANTS)
+@functools.lru_cache(_MAX_VARIANTS)
 def _fields(variant: _Variant) -> dict[str, str]:
-    """The plugin's fields but for the code, which a fake kernel has no need of."""
+    """Returns the plugin's fields except the code, which a fake kernel doesn't need."""
     return dict(variant.declared.program(variant).fields)
 
 
-@functools.lru_cache(_MOST_VARIANTS)
+@functools.lru_cache(_MAX_VARIANTS)
 def _compiled(variant: _Variant, device: torch.device) -> dict[str, str]:
-    """The code is for the current GPU, which must be `device`."""
+    """Compiles the variant for the current GPU, which must be `device`."""
     return compile_programs([variant.declared.program(variant)])[0]
 
 
@@ -229,7 +229,7 @@ def _sources_of_outputs(function: onnx.FunctionProto) -> list[set[int]]:
 
 
 def _broadcast(shapes: Sequence[Shape]) -> list[int]:
-    """Each axis takes the first size that isn't 1."""
+    """Broadcasts the shapes: each axis takes the first size that isn't 1."""
     rank = max(map(len, shapes), default=0)
     return [
         next((s[axis] for s in shapes if len(s) >= -axis and s[axis] != 1), 1)
@@ -238,7 +238,7 @@ def _broadcast(shapes: Sequence[Shape]) -> list[int]:
 
 
 def _size(postfix: str, shapes: Sequence[Shape]) -> int:
-    """The value of an Extent."""
+    """Evaluates an Extent, given in postfix form, for these shapes."""
     stack: list[int] = []
     for token in postfix.split():
         if token in _ARITHMETIC:
