@@ -4,6 +4,7 @@ Copying an engine from the cache takes less time than importing onnx, so `steps`
 """
 
 import functools
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Unpack
 
@@ -15,7 +16,7 @@ from trt_fuse.builder.cache.key import cache_key
 from trt_fuse.builder.cache.store import open_cache
 from trt_fuse.builder.common.backends import select_backend
 from trt_fuse.builder.common.child import Progress, no_progress
-from trt_fuse.builder.common.paths import StrPath, beside, protect_inputs
+from trt_fuse.builder.common.paths import StrPath, as_paths, beside, protect_inputs
 from trt_fuse.builder.common.results import BuildResult, CheckResult, FuseResult
 from trt_fuse.builder.kernels.loading import load_kernels
 from trt_fuse.builder.options import (
@@ -26,6 +27,7 @@ from trt_fuse.builder.options import (
     takes_options,
 )
 from trt_fuse.builder.trt.config import require_supported
+from trt_fuse.errors import TrtFuseError
 
 
 @takes_options()
@@ -75,6 +77,29 @@ def build_with_options(
         result = result or build_anew(functools.partial(engines.store, claim, key))
         key.store_model_digest(cache)
         return result
+
+
+@takes_options()
+def build_all(
+    models: Iterable[StrPath],
+    output: StrPath | Sequence[StrPath] | None = None,
+    *,
+    jobs: int | None = None,
+    ray: str | None = None,
+    progress: Progress = no_progress,
+    **keywords: Unpack[BuildKeywords],
+) -> list[BuildResult | TrtFuseError]:
+    """Runs `build` for each model, `jobs` at a time, here or on the Ray cluster at `ray`.
+
+    `output` is a folder, or a list with each model's engine; by default each is MODEL.engine.
+    Returns each model's result or error, and raises only for a problem that affects all of them.
+    """
+    from trt_fuse.builder.parallel.batch import build_models
+    from trt_fuse.builder.parallel.builds import ParallelBuilder
+
+    options = BuildOptions.of(keywords)
+    builder = ParallelBuilder(build_with_options, options, jobs, ray, progress)
+    return build_models(builder, as_paths(models), output, options)
 
 
 @takes_options(fusions="all")

@@ -38,8 +38,9 @@ from trt_fuse.builder.obstacles.build import build_plan, is_likely_to_fail
 from trt_fuse.builder.options import BuildOptions
 from trt_fuse.builder.rewrite.fusions import apply_fusions, select_fusions, starting_fusions
 from trt_fuse.builder.rewrite.prepared import CheckedEngine, Prepared, fuse_and_expand
-from trt_fuse.builder.selection.space import kinds_with_sites
-from trt_fuse.builder.selection.trials import Selection, fastest_engine, has_rivals
+from trt_fuse.builder.selection.search import SearchSpace
+from trt_fuse.builder.selection.space import kinds_with_sites, search_space
+from trt_fuse.builder.selection.trials import Selection, fastest_engine
 from trt_fuse.builder.trt.config import require_supported
 from trt_fuse.errors import InputError
 from trt_fuse.files import staged_files
@@ -259,8 +260,9 @@ def select(
 ) -> Selection:
     """Builds `plan`. With `--fusions auto`, it is the fastest of several candidates."""
     options = prepared.options
-    if "auto" in options.fusions and maker.backend.compares_engines and has_rivals(prepared):
-        selection = fastest_engine(maker, prepared, options.max_builds, scratch())
+    is_timed = "auto" in options.fusions and maker.backend.compares_engines
+    if is_timed and (space := search_space(prepared)).kinds:
+        selection = fastest_engine(maker, prepared, space, options.max_builds, scratch())
         shutil.copyfile(selection.made.plan, plan)
         return selection
     return Selection(maker.make(prepared, plan))
@@ -404,11 +406,11 @@ def compare_with_stock(
         if obstacle := backend.why_no_run():
             raise InputError(f"Cannot time an engine: {obstacle}.")
         prepared = prepare(loaded, fusions, measure_opt_only=not options.check)
-        if not kinds_with_sites(prepared):
+        if not (kinds := kinds_with_sites(prepared)):
             raise InputError(
                 "Nothing is fused that the stock engine can do without, so there is nothing to "
                 "compare. `trt-fuse fuse` says why a site is not."
             )
         maker = EngineMaker(backend, prepared, progress)
-        selection = fastest_engine(maker, prepared, 2, loaded.scratch(), named_only=True)
+        selection = fastest_engine(maker, prepared, SearchSpace(kinds), 2, loaded.scratch())
         return describe_build(maker, selection)

@@ -1,1 +1,1 @@
-"""Runs many jobs at once: in processes here, or on a Ray cluster."""
+"""Builds several engines at once, in local processes or on a Ray cluster."""

@@ -1,105 +1,117 @@
-"""Runs a set of builds: each distinct one once, with one timing cache between them."""
+"""Runs a set of builds in parallel, each distinct one once, with a shared timing cache."""
 
 import dataclasses
-import os
+import functools
 import shutil
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from trt_fuse.builder.common.child import ChildFailed
+from trt_fuse.builder.common.child import ChildFailed, Progress, run_in_child
+from trt_fuse.builder.common.paths import input_files
 from trt_fuse.builder.common.results import BuildResult
-from trt_fuse.builder.parallel.board import Board
-from trt_fuse.builder.parallel.executor import Executor
-from trt_fuse.builder.parallel.jobs import ENGINE, TIMINGS, EngineJob, SharedFiles
-from trt_fuse.builder.parallel.orders import Order, grouped_by_content
-from trt_fuse.builder.parallel.portable import anchored, new_folder
-from trt_fuse.builder.parallel.timings import SharedTimings
-from trt_fuse.errors import InputError, TrtFuseError
+from trt_fuse.builder.kernels.loading import load_kernels
+from trt_fuse.builder.options import BuildOptions
+from trt_fuse.builder.parallel.executor import select_executor
+from trt_fuse.builder.parallel.jobs import ENGINE, TIMINGS, BuildFunction, EngineJob
+from trt_fuse.builder.parallel.kernel_files import files_read_by
+from trt_fuse.builder.parallel.paths import absolute, map_paths, new_folder
+from trt_fuse.builder.parallel.progress import BatchProgress, PrefixedProgress
+from trt_fuse.builder.parallel.requests import BuildRequest, group_duplicates
+from trt_fuse.builder.parallel.timing_cache import SharedTimingCache
+from trt_fuse.builder.rewrite.fusions import starting_fusions
+from trt_fuse.errors import TrtFuseError
 
 BuildOutcome = BuildResult | TrtFuseError
 
 
-def run_builds(
-    orders: Sequence[Order],
-    shared: SharedFiles,
-    venue: Executor,
-    scratch: Path,
-    board: Board,
-    deliver: Callable[[Order, BuildOutcome], BuildOutcome],
-) -> dict[str, BuildOutcome]:
-    """Returns what `deliver` makes of each outcome, by name.
+class ParallelBuilder:
+    """Calls `build` for many models, `jobs` at a time, here or on the Ray cluster at `ray`.
 
-    It is called as each build ends, and must copy the engine and its record, which don't stay.
+    Creating one refuses bad options and an unusable cluster. Derive each request's options from
+    its `options`, which have absolute paths and the chosen backend.
     """
-    board("Looking for duplicates", None)
-    groups = grouped_by_content(orders, shared.inputs)
-    groups.sort(key=lambda group: -group[0].model.weight_bytes)  # or the longest may start last
-    jobs = [_job(group[0], shared, scratch) for group in groups]
-    workers = venue.workers([group[0].model.weight_bytes for group in groups])
-    timings = SharedTimings(shared.timing_cache, scratch)
-    outcomes: dict[str, BuildOutcome] = {}
 
-    def progress(index: int, phase: str, fraction: float | None) -> None:
-        board.job(groups[index][0].name, phase, fraction)
+    def __init__(
+        self,
+        build: BuildFunction,
+        options: BuildOptions,
+        jobs: int | None,
+        ray: str | None,
+        progress: Progress,
+    ) -> None:
+        kernels = load_kernels(options.kernels)
+        starting_fusions(options.fusions, kernels)
+        self._build = build
+        self._fingerprints = {kernel.name: kernel.fingerprint for kernel in kernels}
+        self._executor = select_executor(options, jobs, ray, progress)
+        self.progress = (
+            progress if isinstance(progress, BatchProgress) else PrefixedProgress(progress)
+        )
+        self.options = options = dataclasses.replace(
+            map_paths(options, absolute), backend=self._executor.backend.name, triton_repo=None
+        )
+        paths = filter(None, [*options.input_files, options.timing_cache])
+        self._shared_files = [file for path in paths for file in input_files(path)]
+        if ray and options.kernels:
+            self._shared_files += run_in_child(functools.partial(files_read_by, options.kernels))
 
-    def finished(index: int, built: BuildOutcome) -> None:
-        folder, (first, *_) = jobs[index].folder, groups[index]
-        if isinstance(built, BuildResult):
-            built = dataclasses.replace(built, engine=folder / ENGINE)
-            timings.add(folder / TIMINGS)
-        elif isinstance(built, ChildFailed):
-            built = TrtFuseError(f"The build failed: {built}\nTry it alone, or with fewer --jobs.")
-        for order in groups[index]:
-            outcomes[order.name] = outcome = deliver(order, built)
-            board.ended(order.name, _in_words(outcome, None if order is first else first.name))
-        shutil.rmtree(folder)
+    def run(
+        self,
+        requests: Sequence[BuildRequest],
+        scratch: Path,
+        deliver: Callable[[str, BuildOutcome], BuildOutcome],
+    ) -> dict[str, BuildOutcome]:
+        """Builds in `scratch`, and returns what `deliver` returns for each request, by name.
 
-    board(f"Building {len(jobs)}, {min(workers, len(jobs))} at a time", None)
-    venue.run(jobs, workers, progress, finished)
-    warnings = timings.finish(venue, merge=workers > 1)
-    for name, outcome in outcomes.items():
-        if isinstance(outcome, BuildResult):
-            outcomes[name] = with_warnings(outcome, warnings)
-    return {order.name: outcomes[order.name] for order in orders}
+        `deliver` is called as each build ends. It must copy the engine, which is then deleted.
+        """
+        self.progress("Looking for duplicates", None)
+        # Largest first, or the longest build might start last.
+        groups = sorted(group_duplicates(requests), key=lambda group: -group[0].weight_bytes)
+        jobs = [self._job(group[0], new_folder(scratch)) for group in groups]
+        workers = self._executor.workers([group[0].weight_bytes for group in groups])
+        timing_cache = SharedTimingCache(self.options.timing_cache, scratch)
+        outcomes: dict[str, BuildOutcome] = {}
+
+        def progress(index: int, phase: str, fraction: float | None) -> None:
+            self.progress.job(groups[index][0].name, phase, fraction)
+
+        def finished(index: int, built: BuildOutcome) -> None:
+            folder, names = jobs[index].folder, [request.name for request in groups[index]]
+            if isinstance(built, BuildResult):
+                built = dataclasses.replace(built, engine=folder / ENGINE)
+                timing_cache.add(folder / TIMINGS)
+            elif isinstance(built, ChildFailed):
+                built = TrtFuseError(
+                    f"The build failed: {built}\nTry it alone, or with fewer --jobs."
+                )
+            for name in names:
+                outcomes[name] = deliver(name, built)
+                self.progress.ended(name, _describe(outcomes[name], name, names[0]))
+            shutil.rmtree(folder)
+
+        self.progress(f"Building {len(jobs)}, {min(workers, len(jobs))} at a time", None)
+        self._executor.run(jobs, workers, progress, finished)
+        warnings = timing_cache.finish(self._executor, merge=workers > 1)
+        for name, outcome in outcomes.items():
+            if isinstance(outcome, BuildResult):
+                outcomes[name] = with_warnings(outcome, warnings)
+        return {request.name: outcomes[request.name] for request in requests}
+
+    def _job(self, request: BuildRequest, folder: Path) -> EngineJob:
+        reads = [*request.files, *self._shared_files]
+        return EngineJob(
+            self._build, request.model, request.options, self._fingerprints, reads, folder
+        )
 
 
 def with_warnings(result: BuildResult, warnings: Sequence[str]) -> BuildResult:
     return dataclasses.replace(result, warnings=(*result.warnings, *warnings))
 
 
-@contextmanager
-def scratch_in(folder: Path) -> Iterator[Path]:
-    """Makes `folder` if need be, and removes it again if it stays empty.
-
-    Exports and engines wait there, since TMPDIR is often too small for them.
-    """
-    missing = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
-    try:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            scratch = tempfile.TemporaryDirectory(prefix=".trt-fuse-", dir=folder)
-        except OSError as error:
-            raise InputError(
-                f"Cannot write in {folder}: {error.strerror}. Choose another folder."
-            ) from error
-        with scratch as name:
-            yield anchored(name)
-    finally:
-        for path in missing:
-            with suppress(OSError):
-                path.rmdir()
-
-
-def _job(order: Order, shared: SharedFiles, scratch: Path) -> EngineJob:
-    model, folder = order.model, new_folder(scratch)
-    return EngineJob(model.path, [model.path, *model.data], shared, order.options, folder)
-
-
-def _in_words(outcome: BuildOutcome, twin: str | None) -> str:
+def _describe(outcome: BuildOutcome, name: str, built_as: str) -> str:
     if isinstance(outcome, TrtFuseError):
         return "failed"
-    if twin is not None:
-        return f"the same as {twin}"
+    if name != built_as:
+        return f"the same as {built_as}"
     return "from the cache" if outcome.cache == "hit" else "built"

@@ -1,4 +1,4 @@
-"""Where builds run, with which backend, and how many at once."""
+"""Decides where builds run, with which backend, and how many at once."""
 
 import os
 import re
@@ -11,16 +11,17 @@ from typing import TypeVar
 from trt_fuse.builder.common.backends import BACKENDS, Backend, select_backend
 from trt_fuse.builder.common.child import Progress
 from trt_fuse.builder.common.pool import JobProgress, ignore, run_all, usable_cores
-from trt_fuse.builder.parallel import cluster, gpus
-from trt_fuse.builder.parallel.node import installation
+from trt_fuse.builder.options import BuildOptions
+from trt_fuse.builder.parallel import gpus, ray_client
+from trt_fuse.builder.parallel.jobs import Job
 from trt_fuse.builder.parallel.placement import Placement, place
-from trt_fuse.builder.parallel.portable import PortableJob
+from trt_fuse.builder.parallel.ray_node import installation
 from trt_fuse.errors import InputError, TrtFuseError
 
 T = TypeVar("T")
 
-_MOST_CARRIERS = 32  # each build on a cluster has a process here, which carries its files
-# A build's peak, roughly, going by the whole models in docs/fusions.md.
+_MAX_RAY_BUILDS = 32  # each needs a local process to transfer its files
+# A rough estimate of a build's peak memory.
 _BYTES_FOR_ANY_BUILD, _COPIES_OF_THE_WEIGHTS = 1 << 30, 4
 
 
@@ -31,12 +32,12 @@ class LocalExecutor:
     gpus: Sequence[Mapping[str, str]]  # empty unless each build needs one to itself
 
     def workers(self, model_bytes: Sequence[int]) -> int:
-        wanted = self.jobs or min(usable_cores(), affordable(model_bytes, _free_memory()))
+        wanted = self.jobs or min(usable_cores(), builds_that_fit(model_bytes, _free_memory()))
         return min(wanted, len(self.gpus) or wanted)
 
     def run(
         self,
-        jobs: Sequence[PortableJob[T]],
+        jobs: Sequence[Job[T]],
         workers: int,
         progress: JobProgress = ignore,
         finished: Callable[[int, T | TrtFuseError], None] = ignore,
@@ -55,17 +56,17 @@ class RayExecutor:
         return self.placement.backend
 
     def workers(self, model_bytes: Sequence[int]) -> int:
-        return self.jobs or min(self.placement.capacity, _MOST_CARRIERS)
+        return self.jobs or min(self.placement.capacity, _MAX_RAY_BUILDS)
 
     def run(
         self,
-        jobs: Sequence[PortableJob[T]],
+        jobs: Sequence[Job[T]],
         workers: int,
         progress: JobProgress = ignore,
         finished: Callable[[int, T | TrtFuseError], None] = ignore,
     ) -> list[T | TrtFuseError]:
         sent = [
-            cluster.OnCluster(job, self.address, self.placement, cluster.CHUNK_BYTES)
+            ray_client.OnCluster(job, self.address, self.placement, ray_client.CHUNK_BYTES)
             for job in jobs
         ]
         return run_all(sent, workers, progress=progress, finished=finished)
@@ -74,7 +75,10 @@ class RayExecutor:
 Executor = LocalExecutor | RayExecutor
 
 
-def find_venue(backend: str, jobs: int | None, ray: str | None, progress: Progress) -> Executor:
+def select_executor(
+    options: BuildOptions, jobs: int | None, ray: str | None, progress: Progress
+) -> Executor:
+    backend = options.backend
     if jobs is not None and jobs < 1:
         raise InputError(f"--jobs is {jobs}. Pass 1 or more.")
     if ray is None:
@@ -88,17 +92,17 @@ def find_venue(backend: str, jobs: int | None, ray: str | None, progress: Progre
     # Only the nodes need the backend, so `select_backend` serves just to refuse an unknown name.
     wanted = [b for b in BACKENDS.values() if backend in ("auto", b.name)]
     backends = wanted or [select_backend(backend)]
-    return RayExecutor(ray, jobs, place(cluster.survey(ray, progress), backends, installation()))
+    return RayExecutor(ray, jobs, place(ray_client.survey(ray, progress), backends, installation()))
 
 
-def affordable(model_bytes: Sequence[int], memory: int) -> int:
-    """How many builds fit in `memory` even if they are the largest. One is always tried."""
+def builds_that_fit(model_bytes: Sequence[int], memory: int) -> int:
+    """Returns how many of the largest builds fit in `memory` together, and at least 1."""
     peaks = (_BYTES_FOR_ANY_BUILD + _COPIES_OF_THE_WEIGHTS * size for size in model_bytes)
     return max(sum(total <= memory for total in accumulate(sorted(peaks, reverse=True))), 1)
 
 
 def _free_memory() -> int:
-    """Within a container's limit. 0 if it is unknown."""
+    """Returns the available bytes, within a container's limit, or 0 if that is unknown."""
     free = _number_in(Path("/proc/meminfo"), r"MemAvailable: *(\d+) kB") << 10
     return min(free, _number_in(Path("/sys/fs/cgroup/memory.max"), r"(\d+)") or free)
 

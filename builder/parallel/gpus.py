@@ -1,4 +1,4 @@
-"""Gives each worker a GPU of its own: builds that share one mistime their tactics."""
+"""Gives each worker a GPU of its own: builds that share one distort their timings."""
 
 from collections.abc import Sequence
 
@@ -6,17 +6,17 @@ VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 
 
 def visible_gpu_models() -> list[str]:
-    """By CUDA's ordinal."""
+    """Returns the names of the visible GPUs, in CUDA's order."""
     from cuda.core import Device
 
     return [device.name for device in Device.get_all_devices()]
 
 
 def gpu_environments(models: Sequence[str], visible_devices: str | None) -> list[dict[str, str]]:
-    """For each GPU like the first, the variables that show a worker only that GPU.
+    """Returns an environment for each GPU of the same model as the first, showing only that GPU.
 
-    An engine suits one model of GPU, and a single build would be for the first. `models` are those
-    that CUDA lists under `visible_devices`, whose entries are therefore in the same order.
+    An engine is for one GPU model, and a single build would use the first GPU. `models` must be in
+    the order of `visible_devices`.
     """
     names = map(str, range(len(models))) if visible_devices is None else visible_devices.split(",")
     return [

@@ -1,18 +1,20 @@
-"""Names each of several models' engines, and gives each model its share of a shape option."""
+"""Names the engines of several models, and assigns each shape option to its models."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from trt_fuse.builder.common.shapes import Shape
 from trt_fuse.builder.common.signature import ModelInput
+from trt_fuse.builder.options import BuildOptions
 from trt_fuse.errors import InputError
 
 Signature = Sequence[ModelInput]
 
 
 def engine_names(models: Sequence[Path]) -> list[str]:
-    """Each stem, after as many folders as tell it from the others. The paths are absolute.
+    """Returns each absolute path's stem, prefixed with enough folders to make it unique.
 
     unet/model.onnx and vae/model.onnx give unet-model and vae-model.
     """
@@ -25,10 +27,8 @@ def engine_names(models: Sequence[Path]) -> list[str]:
             return [names[model] for model in models]
         deeper = [model for model in clashing if depths[model] < len(model.parts) - 2]
         if not deeper:
-            twins = [str(model) for model in clashing if names[model] == names[clashing[0]]]
-            raise InputError(
-                f"The engines of {' and '.join(twins)} would share a name. Rename one."
-            )
+            same = [str(model) for model in clashing if names[model] == names[clashing[0]]]
+            raise InputError(f"The engines of {' and '.join(same)} would share a name. Rename one.")
         for model in deeper:
             depths[model] += 1
 
@@ -37,10 +37,26 @@ def _name(model: Path, depth: int) -> str:
     return "-".join([*model.parts[-1 - depth : -1], model.stem])
 
 
-def share_shapes(
+def options_by_model(
+    options: BuildOptions, models: Mapping[str, Signature | None]
+) -> dict[str, BuildOptions]:
+    """Returns the options of each model that was not refused, with only its own shapes."""
+    low = shapes_by_model(options.min_shapes, "--min-shapes", models)
+    usual = shapes_by_model(options.opt_shapes, "--opt-shapes", models)
+    high = shapes_by_model(options.max_shapes, "--max-shapes", models)
+    return {
+        name: dataclasses.replace(
+            options, min_shapes=low[name], opt_shapes=usual[name], max_shapes=high[name]
+        )
+        for name, signature in models.items()
+        if signature is not None
+    }
+
+
+def shapes_by_model(
     shapes: Mapping[str, Shape], flag: str, models: Mapping[str, Signature | None]
 ) -> dict[str, dict[str, Shape]]:
-    """By model, the shapes that are meant for it. `models` has None for one that doesn't load.
+    """Returns the shapes that apply to each model. `models` has None for one that was refused.
 
     INPUT is for every model in which that input is dynamic, or else for all that have it.
     NAME/INPUT is for one model, and overrides that.

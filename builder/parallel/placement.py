@@ -1,4 +1,4 @@
-"""Decides, from what a Ray cluster's nodes have, which backend builds and on what."""
+"""Chooses the backend and the GPU model for builds on a Ray cluster."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ class Node:
     address: str
     resources: Mapping[str, float]
     installation: str | None  # None if trt-fuse is missing, or too old to say
-    obstacles: Mapping[str, str | None]  # by backend
+    obstacles: Mapping[str, str | None]  # by backend, why it is unavailable
     # As CUDA names them. Ray's accelerator_type won't do: it gives several models one name.
     gpu_models: Sequence[str] = ()
 
@@ -26,14 +26,14 @@ class Node:
 
     @property
     def gpu_model(self) -> str | None:
-        """None unless Ray's GPUs here are all alike, since Ray may hand out any of them."""
+        """The model of the node's GPUs, or None if they differ: Ray may assign any of them."""
         models = set(self.gpu_models[: self.gpus])
         return models.pop() if len(models) == 1 else None
 
 
 @dataclass(frozen=True)
 class Placement:
-    """What each build asks Ray for, besides a core, and how many fit at once."""
+    """The resources that each build reserves besides a core, and how many builds fit at once."""
 
     backend: Backend
     capacity: int
@@ -55,14 +55,14 @@ class Placement:
 
 
 def place(nodes: Sequence[Node], backends: Sequence[Backend], installation: str) -> Placement:
-    """Takes the first of `backends` that every node which could be given a build has."""
+    """Chooses the first of `backends` that is installed on every node that could run it."""
     if not nodes:
         raise InputError("The Ray cluster has no node with a CPU to give. Start a worker node.")
     obstacles = []
     for backend in backends:
-        placement, used = _candidates(nodes, backend)
+        placement, used = _eligible_nodes(nodes, backend)
         for node in used:
-            require_same(node.installation, installation, f"Ray node {node.address}")
+            require_same_code(node.installation, installation, f"Ray node {node.address}")
         lacking = [f"on {n.address}, {why}" for n in used if (why := n.obstacles[backend.name])]
         if used and not lacking:
             return placement
@@ -73,7 +73,7 @@ def place(nodes: Sequence[Node], backends: Sequence[Backend], installation: str)
     )
 
 
-def require_same(theirs: str | None, ours: str, where: str) -> None:
+def require_same_code(theirs: str | None, ours: str, where: str) -> None:
     if theirs != ours:
         raise InputError(
             f"{where} has {theirs or 'no trt-fuse that builds on Ray'}, and this machine has "
@@ -81,7 +81,7 @@ def require_same(theirs: str | None, ours: str, where: str) -> None:
         )
 
 
-def _candidates(nodes: Sequence[Node], backend: Backend) -> tuple[Placement, Sequence[Node]]:
+def _eligible_nodes(nodes: Sequence[Node], backend: Backend) -> tuple[Placement, Sequence[Node]]:
     if backend.builds_without_gpu:
         return Placement(backend, sum(int(node.resources["CPU"]) for node in nodes)), nodes
     gpus: Counter[str] = Counter()
@@ -97,11 +97,11 @@ def _candidates(nodes: Sequence[Node], backend: Backend) -> tuple[Placement, Seq
 
 
 def _why_no_gpu(nodes: Sequence[Node], backend: Backend, installation: str) -> str:
-    """Raises InputError where the GPUs are there but set up wrongly, so `auto` doesn't hide it."""
+    """Explains why no GPU is usable. Raises for a misconfigured node, or `auto` would hide it."""
     node = next((node for node in nodes if node.gpus), None)
     if node is None:
         return f"{backend.title} builds only on a GPU, and no node has one"
-    require_same(node.installation, installation, f"Ray node {node.address}")
+    require_same_code(node.installation, installation, f"Ray node {node.address}")
     if obstacle := node.obstacles[backend.name]:
         return f"on {node.address}, {obstacle}"
     if not node.gpu_models:

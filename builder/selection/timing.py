@@ -20,7 +20,7 @@ def time_plans(
 
 
 def timing_feed(prepared: Prepared) -> Tensors:
-    """The user's first inputs where they have the opt shapes, and generated ones elsewhere."""
+    """Returns the user's first inputs where they have the opt shapes, and generates the rest."""
     shapes, inputs = prepared.profile.opt, model_inputs(prepared.original.proto.graph)
     first = prepared.feeds[0] if prepared.feeds else {}
     given = {name: array for name, array in first.items() if array.shape == shapes[name]}

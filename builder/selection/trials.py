@@ -10,7 +10,6 @@ from trt_fuse.builder.common.child import HeadedProgress
 from trt_fuse.builder.rewrite.prepared import CheckedEngine, Prepared
 from trt_fuse.builder.selection import timing
 from trt_fuse.builder.selection.search import SearchSpace, search
-from trt_fuse.builder.selection.space import kinds_with_sites, search_space
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.graph_passes.fusing import carried_fusions
 from trt_fuse.graph_passes.pointwise import fusion as pointwise
@@ -32,35 +31,32 @@ class Selection:
 
 
 def fastest_engine(
-    maker: EngineMaker, prepared: Prepared, builds: int, folder: Path, named_only: bool = False
+    maker: EngineMaker, prepared: Prepared, space: SearchSpace, builds: int, folder: Path
 ) -> Selection:
-    """Searches among the fusions of `prepared`, and the opt-in ones too unless `named_only`.
+    """Builds at most `builds` engines in `folder`, and returns the one to keep.
 
-    The plan that it keeps lies in `folder`.
+    Raises the stock engine's error if none passes.
     """
     trials = _Trials(maker, prepared, folder)
-    space = SearchSpace(kinds_with_sites(prepared)) if named_only else search_space(prepared)
-    return trials.outcome(search(space, builds, trials))
-
-
-def has_rivals(prepared: Prepared) -> bool:
-    """Whether `fastest_engine` has more than one engine to try."""
-    return bool(kinds_with_sites(prepared) or search_space(prepared).kinds)
+    candidates = search(space, builds, trials)
+    if (chosen := choose(candidates)) is None:
+        raise trials.errors[0]
+    return Selection(trials.engines[chosen.fusions], tuple(candidates))
 
 
 class _Trials:
-    """Call it to try a choice of fusions. At most three plans lie in `folder` at a time."""
+    """Builds, checks and times one engine per call, keeping at most three plans on disk."""
 
     def __init__(self, maker: EngineMaker, prepared: Prepared, folder: Path) -> None:
         self._maker = maker
         self._prepared = prepared
         self._folder = folder
-        # Stock too gets the groups without which the parser refuses the model.
+        # Every engine, even stock, gets the pointwise plugins that the parser needs.
         self._needed = tuple(carried_fusions(prepared.fused) & {pointwise.NEEDED})
         self._feed = timing.timing_feed(prepared)
         self._candidates: list[Candidate] = []
-        self._made: dict[Fusions, CheckedEngine] = {}
-        self._errors: list[TrtFuseError] = []
+        self.engines: dict[Fusions, CheckedEngine] = {}
+        self.errors: list[TrtFuseError] = []
 
     def __call__(self, fusions: Fusions) -> Candidate:
         number = len(self._candidates) + 1
@@ -68,36 +64,30 @@ class _Trials:
         try:
             candidate = self._try(fusions, self._folder / f"{number}.plan")
         except TrtFuseError as error:  # InputError too: a plugin may replace an unknown op
-            self._errors.append(error)
+            self.errors.append(error)
             candidate = Candidate(fusions, " ".join(str(error).split()))
         self._candidates.append(candidate)
         self._discard_losers()
         return candidate
 
-    def outcome(self, candidates: list[Candidate]) -> Selection:
-        """Raises the stock engine's error if no candidate passed."""
-        chosen = choose(candidates)
-        if chosen is None:
-            raise self._errors[0]
-        return Selection(self._made[chosen.fusions], tuple(candidates))
-
     def _try(self, fusions: Fusions, plan: Path) -> Candidate:
         prepared = self._prepared.with_fusions((*fusions, *self._needed))
-        made = self._made[fusions] = self._maker.make(prepared, plan)
-        rival = reference(self._candidates)
-        if rival is None:
+        made = self.engines[fusions] = self._maker.make(prepared, plan)
+        baseline = reference(self._candidates)
+        if baseline is None:
             return Candidate(fusions)
         self._maker.progress("Timing", None)
-        rival_plan = self._made[rival.fusions].plan
+        baseline_plan = self.engines[baseline.fusions].plan
         try:
-            rounds = timing.time_plans(self._maker.backend, made.plan, rival_plan, self._feed)
+            rounds = timing.time_plans(self._maker.backend, made.plan, baseline_plan, self._feed)
         except TrtFuseError as error:
             raise TrtFuseError(f"It could not be timed: {error}") from error
         return Candidate(fusions, rounds_ms=rounds)
 
     def _discard_losers(self) -> None:
-        """One that isn't the choice now never will be: later trials can only displace it."""
+        """Deletes all plans but the best and the reference. No other can be chosen later."""
         needed = {c.fusions for c in (choose(self._candidates), reference(self._candidates)) if c}
-        self._made = {fusions: made for fusions, made in self._made.items() if fusions in needed}
-        for plan in set(self._folder.glob("*.plan")) - {made.plan for made in self._made.values()}:
+        self.engines = {fusions: self.engines[fusions] for fusions in needed}
+        kept = {engine.plan for engine in self.engines.values()}
+        for plan in set(self._folder.glob("*.plan")) - kept:
             plan.unlink()

@@ -1,13 +1,15 @@
-"""From a Stable Diffusion pipeline to a folder of engines."""
+"""Builds a folder of engines from a Stable Diffusion pipeline."""
 
+import dataclasses
 import functools
 import os
 import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
+from trt_fuse.builder.api import build_with_options
 from trt_fuse.builder.artifacts.triton import TritonModel
 from trt_fuse.builder.artifacts.triton_config import refuse_scalars
 from trt_fuse.builder.artifacts.writer import Destination, require_writable
@@ -15,14 +17,10 @@ from trt_fuse.builder.common.child import ChildFailed, Progress, no_progress, ru
 from trt_fuse.builder.common.paths import StrPath, protect_inputs
 from trt_fuse.builder.common.results import BuildResult
 from trt_fuse.builder.common.signature import model_inputs
-from trt_fuse.builder.kernels.loading import load_kernels
 from trt_fuse.builder.options import BuildOptions, PipelineKeywords, takes_options
-from trt_fuse.builder.parallel.board import Board, board_for
-from trt_fuse.builder.parallel.builds import BuildOutcome, run_builds, scratch_in, with_warnings
-from trt_fuse.builder.parallel.executor import find_venue
-from trt_fuse.builder.parallel.orders import Order, model_files
-from trt_fuse.builder.parallel.shared_files import find_shared_files
-from trt_fuse.builder.rewrite.fusions import starting_fusions
+from trt_fuse.builder.parallel.builds import BuildOutcome, ParallelBuilder, with_warnings
+from trt_fuse.builder.parallel.paths import scratch_in
+from trt_fuse.builder.parallel.requests import BuildRequest
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.files import staged_files
 from trt_fuse.graph_passes.io.model_io import load_model
@@ -52,30 +50,26 @@ def build_pipeline(
     progress: Progress = no_progress,
     **keywords: Unpack[PipelineKeywords],
 ) -> dict[str, BuildResult]:
-    """Writes each PART.engine and its record, pipeline.json and Triton's files, all or none.
+    """Builds an engine for each model of a pipeline. It writes all its files, or none.
 
     `pipeline` is a folder of diffusers weights or of ONNX models, or a name on the hub. A range is
-    a size or (min, opt, max). Options that `build_all` has too mean the same, but without `ray`
-    the parts are built one at a time unless `jobs` says otherwise. Any other model of the
-    pipeline, such as a ControlNet, is named in the warnings of the UNet's result.
+    a size or (min, opt, max). The other options are those of `build_all`, except that local builds
+    run one at a time by default. Models that get no engine, such as a ControlNet, are named in the
+    warnings of the UNet's result.
     """
-    # Before the download and the export, which take minutes.
     options = BuildOptions.of(keywords)
-    kernel_files, precision, cache = options.kernels, options.precision, options.cache
-    timing_cache, triton_repo, backend = options.timing_cache, options.triton_repo, options.backend
-    loaded_kernels = load_kernels(kernel_files)
-    starting_fusions(options.fusions, loaded_kernels)
-    # The checks' activations can fill the memory, and a model's size doesn't tell when.
-    venue = find_venue(backend, 1 if jobs is None and ray is None else jobs, ray, progress)
-    shared = find_shared_files(None, timing_cache, kernel_files, loaded_kernels, travel=bool(ray))
+    if jobs is None and ray is None:
+        jobs = 1  # the checks' activations can fill the memory, whatever a model's size
+    # Created first, so that bad options are refused before the download and the export.
+    builder = ParallelBuilder(build_with_options, options, jobs, ray, progress)
     source = find_source(os.fspath(pipeline), variant, progress)
     sizes = resolve_sizes(source, batch, height, width)
     unbuilt = unbuilt_parts(source)
-    folder, board = Path(output), board_for(progress)
+    folder, repository = Path(output), options.triton_repo
     destinations = {
         part: Destination(
             manifest.engine_path(folder, part),
-            None if triton_repo is None else TritonModel(Path(triton_repo), part),
+            TritonModel(repository, part) if repository else None,
         )
         for part in source.parts
     }
@@ -86,33 +80,30 @@ def build_pipeline(
         if not source.is_onnx:
             require_utf8(scratch.parent)
         stage = functools.cache(writing.enter_context(staged_files()))  # Triton's library is shared
-        fills = {part: destination.staged(stage) for part, destination in destinations.items()}
+        drafts = {part: destination.staged(stage) for part, destination in destinations.items()}
         manifest_draft = stage(folder / manifest.FILE_NAME)
         outputs = [file for destination in destinations.values() for file in destination.files]
-        if timing_cache is not None:
-            require_writable(Path(timing_cache), [*outputs, folder / manifest.FILE_NAME])
-            outputs.append(Path(timing_cache))
+        if options.timing_cache:
+            require_writable(options.timing_cache, [*outputs, folder / manifest.FILE_NAME])
+            outputs.append(options.timing_cache)
 
-        orders, fingerprints = [], {}
+        requests, fingerprints = [], {}
         for part in source.parts:
-            model, fingerprints[part] = _onnx_of(part, source, variant, scratch, board)
-            own = options.settings() | {"backend": venue.backend.name, "cache": options.cache}
-            own |= _own_options(model, part, source, sizes, precision, triton_repo is not None)
-            protect_inputs(outputs, model, kernel_files)
-            orders.append(Order(part, model_files(model), own))
+            model, fingerprints[part] = _onnx_model(part, source, variant, scratch, progress)
+            own = _part_options(builder.options, model, part, source, sizes, bool(repository))
+            protect_inputs(outputs, model, options.input_files)
+            requests.append(BuildRequest(part, model, own))
 
-        def deliver(order: Order, built: BuildOutcome) -> BuildOutcome:
-            part = order.name
+        def deliver(part: str, built: BuildOutcome) -> BuildOutcome:
             shutil.rmtree(scratch / part, ignore_errors=True)  # its export, if it has one
             if isinstance(built, BuildResult):
-                kept = _keeps_type(part, source, precision)
-                return fills[part].copy(with_warnings(built, [_VAE_NOT_IN_FP16] * kept))
-            if not cache:  # nothing would keep the other parts, so don't wait for them
+                kept = _keeps_type(part, source, options.precision)
+                return drafts[part].copy(with_warnings(built, [_VAE_NOT_IN_FP16] * kept))
+            if not options.cache:  # nothing would keep the other parts, so don't wait for them
                 _require_all_built({part: built}, cached=False)
             return built
 
-        outcomes = run_builds(orders, shared, venue, scratch, board, deliver)
-        results = _require_all_built(outcomes, cached=cache)
+        results = _require_all_built(builder.run(requests, scratch, deliver), cached=options.cache)
         text = manifest.manifest_text(os.fspath(pipeline), sizes, fingerprints, unbuilt)
         manifest_draft.write_text(text)
     if unbuilt:
@@ -120,23 +111,24 @@ def build_pipeline(
     return results
 
 
-def _own_options(
-    model: Path, part: str, source: Source, sizes: Sizes, precision: str | None, is_served: bool
-) -> dict[str, Any]:
+def _part_options(
+    options: BuildOptions, model: Path, part: str, source: Source, sizes: Sizes, for_triton: bool
+) -> BuildOptions:
     graph = load_model(model).proto.graph
     profile = profile_of(part, model_inputs(graph), source, sizes)
-    if is_served:
+    if for_triton:
         refuse_scalars(graph)
-    return {
-        "min_shapes": profile.min,
-        "opt_shapes": profile.opt,
-        "max_shapes": profile.max,
-        "precision": None if _keeps_type(part, source, precision) else precision,
-    }
+    return dataclasses.replace(
+        options,
+        min_shapes=profile.min,
+        opt_shapes=profile.opt,
+        max_shapes=profile.max,
+        precision=None if _keeps_type(part, source, options.precision) else options.precision,
+    )
 
 
 def _keeps_type(part: str, source: Source, precision: str | None) -> bool:
-    """Generated latents don't reach the values that overflow, so no check would notice."""
+    """Whether to skip FP16 for a VAE. Generated inputs don't overflow, so no check would tell."""
     return part == VAE_DECODER and precision == "fp16" and source.vae_overflows_fp16
 
 
@@ -157,13 +149,13 @@ def _require_all_built(
     raise error
 
 
-def _onnx_of(
-    part: str, source: Source, variant: str | None, scratch: Path, board: Board
+def _onnx_model(
+    part: str, source: Source, variant: str | None, scratch: Path, progress: Progress
 ) -> tuple[Path, Fingerprint]:
-    """Exports run one at a time and before any build, since each holds its model several times."""
+    """Returns a part's ONNX file. Exports run before any build, since they need much memory."""
     if source.is_onnx:
         return source.onnx_file(part), {}
-    board(f"{part}: Exporting to ONNX", None)
+    progress(f"{part}: Exporting to ONNX", None)
     model = scratch / part / "model.onnx"
     model.parent.mkdir()
     try:

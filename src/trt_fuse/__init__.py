@@ -36,8 +36,7 @@ def plugin_path() -> Path:
 
 
 if TYPE_CHECKING:
-    from trt_fuse.builder.api import build, check, expand, fuse
-    from trt_fuse.builder.batch import build_all
+    from trt_fuse.builder.api import build, build_all, check, expand, fuse
     from trt_fuse.builder.common.check_result import Check, CheckError
     from trt_fuse.builder.common.results import BuildResult, CheckResult, FuseResult
     from trt_fuse.builder.doctor import doctor
@@ -48,8 +47,7 @@ if TYPE_CHECKING:
 else:
     # Imported on first use, so that loading the plugins doesn't wait for onnx and Polygraphy.
     _MODULES = {
-        "builder.batch": ("build_all",),
-        "builder.api": ("build", "check", "expand", "fuse"),
+        "builder.api": ("build", "build_all", "check", "expand", "fuse"),
         "builder.common.check_result": ("Check", "CheckError"),
         "builder.doctor": ("doctor",),
         "builder.common.results": ("BuildResult", "CheckResult", "FuseResult"),

@@ -68,7 +68,7 @@ def test_building_commands_pass_on_every_value_and_show_the_log(cli, monkeypatch
         logging.getLogger("trt_fuse.tensorrt").debug("a line of the log")
         raise InputError(f"got {fusions}")
 
-    target = f"trt_fuse.{function}" if function else "trt_fuse.builder.batch.build_all"
+    target = f"trt_fuse.{function}" if function else "trt_fuse.build_all"
     monkeypatch.setattr(target, record)
     words = [*words, "model", "-o", "out", "--fusions", "auto", "--fusions", "bmm"]
     assert cli(*words, "--verbose").err == "a line of the log\nerror: got auto,bmm\n"

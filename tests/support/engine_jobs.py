@@ -11,7 +11,7 @@ from support import builder_jobs
 from support.builder_models import parse
 from trt_fuse.builder.common.child import run_in_child
 from trt_fuse.builder.parallel.jobs import ENGINE, TIMINGS, EngineJob, MergeTimings
-from trt_fuse.builder.parallel.portable import ROOT
+from trt_fuse.builder.parallel.paths import ROOT
 
 
 def scaled(path, seed=0, name="x", rows="2", external=False):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from support import builder_jobs
 from trt_fuse.builder.common.child import run_in_child
-from trt_fuse.builder.parallel.portable import under
+from trt_fuse.builder.parallel.paths import under
 from trt_fuse.errors import InputError
 
 PATIENCE_SECONDS = 60

@@ -39,13 +39,13 @@ def hide(event, arguments):
 sys.addaudithook(hide)
 
 if MODELS := {gpus!r}:
-    from trt_fuse.builder.parallel import node
+    from trt_fuse.builder.parallel import ray_node
 
     def visible_models():
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         return MODELS if visible is None else [MODELS[int(n)] for n in visible.split(",") if n]
 
-    node.require_driver, node.visible_gpu_models = lambda: None, visible_models
+    ray_node.require_driver, ray_node.visible_gpu_models = lambda: None, visible_models
 """
 
 

@@ -10,20 +10,20 @@ from datetime import timedelta
 from typing import Any
 
 from trt_fuse.builder.common.tensorrt_log import LOGGER
-from trt_fuse.builder.parallel.board import Board
+from trt_fuse.builder.parallel.progress import BatchProgress
 
 _SECONDS_BETWEEN_LINES = 15.0
 
 
 @contextmanager
-def shown_progress(verbose: bool = False) -> Iterator[Board]:
+def shown_progress(verbose: bool = False) -> Iterator[BatchProgress]:
     """Shows progress, and with `verbose` TensorRT's log, until the block ends.
 
     Both displays have a clock of their own: TensorRT can be silent for minutes.
     """
     display = _bars() if sys.stderr.isatty() else _lines()
-    with display as board, _tensorrt_log() if verbose else nullcontext():
-        yield board
+    with display as progress, _tensorrt_log() if verbose else nullcontext():
+        yield progress
 
 
 @contextmanager
@@ -68,7 +68,7 @@ class _Bars:
 
 
 @contextmanager
-def _bars() -> Iterator[Board]:
+def _bars() -> Iterator[BatchProgress]:
     from rich import console, progress
 
     columns = (
@@ -112,7 +112,7 @@ class _Lines:
 
 
 @contextmanager
-def _lines() -> Iterator[Board]:
+def _lines() -> Iterator[BatchProgress]:
     lines, finished = _Lines(), threading.Event()
 
     def repeat() -> None:

@@ -10,12 +10,11 @@ import trt_fuse
 from support import engine_jobs
 from support.builder_models import contents
 from support.engine_jobs import scaled
-from trt_fuse import InputError
+from trt_fuse import InputError, build_all
 from trt_fuse.builder.artifacts.record import read_record
-from trt_fuse.builder.batch import build_all
 from trt_fuse.builder.common.backends import RTX
 from trt_fuse.builder.common.pool import run_all
-from trt_fuse.builder.parallel import builds, timings
+from trt_fuse.builder.parallel import builds, timing_cache
 from trt_fuse.builder.parallel.executor import LocalExecutor
 from trt_fuse.builder.parallel.jobs import TIMINGS, MergeTimings
 
@@ -74,15 +73,15 @@ def test_engines_go_beside_their_models_and_share_the_cache_with_build():
 @pytest.mark.parametrize("jobs", [1, 2])
 def test_no_builds_timings_are_lost(monkeypatch, jobs):
     monkeypatch.setattr(builds, "EngineJob", engine_jobs.Timing)
-    monkeypatch.setattr(timings, "MergeTimings", engine_jobs.JoinTimings if jobs > 1 else None)
+    monkeypatch.setattr(timing_cache, "MergeTimings", engine_jobs.JoinTimings if jobs > 1 else None)
     seen = []
-    real = timings.SharedTimings.add
+    real = timing_cache.SharedTimingCache.add
 
     def add(self, copy):
         real(self, copy)
         seen.append(Path("timings").read_bytes())
 
-    monkeypatch.setattr(timings.SharedTimings, "add", add)
+    monkeypatch.setattr(timing_cache.SharedTimingCache, "add", add)
     models = [scaled("a.onnx"), scaled("b.onnx", seed=1)]
     results = build_all(models, jobs=jobs, timing_cache="timings", cache=False, **QUICK)
     assert [result.warnings for result in results] == [(), ()]
@@ -99,7 +98,7 @@ def test_tensorrt_merges_timing_caches_and_a_failure_is_only_a_warning(tmp_path)
 
     for name in "ab":
         Path(name).write_text(f"{name} is no timing cache")
-    shared = timings.SharedTimings(tmp_path / "kept", tmp_path)
+    shared = timing_cache.SharedTimingCache(tmp_path / "kept", tmp_path)
     for name in "ab":
         shared.add(tmp_path / name)
     (warning,) = shared.finish(LocalExecutor(RTX, 1, ()), merge=True)

@@ -21,13 +21,11 @@ from support.builder_models import parse, saved
 from support.engine_jobs import scaled
 from support.heads import loss_and_logits
 from support.ray_cluster import SETTINGS, local_cluster
-from trt_fuse import InputError
+from trt_fuse import InputError, build_all
 from trt_fuse.builder.artifacts.record import read_record
-from trt_fuse.builder.batch import build_all
 from trt_fuse.builder.common.backends import RTX
 from trt_fuse.builder.common.child import run_in_child
-from trt_fuse.builder.parallel import cluster as client
-from trt_fuse.builder.parallel import executor as venue
+from trt_fuse.builder.parallel import executor, ray_client
 from trt_fuse.builder.parallel.executor import RayExecutor
 from trt_fuse.builder.parallel.placement import Placement
 from trt_fuse.graph_passes.io.external_data import refer_to
@@ -105,7 +103,7 @@ def test_a_machine_outside_the_cluster_builds_through_rays_client(cluster):
 
 
 def test_nodes_cannot_read_the_client_but_get_each_file_whole(cluster, folder, monkeypatch):
-    monkeypatch.setattr(client, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(ray_client, "CHUNK_BYTES", 1000)
     files = {folder / str(size): os.urandom(size) for size in (0, 999, 3000, 3001)}
     for path, content in files.items():
         path.write_bytes(content)
@@ -205,14 +203,14 @@ def test_a_job_that_no_node_can_take_does_not_wait_for_ever(cluster, folder):
 def test_a_cluster_without_a_gpu_or_with_other_code_is_refused(cluster, monkeypatch):
     with pytest.raises(InputError, match="builds only on a GPU, and no node has one"):
         build_all([scaled("a.onnx")], ray=cluster.address, backend="tensorrt")
-    monkeypatch.setattr(venue, "installation", lambda: "trt-fuse 9")
+    monkeypatch.setattr(executor, "installation", lambda: "trt-fuse 9")
     with pytest.raises(InputError, match=r"has trt-fuse .*\(code \w+\), and .* has trt-fuse 9"):
         build_all(["a.onnx"], ray=cluster.address)
 
 
 @pytest.mark.slow
 def test_another_version_of_ray_is_refused(cluster):
-    survey = client._Survey(cluster.address, client.PATIENCE_SECONDS)
+    survey = ray_client._Survey(cluster.address, ray_client.TIMEOUT_SECONDS)
     with pytest.raises(InputError, match=r"Version mismatch.*Ray: 2\.0\.0"):
         run_in_child(partial(pool_jobs.as_old_ray, survey))
 
@@ -222,7 +220,7 @@ def test_jobs_that_need_a_gpu_get_one_each_of_the_right_model_and_others_none(di
     with local_cluster(hidden=disk, gpus=["RTX 4090"] * 2) as cluster:
         (meeting := cluster.scratch / "meeting").mkdir()
         job = pool_jobs.Anywhere(partial(pool_jobs.meet_and_show_gpus, meeting, 2), folder)
-        (node,) = client.survey(cluster.address, lambda *phase: None)
+        (node,) = ray_client.survey(cluster.address, lambda *phase: None)
         assert node.gpu_model == "RTX 4090"
 
         def on(model, *node_ids):
@@ -254,7 +252,7 @@ def test_a_missing_extra_is_named(monkeypatch):
     [(False, "Connection refused"), pytest.param(True, "no answer", marks=pytest.mark.slow)],
 )
 def test_an_address_where_no_cluster_answers_is_an_error(monkeypatch, listens, cause):
-    monkeypatch.setattr(client, "PATIENCE_SECONDS", 2)
+    monkeypatch.setattr(ray_client, "TIMEOUT_SECONDS", 2)
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
         if listens:

@@ -18,7 +18,7 @@ from trt_fuse.builder.checks.compare import Comparison, Tolerance
 from trt_fuse.builder.checks.sites import PluginRunner, check_sites, plugin_attributes
 from trt_fuse.builder.common.backends import RTX
 from trt_fuse.builder.rewrite.fusions import select_fusions
-from trt_fuse.builder.selection.trials import has_rivals
+from trt_fuse.builder.selection.space import search_space
 from trt_fuse.graph_passes import FUSIONS
 from trt_fuse.graph_passes.fusions import compiled_node
 from trt_fuse.graph_passes.ir import definition
@@ -185,7 +185,7 @@ def test_only_a_few_values_may_jump(jumps, count, status):
 
 @pytest.mark.parametrize(("text", "expected"), [(CHAIN, True), (BITS, False), (BOTH, True)])
 def test_there_is_a_choice_only_where_a_group_is_optional(text, expected):
-    assert has_rivals(prepare(model_of(text, 18), FUSIONS)) == expected
+    assert bool(search_space(prepare(model_of(text, 18), FUSIONS)).kinds) == expected
 
 
 @pytest.mark.rtx

@@ -19,11 +19,10 @@ from support.tiny_pipelines import tiny_pipeline
 from trt_fuse import InputError, TrtFuseError
 from trt_fuse.builder.artifacts.record import read_record
 from trt_fuse.builder.common.signature import model_inputs
-from trt_fuse.builder.parallel.builds import run_builds
+from trt_fuse.builder.parallel.builds import ParallelBuilder
 from trt_fuse.builder.runtime.arguments import input_views
 from trt_fuse.builder.runtime.plan import Input
 from trt_fuse.graph_passes.io.model_io import load_model
-from trt_fuse.models.diffusion import build as build_module
 from trt_fuse.models.diffusion import swap
 
 REASON = "the diffusion extra is not installed (scripts/setup diffusion)"
@@ -76,17 +75,18 @@ def built(tmp_path_factory):
         weights, engines = root / "weights", root / "engines"
         tiny_pipeline(kind).save_pretrained(weights)
 
-        def keep_and_build(orders, *others):
-            for order in orders:
+        def keep_and_build(builder, requests, *others):
+            for request in requests:
                 shared = ("precision", "min_shapes", "opt_shapes", "max_shapes")
-                options = order.options
+                options = vars(request.options)
                 conversion = {name: options[name] for name in shared if options["precision"]}
-                trt_fuse.fuse(order.model.path, root / "fused.onnx", **conversion)
-                trt_fuse.expand(root / "fused.onnx", engines / f"{order.name}.onnx")
-            return run_builds(orders, *others)
+                trt_fuse.fuse(request.model, root / "fused.onnx", **conversion)
+                trt_fuse.expand(root / "fused.onnx", engines / f"{request.name}.onnx")
+            return run(builder, requests, *others)
 
+        run = ParallelBuilder.run
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(build_module, "run_builds", keep_and_build)
+            patch.setattr(ParallelBuilder, "run", keep_and_build)
             results = trt_fuse.build_pipeline(
                 weights, engines, backend="rtx", precision=precision, **SIZES
             )

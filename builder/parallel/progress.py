@@ -1,4 +1,4 @@
-"""Progress for several jobs at once."""
+"""Reports the progress of several builds at once."""
 
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
@@ -7,8 +7,8 @@ from trt_fuse.builder.common.child import Progress
 
 
 @runtime_checkable
-class Board(Protocol):
-    """A Progress that can also keep a line for each job."""
+class BatchProgress(Protocol):
+    """A Progress that can also show a line for each build."""
 
     def __call__(self, phase: str, fraction: float | None) -> None: ...
 
@@ -17,12 +17,10 @@ class Board(Protocol):
     def ended(self, name: str, outcome: str) -> None: ...
 
 
-def board_for(progress: Progress) -> Board:
-    return progress if isinstance(progress, Board) else _OneLine(progress)
-
-
 @dataclass(frozen=True)
-class _OneLine:
+class PrefixedProgress:
+    """Adapts a plain Progress by putting each build's name before its phase."""
+
     progress: Progress
 
     def __call__(self, phase: str, fraction: float | None) -> None:

@@ -11,13 +11,13 @@ from support.engine_jobs import scaled
 from trt_fuse import InputError
 from trt_fuse.builder.common.backends import RTX, TENSORRT
 from trt_fuse.builder.common.signature import ModelInput
-from trt_fuse.builder.parallel import executor as venue
-from trt_fuse.builder.parallel import gpus
-from trt_fuse.builder.parallel.executor import LocalExecutor, affordable, find_venue
+from trt_fuse.builder.options import BuildOptions
+from trt_fuse.builder.parallel import executor, gpus
+from trt_fuse.builder.parallel.executor import LocalExecutor, builds_that_fit, select_executor
 from trt_fuse.builder.parallel.gpus import gpu_environments
-from trt_fuse.builder.parallel.naming import engine_names, share_shapes
-from trt_fuse.builder.parallel.orders import Order, grouped_by_content, model_files
+from trt_fuse.builder.parallel.naming import engine_names, shapes_by_model
 from trt_fuse.builder.parallel.placement import Node, Placement, place
+from trt_fuse.builder.parallel.requests import BuildRequest, group_duplicates
 from trt_fuse.plugins.gpu import current_gpu
 
 GB = 1 << 30
@@ -40,22 +40,22 @@ def test_each_worker_sees_one_gpu_like_the_first(models, visible, expected):
 
 
 def test_builds_that_time_tactics_never_share_a_gpu(monkeypatch):
-    monkeypatch.setattr(venue, "select_backend", lambda name: TENSORRT)
+    monkeypatch.setattr(executor, "select_backend", lambda name: TENSORRT)
     monkeypatch.setattr(gpus, "visible_gpu_models", lambda: ["H100", "L4", "H100"])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
-    here = find_venue("auto", 8, None, None)
+    local = select_executor(BuildOptions(), 8, None, None)
     jobs = [partial(pool_jobs.variable, "CUDA_VISIBLE_DEVICES")] * 5
-    seen = set(here.run(jobs, here.workers([0] * 5)))
+    seen = set(local.run(jobs, local.workers([0] * 5)))
     assert sorted(gpu for _, gpu in seen) == ["4", "6"]
 
 
 @pytest.mark.gpu
 def test_a_worker_finds_only_the_gpu_that_it_was_given(monkeypatch):
-    monkeypatch.setattr(venue, "select_backend", lambda name: TENSORRT)
-    here = find_venue("auto", 64, None, None)
-    count = here.workers([0] * 64)
+    monkeypatch.setattr(executor, "select_backend", lambda name: TENSORRT)
+    local = select_executor(BuildOptions(), 64, None, None)
+    count = local.workers([0] * 64)
     assert count == gpus.visible_gpu_models().count(current_gpu().name)
-    assert here.run([pool_jobs.gpus_seen] * count, count) == [[current_gpu().name]] * count
+    assert local.run([pool_jobs.gpus_seen] * count, count) == [[current_gpu().name]] * count
 
 
 @pytest.mark.parametrize(
@@ -68,13 +68,13 @@ def test_a_worker_finds_only_the_gpu_that_it_was_given(monkeypatch):
     ],
 )
 def test_the_largest_builds_must_fit_in_memory_together(sizes, memory, expected):
-    assert affordable(sizes, memory) == expected
+    assert builds_that_fit(sizes, memory) == expected
 
 
 def test_cores_and_memory_limit_the_default_but_not_the_users_number(monkeypatch):
-    monkeypatch.setattr(venue, "usable_cores", lambda: 4)
-    assert venue._free_memory() > 0
-    monkeypatch.setattr(venue, "_free_memory", lambda: 12 * GB)
+    monkeypatch.setattr(executor, "usable_cores", lambda: 4)
+    assert executor._free_memory() > 0
+    monkeypatch.setattr(executor, "_free_memory", lambda: 12 * GB)
     assert LocalExecutor(RTX, None, ()).workers([0] * 9) == 4
     assert LocalExecutor(RTX, None, ()).workers([GB] * 9) == 2
     assert LocalExecutor(RTX, 7, ()).workers([GB] * 9) == 7
@@ -118,32 +118,32 @@ MODELS = {"a": takes(x=("n",)), "b": takes(x=("n",), t=(1,)), "c": takes(x=(3,),
     ],
 )
 def test_each_model_gets_the_shapes_that_are_meant_for_it(shapes, expected):
-    assert list(share_shapes(shapes, "--opt-shapes", MODELS).values()) == expected
+    assert list(shapes_by_model(shapes, "--opt-shapes", MODELS).values()) == expected
 
 
 def test_a_shape_for_no_model_is_refused_unless_one_could_not_be_read():
     with pytest.raises(InputError, match=r"'z', which is not an input of any model.*x, t, a/x"):
-        share_shapes({"z": (1,)}, "--opt-shapes", MODELS)
-    assert not any(share_shapes({"z": (1,)}, "--opt-shapes", MODELS | {"d": None}).values())
+        shapes_by_model({"z": (1,)}, "--opt-shapes", MODELS)
+    assert not any(shapes_by_model({"z": (1,)}, "--opt-shapes", MODELS | {"d": None}).values())
 
 
 def test_duplicates_are_found_by_content_and_options(tmp_path):
-    def order(name, rows=2, **how):
-        shapes = {"min_shapes": {}, "opt_shapes": {"x": (rows, 512)}, "max_shapes": {}}
-        return Order(name, model_files(scaled(tmp_path / f"{name}.onnx", rows="n", **how)), shapes)
+    def request(name, rows=2, **how):
+        model = scaled(tmp_path / f"{name}.onnx", rows="n", **how)
+        return BuildRequest(name, model, BuildOptions(opt_shapes={"x": (rows, 512)}))
 
-    orders = [
-        *(order("a"), order("copy"), order("weights", seed=1), order("shapes", rows=3)),
-        *(order("data", external=True), order("renamed", external=True)),
-        order("other_data", external=True, seed=1),
+    requests = [
+        *(request("a"), request("copy"), request("weights", seed=1), request("shapes", rows=3)),
+        *(request("data", external=True), request("renamed", external=True)),
+        request("other_data", external=True, seed=1),
     ]
-    groups = [[order.name for order in group] for group in grouped_by_content(orders, None)]
+    groups = [[request.name for request in group] for group in group_duplicates(requests)]
     expected = [["a", "copy"], ["data", "renamed"], ["other_data"], ["shapes"], ["weights"]]
     assert sorted(groups) == expected
 
 
 def node(address, gpus=0, model=None, installation="ours", lacks=()):
-    """Ray gives every GPU one accelerator type here, as it does all GeForce cards."""
+    """Ray gives every GPU one accelerator type local, as it does all GeForce cards."""
     resources = {"CPU": 4} | ({"GPU": gpus, "accelerator_type:G": 1} if gpus else {})
     obstacles = {name: f"{name} is missing" if name in lacks else None for name in BOTH_NAMES}
     models = [model] * gpus if isinstance(model, str) else model or []

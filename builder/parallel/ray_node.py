@@ -1,4 +1,4 @@
-"""What runs on a node of a Ray cluster. It imports no Ray: `cluster` makes the actors."""
+"""The code that runs on a Ray node. It doesn't import Ray: `ray_client` makes the actors."""
 
 import functools
 import hashlib
@@ -10,17 +10,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from trt_fuse.builder.common.backends import BACKENDS
 from trt_fuse.builder.common.child import SECONDS_TO_UNWIND, Child, Phase, Returned
 from trt_fuse.builder.parallel.gpus import VISIBLE_DEVICES, visible_gpu_models
-from trt_fuse.builder.parallel.portable import PortableJob, under
+from trt_fuse.builder.parallel.jobs import Job
+from trt_fuse.builder.parallel.paths import under
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.plugins.gpu import require_driver
 
-_SECONDS_BETWEEN_NEWS = 0.5
+_POLL_SECONDS = 0.5
 
 
 def installation() -> str:
-    """Jobs are pickled, so both ends need the same code, and a version number doesn't prove it."""
+    """Returns the version and a hash of the code. Jobs are pickled, so both ends must match."""
     digest = hashlib.sha256()
     for package in ("builder", "graph_passes", "plugins"):
         spec = importlib.util.find_spec(f"trt_fuse.{package}")
@@ -31,9 +33,7 @@ def installation() -> str:
 
 
 def backend_obstacles() -> Mapping[str, str | None]:
-    """By backend, why it is missing here, if it is."""
-    from trt_fuse.builder.common.backends import BACKENDS
-
+    """Returns, for each backend, why it is unavailable here, or None."""
     return {
         name: None if b.is_installed() else f"{b.title} is not installed ({b.install_command})"
         for name, b in BACKENDS.items()
@@ -41,7 +41,7 @@ def backend_obstacles() -> Mapping[str, str | None]:
 
 
 def gpu_models() -> list[str]:
-    """The names of the GPUs that this process can use. It creates no context on them."""
+    """Returns the names of the GPUs that this process can use, without creating a context."""
     try:
         require_driver()
         return visible_gpu_models()
@@ -50,7 +50,7 @@ def gpu_models() -> list[str]:
 
 
 class Workspace:
-    """Holds copies of one job's files, each under the path that it has on the client."""
+    """A Ray actor that runs one job on copies of its files, in the client's folder layout."""
 
     def __init__(self) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="trt-fuse-", ignore_cleanup_errors=True)
@@ -69,24 +69,24 @@ class Workspace:
         with copy.open("ab") as file:
             file.write(chunk)
 
-    def start(self, job: PortableJob[Any], has_gpu: bool) -> None:
+    def start(self, job: Job[Any], has_gpu: bool) -> None:
         under(self._root, job.folder).mkdir(parents=True, exist_ok=True)
-        # Ray may leave GPUs in view that it has given to others, who are timing on them.
+        # Ray may leave other builds' GPUs visible, and using one would distort their timings.
         hidden = {} if has_gpu else {VISIBLE_DEVICES: ""}
         self._child = Child({"TMPDIR": self._scratch.name, **hidden})
         self._child.start(functools.partial(job, root=self._root))
 
-    def news(self) -> Phase | Returned | TrtFuseError | None:
-        """The job's end, or else the last phase that it reports in the next moment."""
+    def poll(self) -> Phase | Returned | TrtFuseError | None:
+        """Waits briefly, and returns the job's result or error, or else its latest phase."""
         assert self._child is not None
-        news, deadline = None, time.monotonic() + _SECONDS_BETWEEN_NEWS
+        message, deadline = None, time.monotonic() + _POLL_SECONDS
         while (left := deadline - time.monotonic()) > 0 and self._child.has_news(left):
-            news = self._child.receive()
-            if isinstance(news, TrtFuseError):
-                news.args = tuple(map(self._with_client_paths, news.args))
-            if not isinstance(news, Phase):
+            message = self._child.receive()
+            if isinstance(message, TrtFuseError):
+                message.args = tuple(map(self._with_client_paths, message.args))
+            if not isinstance(message, Phase):
                 break
-        return news
+        return message
 
     def sizes(self, folder: Path) -> dict[str, int]:
         return {file.name: file.stat().st_size for file in under(self._root, folder).iterdir()}
@@ -103,5 +103,5 @@ class Workspace:
             self._child.close()
         self._scratch.cleanup()
 
-    def _with_client_paths(self, message: object) -> object:
-        return message.replace(str(self._root), "") if isinstance(message, str) else message
+    def _with_client_paths(self, text: object) -> object:
+        return text.replace(str(self._root), "") if isinstance(text, str) else text

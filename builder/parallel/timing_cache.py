@@ -1,4 +1,4 @@
-"""Keeps one timing cache for builds that each add to a copy of it."""
+"""Shares one timing cache file between builds that each add to their own copy."""
 
 import shutil
 from pathlib import Path
@@ -6,13 +6,13 @@ from pathlib import Path
 from trt_fuse.builder.common.paths import file_digest
 from trt_fuse.builder.parallel.executor import Executor
 from trt_fuse.builder.parallel.jobs import TIMINGS, MergeTimings
-from trt_fuse.builder.parallel.portable import new_folder
+from trt_fuse.builder.parallel.paths import new_folder
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.files import staged_files
 
 
-class SharedTimings:
-    """A timing cache only saves time, so trouble with it costs no engine and ends as a warning."""
+class SharedTimingCache:
+    """Updates the user's file. A timing cache only saves time, so a failure is only a warning."""
 
     def __init__(self, file: Path | None, scratch: Path) -> None:
         self._file = file
@@ -21,16 +21,16 @@ class SharedTimings:
         self._warnings: list[str] = []
 
     def add(self, copy: Path) -> None:
-        """Takes a finished build's copy, from which the builds that start next go on."""
+        """Publishes a finished build's copy, so that later builds start from it."""
         if self._file is not None and copy.stat().st_size:
             self._copies.append(copy.replace(self._folder / str(len(self._copies))))
             self._publish(self._copies[-1], self._file)
 
-    def finish(self, venue: Executor, merge: bool) -> list[str]:
-        """Builds that overlapped lack each other's timings, and need `merge`. Returns warnings."""
+    def finish(self, executor: Executor, merge: bool) -> list[str]:
+        """Merges the copies if `merge`, as builds that overlapped need, and returns warnings."""
         distinct = list({file_digest(copy): copy for copy in self._copies}.values())
         if self._file is not None and merge and distinct[1:]:
-            (failure,) = venue.run([MergeTimings(venue.backend, distinct, self._folder)], 1)
+            (failure,) = executor.run([MergeTimings(executor.backend, distinct, self._folder)], 1)
             if failure is None:
                 self._publish(self._folder / TIMINGS, self._file)
             else:

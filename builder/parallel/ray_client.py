@@ -23,26 +23,26 @@ from trt_fuse.builder.common.child import (
     Progress,
     run_in_child,
 )
-from trt_fuse.builder.parallel import node
-from trt_fuse.builder.parallel.placement import Node, Placement, require_same
-from trt_fuse.builder.parallel.portable import PortableJob
+from trt_fuse.builder.parallel import ray_node
+from trt_fuse.builder.parallel.jobs import Job
+from trt_fuse.builder.parallel.placement import Node, Placement, require_same_code
 from trt_fuse.errors import InputError, TrtFuseError
 from trt_fuse.install import install_command
 
 T = TypeVar("T")
 
 CHUNK_BYTES = 32 << 20  # a file may be larger than memory, or than any one message of Ray's
-PATIENCE_SECONDS = 60.0
+TIMEOUT_SECONDS = 60.0
 
 _ADDRESS = re.compile(r"auto|(?P<client>ray://)?(?P<host>[\w.-]+|\[[\w:]+\]):(?P<port>\d{1,5})")
-_SECONDS_BETWEEN_LOOKS = 5.0
+_POLL_SECONDS = 5.0
 _NODES_LOST = "The Ray cluster has lost the nodes that can build this. Restart them."
 # Ray otherwise hides the GPUs from a task that reserves none.
 _SHOW_ALL_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 
 
 def survey(address: str, progress: Progress) -> list[Node]:
-    """Describes the nodes that could be given a job."""
+    """Connects to the cluster, and describes the nodes that could run a job."""
     parts = _ADDRESS.fullmatch(address)
     if parts is None or int(parts["port"] or 0) >= 1 << 16:
         raise InputError(f"--ray is {address!r}. Pass HOST:PORT, ray://HOST:PORT or auto.")
@@ -52,11 +52,11 @@ def survey(address: str, progress: Progress) -> list[Node]:
     if parts["host"]:  # Ray would try for minutes
         try:
             host = parts["host"].strip("[]")
-            socket.create_connection((host, int(parts["port"])), PATIENCE_SECONDS / 6).close()
+            socket.create_connection((host, int(parts["port"])), TIMEOUT_SECONDS / 6).close()
         except (OSError, UnicodeError) as error:
             raise _unreachable(address, getattr(error, "strerror", None) or error) from error
     try:
-        return run_in_child(_Survey(address, PATIENCE_SECONDS))
+        return run_in_child(_Survey(address, TIMEOUT_SECONDS))
     except ChildFailed as error:
         raise _unreachable(address, error) from error
 
@@ -64,13 +64,13 @@ def survey(address: str, progress: Progress) -> list[Node]:
 @dataclass(frozen=True)
 class _Survey:
     address: str
-    patience: float
+    timeout: float
 
     def __call__(self, progress: Progress) -> list[Node]:
-        # Nested, so that it is sent whole and runs on a node that has no trt-fuse.
+        # Nested, so that it is pickled by value and runs on a node that has no trt-fuse.
         def describe(has_gpus: bool) -> tuple[str | None, Mapping[str, str | None], list[str]]:
             try:
-                from trt_fuse.builder.parallel.node import (
+                from trt_fuse.builder.parallel.ray_node import (
                     backend_obstacles,
                     gpu_models,
                     installation,
@@ -79,19 +79,19 @@ class _Survey:
                 return None, {}, []
             return installation(), backend_obstacles(), gpu_models() if has_gpus else []
 
-        def ask(ray_node: Mapping[str, Any]) -> Any:
-            has_gpus = ray_node["Resources"].get("GPU", 0) >= 1
+        def ask(node: Mapping[str, Any]) -> Any:
+            has_gpus = node["Resources"].get("GPU", 0) >= 1
             return task.options(
-                scheduling_strategy=OnNode(ray_node["NodeID"], soft=False),
+                scheduling_strategy=OnNode(node["NodeID"], soft=False),
                 runtime_env={"env_vars": _SHOW_ALL_GPUS} if has_gpus else None,
             ).remote(has_gpus)
 
-        ray = _connected(self.address, self.patience)
+        ray = _connect(self.address, self.timeout)
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
 
         nodes = [n for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1]
         task = ray.remote(num_cpus=0)(describe)
-        answers = ray.get(list(map(ask, nodes)), timeout=self.patience)
+        answers = ray.get(list(map(ask, nodes)), timeout=self.timeout)
         return [
             Node(n["NodeID"], n["NodeManagerAddress"], n["Resources"], *answer)
             for n, answer in zip(nodes, answers, strict=True)
@@ -102,42 +102,44 @@ class _Survey:
 class OnCluster(Generic[T]):
     """A job for the local pool: sends `job` and its files to a node, and fetches what it wrote."""
 
-    job: PortableJob[T]
+    job: Job[T]
     address: str
     placement: Placement
     chunk_bytes: int
 
     def __call__(self, progress: Progress) -> T:
         progress("Waiting for a node", None)
-        ray = _connected(self.address, PATIENCE_SECONDS)
+        ray = _connect(self.address, TIMEOUT_SECONDS)
         with self._workspace(ray) as workspace:
             self._send(ray, workspace, progress)
             ray.get(workspace.start.remote(self.job, self.placement.gpus > 0))
-            while (news := ray.get(workspace.news.remote())) is None or isinstance(news, Phase):
-                if news is not None:
-                    progress(*news)
-            if isinstance(news, TrtFuseError):
-                raise news
+            while (message := ray.get(workspace.poll.remote())) is None or isinstance(
+                message, Phase
+            ):
+                if message is not None:
+                    progress(*message)
+            if isinstance(message, TrtFuseError):
+                raise message
             self._fetch(ray, workspace, progress)
-        result: T = news.value
+        result: T = message.value
         return result
 
     @contextlib.contextmanager
     def _workspace(self, ray: Any) -> Iterator[Any]:
         placement = self.placement
         chosen = {"ray.io/node-id": f"in({','.join(placement.node_ids)})"}
-        actor = ray.remote(node.Workspace).options(
+        actor = ray.remote(ray_node.Workspace).options(
             num_cpus=1, num_gpus=placement.gpus, label_selector=chosen if placement.node_ids else {}
         )
         workspace = actor.remote()
         try:
             answer = workspace.installation.remote()
-            while not ray.wait([answer], timeout=_SECONDS_BETWEEN_LOOKS)[0]:
+            while not ray.wait([answer], timeout=_POLL_SECONDS)[0]:
                 alive = ((n["NodeID"], n["Resources"]) for n in ray.nodes() if n["Alive"])
                 if not any(placement.fits(*n) for n in alive):  # else it is only busy
                     raise TrtFuseError(_NODES_LOST)
             # A node may have joined since the survey.
-            require_same(ray.get(answer), node.installation(), "A Ray node")
+            require_same_code(ray.get(answer), ray_node.installation(), "A Ray node")
             if placement.gpus:
                 placement.require_gpu(ray.get(workspace.gpu_models.remote()))
             yield workspace
@@ -178,7 +180,7 @@ class OnCluster(Generic[T]):
 
 
 def _chunks(path: Path, size: int) -> Iterator[bytes]:
-    """An empty file has one."""
+    """Yields a file's content in chunks. An empty file gives one empty chunk."""
     try:
         with path.open("rb") as file:
             yield file.read(size)
@@ -188,8 +190,8 @@ def _chunks(path: Path, size: int) -> Iterator[bytes]:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
-def _connected(address: str, patience: float) -> Any:
-    """Returns the module `ray`. The connection lasts as long as the process, for its later jobs."""
+def _connect(address: str, timeout: float) -> Any:
+    """Connects once per process, and returns the `ray` module."""
     import ray
 
     failures: list[object] = []
@@ -205,9 +207,9 @@ def _connected(address: str, patience: float) -> Any:
         with tempfile.TemporaryDirectory() as empty, contextlib.chdir(empty):
             thread = threading.Thread(target=connect, daemon=True)
             thread.start()
-            thread.join(patience)
+            thread.join(timeout)
         if thread.is_alive() or failures:
-            raise _unreachable(address, failures[0] if failures else f"no answer in {patience:g} s")
+            raise _unreachable(address, failures[0] if failures else f"no answer in {timeout:g} s")
     return ray
 
 
