@@ -1,4 +1,4 @@
-r"""A product with one matrix (`matmul`), or with a matrix for each of a's (`bmm`).
+r"""A matrix product with one matrix `b` (`matmul`), or with a batch of them (`bmm`).
 
         b
         |

@@ -2,6 +2,7 @@
 
 import math
 
+from trt_fuse.graph_passes.fusions.common.casts import require_floats
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Node, Value
 from trt_fuse.graph_passes.ir.writer import Writer
@@ -21,10 +22,7 @@ def require_fusible(loss: Loss) -> None:
         raise Decline(loss.anchor, "shape", f"its logits have rank {len(loss.shape)}, not 2 to 8")
     if loss.shape[loss.axis] == 0:
         raise Decline(loss.anchor, "shape", "it has no classes")
-    for value in (loss.log_probs.logits, *(node.output for node in loss.nodes)):
-        if value.dtype not in dtypes.PLUGIN_FLOATS:
-            reason = f"{value.name!r} is {dtypes.name(value.dtype)}, not FP32, FP16 or BF16"
-            raise Decline(loss.anchor, "dtype", reason)
+    require_floats(loss.anchor, loss.log_probs.logits, *(node.output for node in loss.nodes))
     if not loss.labels.dtype or loss.labels.shape is None:
         raise Decline(loss.anchor, "shape", f"the type or rank of {loss.labels.name!r} is unknown")
     if not 1e-30 < abs(scale_of(loss)) < 1e30:
