@@ -70,7 +70,8 @@ def test_the_plugin_has_the_attributes_and_defaults_of_the_spec(spec):
 def test_the_plugin_takes_exactly_the_values_that_the_spec_allows(spec):
     for name, attribute in spec.attributes.items():
         if attribute.choices:
-            assert attribute_error(spec, name, "?").endswith(", ".join(attribute.choices))
+            listed = attribute_error(spec, name, "?").partition("one of ")[2]
+            assert listed == ", ".join(attribute.choices)
         elif attribute.bounds:
             low, high = map(type(attribute.default), attribute.bounds)
             beyond = [low - 1, high + 1]
