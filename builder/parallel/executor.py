@@ -16,6 +16,7 @@ from trt_fuse.builder.parallel import gpus, ray_client
 from trt_fuse.builder.parallel.jobs import Job
 from trt_fuse.builder.parallel.placement import Placement, place
 from trt_fuse.builder.parallel.ray_node import installation
+from trt_fuse.builder.trt.config import require_supported
 from trt_fuse.errors import InputError, TrtFuseError
 
 T = TypeVar("T")
@@ -83,6 +84,7 @@ def select_executor(
         raise InputError(f"--jobs is {jobs}. Pass 1 or more.")
     if ray is None:
         chosen = select_backend(backend)
+        require_supported(chosen, options)  # on Ray, the node does this for its own GPU
         if chosen.builds_without_gpu:
             return LocalExecutor(chosen, jobs, ())
         visible = os.environ.get(gpus.VISIBLE_DEVICES)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from trt_fuse.builder.common.shapes import Shape
+from trt_fuse.builder.common.shapes import RequestedProfile, Shape
 from trt_fuse.builder.common.signature import ModelInput
 from trt_fuse.builder.options import BuildOptions
 from trt_fuse.errors import InputError
@@ -44,9 +44,20 @@ def options_by_model(
     low = shapes_by_model(options.min_shapes, "--min-shapes", models)
     usual = shapes_by_model(options.opt_shapes, "--opt-shapes", models)
     high = shapes_by_model(options.max_shapes, "--max-shapes", models)
+    profiles: dict[str, list[RequestedProfile]] = {name: [] for name in models}
+    for profile in options.profiles:
+        levels = {level: shapes_by_model(profile[level], "--profile", models) for level in profile}
+        for name in models:
+            own = {level: shapes[name] for level, shapes in levels.items()}
+            if any(own.values()):  # otherwise the profile is for other models
+                profiles[name].append(own)
     return {
         name: dataclasses.replace(
-            options, min_shapes=low[name], opt_shapes=usual[name], max_shapes=high[name]
+            options,
+            min_shapes=low[name],
+            opt_shapes=usual[name],
+            max_shapes=high[name],
+            profiles=tuple(profiles[name]),
         )
         for name, signature in models.items()
         if signature is not None

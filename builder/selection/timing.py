@@ -14,9 +14,9 @@ from trt_fuse.builder.trt.time_plans import TimeJob
 
 
 def time_plans(
-    backend: Backend, plan: Path, reference: Path, feed: Tensors
+    backend: Backend, plan: Path, reference: Path, feed: Tensors, allow_host_code: bool
 ) -> tuple[tuple[float, float], ...]:
-    return run_in_child(TimeJob(backend, plan, reference, feed))
+    return run_in_child(TimeJob(backend, plan, reference, feed, allow_host_code))
 
 
 def timing_feed(prepared: Prepared) -> Tensors:

@@ -77,9 +77,10 @@ class _Trials:
         if baseline is None:
             return Candidate(fusions)
         self._maker.progress("Timing", None)
-        baseline_plan = self.engines[baseline.fusions].plan
+        plans = (made.plan, self.engines[baseline.fusions].plan)
+        has_host_code = prepared.options.version_compatible
         try:
-            rounds = timing.time_plans(self._maker.backend, made.plan, baseline_plan, self._feed)
+            rounds = timing.time_plans(self._maker.backend, *plans, self._feed, has_host_code)
         except TrtFuseError as error:
             raise TrtFuseError(f"It could not be timed: {error}") from error
         return Candidate(fusions, rounds_ms=rounds)

@@ -13,11 +13,11 @@ from trt_fuse.models.diffusion.source import UNET, VAE_DECODER, require_diffuser
 _REBUILD = "save the pipeline, and build the engines from that"
 
 
-def use_engines(pipeline: Any, folder: StrPath) -> None:
+def use_engines(pipeline: Any, folder: StrPath, **engine_options: Any) -> None:
     """Replaces the pipeline's text encoders, UNet and VAE decoder with the engines in `folder`.
 
     They load onto the pipeline's GPU, or the current one if the pipeline is still on the CPU.
-    After an error, the pipeline is as it was.
+    `engine_options` go to each `Engine`. After an error, the pipeline is as it was.
     """
     parts = read_parts(Path(folder))
     require_diffusers("To swap engines in")
@@ -28,7 +28,7 @@ def use_engines(pipeline: Any, folder: StrPath) -> None:
     makers = {UNET: stand_ins.UNet, VAE_DECODER: stand_ins.vae_with_engine}
     replacements = {}
     for part, original in originals.items():
-        engine = Engine(engine_path(Path(folder), part), device=device)
+        engine = Engine(engine_path(Path(folder), part), **{"device": device} | engine_options)
         replacements[part] = makers.get(part, stand_ins.TextEncoder)(part, engine, original)
     for part, replacement in replacements.items():
         setattr(pipeline, _attribute(part), replacement)

@@ -37,7 +37,7 @@ def inject_latencies(monkeypatch, latencies):
         plans[prepared.fusions], fusions_at[plan] = plan.read_bytes(), prepared.fusions
         return built
 
-    def time_plans(backend, plan, reference, feed):
+    def time_plans(backend, plan, reference, feed, allow_host_code):
         assert all(path.read_bytes() == plans[fusions_at[path]] for path in (plan, reference))
         assert len(list(plan.parent.glob("*.plan"))) <= 3
         own, other = (latencies[fusions_at[path]] for path in (plan, reference))

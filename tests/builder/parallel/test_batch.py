@@ -60,6 +60,18 @@ def test_each_distinct_model_is_built_once_and_every_output_is_written():
         assert Path(f"served/{name}/config.pbtxt").read_text().startswith(f'name: "{name}"')
 
 
+def test_profiles_and_builder_controls_reach_each_engine():
+    models = [scaled("a.onnx", rows="n"), scaled("b.onnx", name="z", rows="n")]
+    profiles = ["x:1x512,z:2x512", "x:8x512"]
+    results = build_all(models, profiles=profiles, optimization_level=1, jobs=1, **QUICK)
+    records = [read_record(result.engine) for result in results]
+    assert [[profile.opt for profile in record.profiles] for record in records] == [
+        [{"x": (1, 512)}, {"x": (8, 512)}],
+        [{"z": (2, 512)}],
+    ]
+    assert [record.build_options.optimization_level for record in records] == [1, 1]
+
+
 @pytest.mark.slow
 def test_engines_go_beside_their_models_and_share_the_cache_with_build():
     first = trt_fuse.build(scaled("a/model.onnx"), "first.engine", **QUICK)
@@ -84,7 +96,8 @@ def test_no_builds_timings_are_lost(monkeypatch, jobs):
     monkeypatch.setattr(timing_cache.SharedTimingCache, "add", add)
     models = [scaled("a.onnx"), scaled("b.onnx", seed=1)]
     results = build_all(models, jobs=jobs, timing_cache="timings", cache=False, **QUICK)
-    assert [result.warnings for result in results] == [(), ()]
+    # TensorRT warns of the made-up timings, in a build that starts from them.
+    assert all("RTX warns" in warning for result in results for warning in result.warnings)
     assert sorted(content[-3:] for content in seen) == [b"<a>", b"<b>"]
     final = Path("timings").read_bytes()
     assert final == (seen[-1] if jobs == 1 else b"".join(seen))
@@ -114,6 +127,8 @@ def test_tensorrt_merges_timing_caches_and_a_failure_is_only_a_warning(tmp_path)
         ({"backend": "tvm", "ray": "nowhere"}, "no backend named 'tvm'"),
         ({"opt_shapes": "x:"}, "cannot read 'x:'"),
         ({"opt_shapes": "z:2"}, "not an input of any model"),
+        ({"profiles": ["z:2"]}, "--profile names 'z'"),
+        ({"version_compatible": True}, "--version-compatible"),
         ({"kernels": ["missing.py"]}, "Cannot read missing.py"),
         ({"output": "a.onnx"}, "Cannot write in a.onnx"),
         ({"output": ["one.engine"]}, "2 models need as many engines"),

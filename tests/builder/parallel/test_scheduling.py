@@ -15,7 +15,7 @@ from trt_fuse.builder.options import BuildOptions
 from trt_fuse.builder.parallel import executor, gpus
 from trt_fuse.builder.parallel.executor import LocalExecutor, builds_that_fit, select_executor
 from trt_fuse.builder.parallel.gpus import gpu_environments
-from trt_fuse.builder.parallel.naming import engine_names, shapes_by_model
+from trt_fuse.builder.parallel.naming import engine_names, options_by_model, shapes_by_model
 from trt_fuse.builder.parallel.placement import Node, Placement, place
 from trt_fuse.builder.parallel.requests import BuildRequest, group_duplicates
 from trt_fuse.plugins.gpu import current_gpu
@@ -119,6 +119,16 @@ MODELS = {"a": takes(x=("n",)), "b": takes(x=("n",), t=(1,)), "c": takes(x=(3,),
 )
 def test_each_model_gets_the_shapes_that_are_meant_for_it(shapes, expected):
     assert list(shapes_by_model(shapes, "--opt-shapes", MODELS).values()) == expected
+
+
+def test_each_model_gets_the_profiles_that_give_it_a_shape():
+    options = BuildOptions(profiles=["min=x:1 opt=x:2", "b/x:9"])
+    own = options_by_model(options, MODELS | {"refused": None})
+    assert {name: each.profiles for name, each in own.items()} == {
+        "a": BuildOptions(profiles=["min=x:1 opt=x:2"]).profiles,
+        "b": BuildOptions(profiles=["min=x:1 opt=x:2", "x:9"]).profiles,
+        "c": (),
+    }
 
 
 def test_a_shape_for_no_model_is_refused_unless_one_could_not_be_read():

@@ -41,7 +41,8 @@ TOLERANCE = 1e-4  # of pixels from 0 to 1
 class OnnxRuntimeEngine:
     """Has Engine's checks of its arguments, with the profile that the plan was built for."""
 
-    def __init__(self, path, device):
+    def __init__(self, path, **engine_options):
+        self.engine_options = engine_options
         model, profile = path.with_suffix(".onnx"), read_record(path).profile
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # each session's idle threads would spin
@@ -177,6 +178,13 @@ def test_image_to_image_keeps_the_vaes_encoder_and_the_original_stays_whole(buil
 
 
 @pytest.mark.slow
+def test_options_reach_each_engine(built):
+    pipeline = tiny_pipeline("sd15")
+    trt_fuse.use_engines(pipeline, built("sd15").engines, allow_host_code=True)
+    for module in (pipeline.text_encoder, pipeline.unet, pipeline.vae.decoder):
+        assert module.engine.engine_options == {"device": None, "allow_host_code": True}
+
+
 def test_a_pipeline_in_fp16_takes_the_engines_and_upcasts_its_vae(built):
     pipeline = tiny_pipeline("sdxl").to(torch.float16)
     trt_fuse.use_engines(pipeline, built("sdxl").engines)
