@@ -3,13 +3,16 @@
 
 namespace trt_fuse {
 
-// One multiply and one instruction. Results below 1e-38 become 0.
-__device__ inline float fast_exp(float x) {
-  constexpr float kLog2E = 1.4426950408889634f;
+constexpr float kLog2OfE = 1.4426950408889634f;
+
+__device__ inline float fast_exp2(float x) {
   float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * kLog2E));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
+
+// One multiply and one instruction. Results below 1e-38 become 0.
+__device__ inline float fast_exp(float x) { return fast_exp2(x * kLog2OfE); }
 
 __device__ inline float fast_reciprocal(float x) {
   float result;
@@ -31,7 +34,7 @@ __device__ inline float gelu(float x) {
   float series = kCoefficients[0] * kDensityAtZero;
 #pragma unroll
   for (int i = 1; i < 5; ++i) series = fmaf(series, t, kCoefficients[i] * kDensityAtZero);
-  float const tail = series * t * fast_exp(-0.5f * x * x);
+  float const tail = series * t * fast_exp2(-0.5f * kLog2OfE * x * x);
   return x * (x < 0 ? tail : 1 - tail);
 }
 

@@ -29,6 +29,17 @@ __host__ __device__ constexpr auto round_up(A value, B multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+// Gives a tensor's address its element type.
+template <class T>
+__host__ __device__ T* as(void* address) {
+  return static_cast<T*>(address);
+}
+
+template <class T>
+__host__ __device__ T const* as(void const* address) {
+  return static_cast<T const*>(address);
+}
+
 // No alignment is promised for a workspace, so its size must allow for this.
 inline void* aligned_workspace(void* workspace) {
   return reinterpret_cast<void*>(round_up(reinterpret_cast<uintptr_t>(workspace), kVectorBytes));

@@ -31,6 +31,20 @@ __device__ Floats<N> operator+(Floats<N> left, Floats<N> const& right) {
   return left;
 }
 
+template <int N>
+__device__ Floats<N> operator*(Floats<N> left, Floats<N> const& right) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) left[i] *= right[i];
+  return left;
+}
+
+template <int N>
+__device__ Floats<N> multiply_add(Floats<N> a, Floats<N> const& b, Floats<N> const& addend) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) a[i] = fmaf(a[i], b[i], addend[i]);
+  return a;
+}
+
 // Combines values as a balanced tree: a shorter chain than left to right, and more accurate.
 template <int kFirst = 0, int kEnd = -1, class T, int N, class Combine>
 __device__ T fold(Array<T, N> const& values, Combine combine) {
@@ -47,6 +61,14 @@ __device__ T fold(Array<T, N> const& values, Combine combine) {
 template <int N>
 __device__ float sum_of(Floats<N> const& values) {
   return fold(values, [](float a, float b) { return a + b; });
+}
+
+template <int N>
+__device__ float sum_of_squares(Floats<N> const& values) {
+  float sum = 0;
+#pragma unroll
+  for (float const value : values.items) sum = fmaf(value, value, sum);
+  return sum;
 }
 
 // The widest machine word that divides kBytes.
@@ -115,10 +137,21 @@ struct Packed {
   __device__ Array<T, N> elements() const { return bit_cast<Array<T, N>>(*this); }
 
   __device__ Floats<N> floats() const {
-    Array<T, N> const stored = elements();
     Floats<N> values;
+    if constexpr (sizeof(T) == 2 && N % 2 == 0) {
+      // Taken as elements, the words would be split up, and waited for, as soon as they are loaded.
+      auto const pairs = bit_cast<Array<uint32_t, N / 2>>(*this);
 #pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = float(stored[i]);
+      for (int i = 0; i < N / 2; ++i) {
+        float2 const pair = widened_pair(pairs[i]);
+        values[2 * i] = pair.x;
+        values[2 * i + 1] = pair.y;
+      }
+    } else {
+      Array<T, N> const stored = elements();
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] = float(stored[i]);
+    }
     return values;
   }
 
@@ -135,6 +168,14 @@ struct Packed {
   }
 
  private:
+  __device__ static float2 widened_pair(uint32_t word) {
+    if constexpr (std::is_same_v<T, __half>) {
+      return __half22float2(bit_cast<__half2>(word));
+    } else {
+      return {__uint_as_float(word << 16), __uint_as_float(word & 0xFFFF0000)};
+    }
+  }
+
   __device__ static uint32_t rounded_pair(float low, float high) {
     if constexpr (std::is_same_v<T, __half>) {
       return bit_cast<uint32_t>(__floats2half2_rn(low, high));
@@ -149,6 +190,14 @@ template <class T>
 __device__ float float_or(void const* tensor, ElementType type, int index) {
   return type == ElementType::kFloat32 ? static_cast<float const*>(tensor)[index]
                                        : float(static_cast<T const*>(tensor)[index]);
+}
+
+// N elements of such a tensor, which must be aligned as one load.
+template <class T, int N>
+__device__ Floats<N> floats_or(void const* tensor, ElementType type, int64_t index) {
+  if (type == ElementType::kFloat32)
+    return Packed<float, N>::load(as<float>(tensor) + index).floats();
+  return Packed<T, N>::load(as<T>(tensor) + index).floats();
 }
 
 // How many elements lie between the last 16-byte boundary and this one.

@@ -11,6 +11,11 @@ inline void check_epsilon(float epsilon) {
   require(std::isfinite(epsilon) && epsilon >= 0, "epsilon must be finite and not negative");
 }
 
+inline bool accepts_like_first(int index, Tensors const& inputs) {
+  Tensor const input = inputs[index];
+  return input.is_linear() && input.is_float() && input.type == inputs[0].type;
+}
+
 // Gamma and beta are both FP32, or both of X's type.
 inline bool accepts_parameter(int index, int gamma, Tensors const& inputs) {
   Tensor const input = inputs[index];
@@ -25,9 +30,7 @@ inline void check_parameters(int64_t channels, int gamma, Tensors const& inputs)
 }
 
 // At other ranks, the axis that kHWC8 makes innermost is not axis 1.
-inline bool may_be_hwc8(Tensor const& x) {
-  return x.type == ElementType::kFloat16 && x.rank() == 4;
-}
+inline bool may_be_hwc8(Tensor const& x) { return size_of(x.type) == 2 && x.rank() == 4; }
 
 // The extent of X's axis 1. NVIDIA doesn't say whether a kHWC8 tensor's dimensions include the
 // padding of its channels, so either is accepted, and gamma tells how many are real.

@@ -8,10 +8,8 @@
 namespace trt_fuse {
 
 // One thread's pixels of one column.
-template <class Parameter, int kWidth, int kBatch>
+template <class T, class Parameter, int kWidth, int kBatch>
 class Column {
-  using T = __half;
-
  public:
   __device__ Column(GroupNormArguments const& args, SlabLayout const& layout, SlabPart const& place,
                     int row, int column)
@@ -124,11 +122,11 @@ class Column {
   Packed<T, kWidth> addend_{};
 };
 
-template <class Parameter, int kWidth, int kBatch>
+template <class T, class Parameter, int kWidth, int kBatch>
 __global__ void __launch_bounds__(kGroupNormThreads, kGroupNormBlocksPerMultiprocessor)
     channels_last(__grid_constant__ GroupNormArguments const args,
                   __grid_constant__ SlabLayout const layout, Phase const phase) {
-  using Column = Column<Parameter, kWidth, kBatch>;
+  using Column = Column<T, Parameter, kWidth, kBatch>;
   __builtin_assume(blockDim.x == kWarpSize);
   __shared__ WordsOf<Moments> shares[kGroupNormThreads], groups[kGroupNormThreads / kWarpSize];
   SlabPart const place(args, layout, phase);

@@ -14,9 +14,9 @@ template <class T, class Parameter>
 auto kernel_for(GroupNormArguments const& args, Batch batch) {
   auto kernel = channels_first<T, Parameter, 1, kChannelsFirstSizes.back()>;
   if (args.channels_last) {
-    if constexpr (std::is_same_v<T, __half>) {
+    if constexpr (sizeof(T) == 2) {
       with_one_of<kChannelsLastBatches>(batch, [&]<Batch kBatch>() {
-        kernel = channels_last<Parameter, kBatch.width, kBatch.size>;
+        kernel = channels_last<T, Parameter, kBatch.width, kBatch.size>;
       });
     }
   } else if (batch.width > 1) {

@@ -32,7 +32,7 @@ struct GroupNormArguments {
   ElementType type;
   ElementType parameter_type;  // FP32 or `type`
   Activation activation;
-  bool channels_last;  // x and y are FP16 (images, pixels, channels padded to a multiple of 8)
+  bool channels_last;  // x and y are 16-bit (images, pixels, channels padded to a multiple of 8)
 };
 
 void groupnorm(GroupNormArguments arguments, cudaStream_t stream);

@@ -175,7 +175,7 @@ void launch_planned(Arguments const& args, LayerNormPlan const& plan, cudaStream
     return launch(normalize_streamed<T, Parameter>, plan.shape, stream, args, plan.layout);
   }
   with_one_of<kThreadTiles>(*plan.tile, [&]<ThreadTile kTile>() {
-    if constexpr (kTile.access != TileAccess::kChannelsLast || std::is_same_v<T, __half>) {
+    if constexpr (kTile.access != TileAccess::kChannelsLast || sizeof(T) == 2) {
       constexpr bool kPreloads = kTile.preloads && kWorthPreloading<Parameter>;
       auto const kernel = normalize_held<T, Parameter, kTile.access, kTile.pixels, kTile.channels,
                                          kTile.lanes, kPreloads>;

@@ -17,7 +17,7 @@ struct TransposeLayerNormArguments {
   float epsilon;
   ElementType type;
   ElementType parameter_type;  // FP32 or `type`
-  bool channels_last;          // x is FP16 (images, pixels, channels padded to a multiple of 8)
+  bool channels_last;          // x is 16-bit (images, pixels, channels padded to a multiple of 8)
 };
 
 void transpose_layernorm(TransposeLayerNormArguments arguments, cudaStream_t stream);
