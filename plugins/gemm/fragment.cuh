@@ -2,7 +2,8 @@
 // epilogue serves both.
 //
 // An epilogue has `before(place)`, which may start loads for the main loop to hide, and
-// `finish(fragment, place, what before() returned)`. Whole warps call both.
+// `finish(fragment, place, what before() returned)`. Whole warps call both. Its
+// kGated says whether it is for a gated product.
 #pragma once
 
 #include "device/vector.cuh"
@@ -36,6 +37,8 @@ struct Fragment {
 // Writes the product straight from registers, whatever its alignment.
 template <class T>
 struct DirectStore {
+  static constexpr bool kGated = false;
+
   T* y;
   int rows;
   int columns;

@@ -1,7 +1,9 @@
 // The main loop for sm_90a. A block stays on its multiprocessor and takes tile after tile. One
 // thread keeps a ring of stages filled by TMA, running on into the next tile during an epilogue,
-// while two warpgroups each multiply 64 rows with wgmma. The blocks of a cluster need the same
-// columns of b, so each loads its share for all.
+// while one or two warpgroups each multiply 64 rows with wgmma.
+//
+// The blocks of a cluster either lie one above the other, and each loads its share of b for all, or
+// they split the depth of a single tile, and add up their sums through shared memory.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -9,43 +11,43 @@
 
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90.hpp>
-#include <cute/arch/mma_sm90.hpp>
-#include <cute/tensor.hpp>
 
 #include "device/arch.cuh"
 #include "device/launch.cuh"
 #include "gemm/fragment.cuh"
 #include "gemm/tensor_map.h"
-
-#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
-#error "This needs sm_90a."
-#endif
+#include "gemm/wgmma.cuh"
 
 namespace trt_fuse::hopper {
 
-constexpr int kSliceDepth = kBoxColumns;
-constexpr int kWarpgroupThreads = 4 * kWarpSize;
 constexpr int kMultiplyingWarps = kTileRows / kFragmentRows;
 constexpr int kRingBytes = 192 * 1024;
-constexpr int kSwizzleBytes = 1024;  // the pattern's period, to which a box must be aligned
 
-// For tiles of kColumns.
-template <int kColumns>
-struct Shared {
-  using Box = uint16_t[kBoxColumns * kSliceDepth];
-  static constexpr int kBoxesOfB = kColumns / kBoxColumns;
-  static constexpr int kStages = kRingBytes / ((kTileRows + kColumns) * kSliceDepth * 2);
+// Shared memory starts with two buffers for each warp's epilogue.
+struct alignas(kSwizzleBytes) Staging {
+  uint16_t buffers[kMultiplyingWarps][2][kFragmentRows * kBoxColumns];
+
+  __device__ static Staging& get() {
+    extern __shared__ char bytes[];
+    return *reinterpret_cast<Staging*>(bytes + -shared_address(bytes) % kSwizzleBytes);
+  }
+};
+
+// TMA fills a stage's part of b in boxes: the two halves of the tile if b is transposed, and
+// otherwise one for each period of the swizzle.
+template <int kColumns, bool kTransposed>
+struct Ring {
+  static constexpr int kBoxWidth = kTransposed ? kColumns / 2 : kBoxColumns;
+  static constexpr int kBoxes = ceil_div(kColumns, kBoxWidth);
+  static constexpr int kStages = kRingBytes / ((kTileRows + kBoxes * kBoxWidth) * kSliceDepth * 2);
 
   uint16_t a[kStages][kTileRows * kSliceDepth];
-  Box b[kStages][kBoxesOfB];
-  uint16_t staging[kMultiplyingWarps][2][kFragmentRows * kBoxColumns];  // for an epilogue
+  uint16_t b[kStages][kBoxes][kBoxWidth * kSliceDepth];
   cutlass::arch::ClusterTransactionBarrier filled[kStages];
   cutlass::arch::ClusterBarrier emptied[kStages];
+  cutlass::arch::ClusterTransactionBarrier parts_arrived[kMultiplyingWarps];
 
-  __device__ static Shared& get() {
-    extern __shared__ char bytes[];
-    return *reinterpret_cast<Shared*>(bytes + -shared_address(bytes) % kSwizzleBytes);
-  }
+  __device__ static Ring& get() { return *reinterpret_cast<Ring*>(&Staging::get() + 1); }
 };
 
 // A place in the ring. A barrier tells one lap from the next by its parity.
@@ -62,168 +64,213 @@ struct Cursor {
 };
 
 struct Operands {
-  CUtensorMap a, b;
+  CUtensorMap a, b, gate;
   TileOrder order;
+  Tiling tiling;
   int slices;
+  int rows;
+  int a_box_bytes;
 
-  template <class Visitor>
-  __device__ void for_tiles(Visitor visit) const {
-#pragma unroll 1
-    for (int tile = Cluster::index(); tile < order.count; tile += gridDim.x / Cluster::size()) {
-      TilePlace place = order.place(tile);
-      place.row += Cluster::rank() * kTileRows;
-      visit(place);
-    }
+  __device__ bool splits_depth() const { return tiling.depth_parts > 1; }
+  __device__ int tile_warps() const { return tiling.rows / kFragmentRows; }
+  __device__ int tile_step() const { return gridDim.x / Cluster::size(); }
+
+  // The first slice of this block's part of the depth or, with `next`, of the following part.
+  __device__ int part_start(bool next) const {
+    int const part = (splits_depth() ? Cluster::rank() : 0) + next;
+    return slices * part / tiling.depth_parts;
+  }
+
+  __device__ TilePlace place(int tile) const {
+    TilePlace place = order.place(tile);
+    if (!splits_depth()) place.row += Cluster::rank() * tiling.rows;
+    return place;
   }
 };
 
-template <bool kTransposed, class Shared>
-__device__ void load_tiles(Operands const& operands, Shared& shared) {
+template <bool kTransposed, bool kGated, class Ring>
+__device__ void load_tiles(Operands const& operands, Ring& ring) {
   constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-  int const blocks = Cluster::size();
+  int const blocks = operands.tiling.stacked_blocks;
+  int const first_slice = operands.part_start(false), end_slice = operands.part_start(true);
   // Start at parity 1, so that the first wait returns at once.
-  Cursor<Shared::kStages> cursor{.parity = 1};
-  operands.for_tiles([&](TilePlace place) {
+  Cursor<Ring::kStages> cursor{.parity = 1};
 #pragma unroll 1
-    for (int slice = 0; slice < operands.slices; ++slice, cursor.advance()) {
+  for (int tile = Cluster::index(); tile < operands.order.count; tile += operands.tile_step()) {
+    TilePlace const place = operands.place(tile);
+#pragma unroll 1
+    for (int slice = first_slice; slice < end_slice; ++slice, cursor.advance()) {
       int const k = slice * kSliceDepth, stage = cursor.stage;
-      shared.emptied[stage].wait(cursor.parity);
-      shared.filled[stage].arrive_and_expect_tx(sizeof(shared.a[0]) + sizeof(shared.b[0]));
-      auto* const filled = reinterpret_cast<uint64_t*>(&shared.filled[stage]);
-      cute::SM90_TMA_LOAD_3D::copy(&operands.a, filled, kHint, shared.a[stage], k, place.row,
+      ring.emptied[stage].wait(cursor.parity);
+      ring.filled[stage].arrive_and_expect_tx(operands.a_box_bytes + sizeof(ring.b[0]));
+      auto* const filled = reinterpret_cast<uint64_t*>(&ring.filled[stage]);
+      cute::SM90_TMA_LOAD_3D::copy(&operands.a, filled, kHint, ring.a[stage], k, place.row,
                                    place.batch);
-#pragma unroll 1
-      for (int box = Cluster::rank(); box < Shared::kBoxesOfB; box += blocks) {
-        int const column = place.column + box * kBoxColumns;
+#pragma unroll
+      for (int box = 0; box < Ring::kBoxes; ++box) {
+        bool const is_gate = kGated && box >= Ring::kBoxes / 2;
+        CUtensorMap const* const map = is_gate ? &operands.gate : &operands.b;
+        int const column = place.column + (box - is_gate * Ring::kBoxes / 2) * Ring::kBoxWidth;
         int const inner = kTransposed ? k : column, outer = kTransposed ? column : k;
-        void* const target = shared.b[stage][box];
+        void* const target = ring.b[stage][box];
         if (blocks == 1) {
-          cute::SM90_TMA_LOAD_3D::copy(&operands.b, filled, kHint, target, inner, outer,
-                                       place.batch);
-        } else {
-          cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&operands.b, filled, (1 << blocks) - 1, kHint,
-                                                 target, inner, outer, place.batch);
+          cute::SM90_TMA_LOAD_3D::copy(map, filled, kHint, target, inner, outer, place.batch);
+        } else if ((box & (blocks - 1)) == Cluster::rank()) {
+          cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map, filled, (1 << blocks) - 1, kHint, target,
+                                                 inner, outer, place.batch);
         }
       }
     }
-  });
+  }
 }
 
-// wgmma's view of the stages. TMA lays each box out as a column of CuTe's swizzled atoms.
-template <class T, bool kTransposed, int kColumns>
-struct Wgmma {
-  using Major = cute::GMMA::Major;
-  using Element = std::conditional_t<std::is_same_v<T, __half>, cute::half_t, cute::bfloat16_t>;
-  static constexpr Major kMajorB = kTransposed ? Major::K : Major::MN;
-  using AtomShape = cute::Shape<cute::_64, cute::Int<kColumns>, cute::Int<kSliceDepth>>;
-  using Atom =
-      decltype(cute::GMMA::ss_op_selector<Element, Element, float, AtomShape, Major::K, kMajorB>());
-  using Mma = decltype(cute::make_tiled_mma(
-      Atom{}, cute::Layout<cute::Shape<cute::_2, cute::_1, cute::_1>>{}));
+// Unlike cluster_sync(), this doesn't wait a microsecond for earlier writes to global memory.
+__device__ inline void meet_cluster() {
+  cute::cluster_arrive_relaxed();
+  cute::cluster_wait();
+}
 
-  template <int kExtent, Major kMajor>
-  __device__ static auto staged(void* stages) {
-    using namespace cute;
-    auto const start = make_smem_ptr(static_cast<Element*>(stages));
-    Shape<Int<kExtent>, Int<kSliceDepth>, Int<Shared<kColumns>::kStages>> const shape;
-    if constexpr (kMajor == Major::K) {
-      return make_tensor(start, tile_to_shape(GMMA::Layout_K_SW128_Atom<Element>{}, shape));
-    } else {
-      return make_tensor(
-          start, tile_to_shape(GMMA::Layout_MN_SW128_Atom<Element>{}, shape, Step<_2, _1, _3>{}));
+// Adds up a warp's sums over the cluster, in a fixed order. The blocks take turns at owning a
+// warp's rows, and the others send theirs into the owner's ring. Returns whether this block owns
+// them.
+template <int kColumns, class Ring>
+__device__ bool add_depth_parts(Fragment<kColumns>& sums, Ring& ring, int warp, bool has_rows) {
+  constexpr int kVectors = Fragment<kColumns>::kPairs;
+  int const parts = Cluster::size(), owner = warp & (parts - 1);
+  // Where the part from block `owner ^ step` goes.
+  auto const inbox = [&](int step) {
+    return reinterpret_cast<Packed<float>*>(&ring) + (warp ^ step) * kVectors * kWarpSize + lane();
+  };
+  auto& vectors = reinterpret_cast<Floats<4>(&)[kVectors]>(sums.values);
+  auto& arrived = ring.parts_arrived[warp];
+
+  meet_cluster();  // no warp reads a ring any more
+  if (!has_rows) return false;
+  if (int const step = owner ^ Cluster::rank()) {
+    uint32_t const target = cute::set_block_rank(shared_address(inbox(step)), owner);
+    uint32_t const barrier = cute::set_block_rank(shared_address(&arrived), owner);
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      asm volatile(
+          "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, "
+          "[%1];" ::"r"(target + i * kWarpSize * kVectorBytes),
+          "r"(barrier), "f"(vectors[i][0]), "f"(vectors[i][1]), "f"(vectors[i][2]),
+          "f"(vectors[i][3])
+          : "memory");
+    }
+    return false;
+  }
+  if (lane() == 0) arrived.arrive_and_expect_tx((parts - 1) * kWarpSize * sizeof(sums));
+  arrived.wait(0);
+  asm volatile("" ::: "memory");
+#pragma unroll 1
+  for (int step = 1; step < parts; ++step) {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      vectors[i] = vectors[i] + Packed<float>(inbox(step)[i * kWarpSize]).floats();
     }
   }
-};
+  return true;
+}
 
 template <class T, bool kTransposed, int kColumns, class Epilogue>
 __device__ void multiply_tiles(Operands const& operands, Epilogue const& epilogue,
-                               Shared<kColumns>& shared, int warp) {
-  using View = Wgmma<T, kTransposed, kColumns>;
-  using cute::_;
-  typename View::Mma mma;
-  auto const ours = mma.get_slice(warp / 4 * kWarpgroupThreads);
-  auto const a =
-      ours.partition_fragment_A(View::template staged<kTileRows, View::Major::K>(shared.a));
-  auto const b =
-      ours.partition_fragment_B(View::template staged<kColumns, View::kMajorB>(shared.b));
-  Fragment<kColumns> fragment;
-  using TileShape = cute::Shape<cute::Int<kTileRows>, cute::Int<kColumns>>;
-  auto sums = cute::make_tensor(cute::make_rmem_ptr(fragment.values),
-                                cute::partition_shape_C(mma, TileShape{}));
+                               Ring<kColumns, kTransposed>& ring, int warp) {
+  Fragment<kColumns> sums;
+  int const slices = operands.part_start(true) - operands.part_start(false);
   auto const release = [&](int stage) {
-    shared.emptied[stage].arrive(lane(), lane() < Cluster::size());
+    ring.emptied[stage].arrive(operands.splits_depth() ? Cluster::rank() : lane(),
+                               lane() < operands.tiling.stacked_blocks);
   };
 
-  Cursor<Shared<kColumns>::kStages> cursor;
-  operands.for_tiles([&](TilePlace place) {
+  Cursor<Ring<kColumns, kTransposed>::kStages> cursor;
+#pragma unroll 1
+  for (int tile = Cluster::index(); tile < operands.order.count; tile += operands.tile_step()) {
+    TilePlace place = operands.place(tile);
     place.row += warp * kFragmentRows;
     auto const prepared = epilogue.before(place);
-    mma.accumulate_ = cute::GMMA::ScaleOut::Zero;
+
     int previous = 0;
-    cute::warpgroup_fence_operand(sums);
+    fence_registers(sums);
 #pragma unroll 1
-    for (int slice = 0; slice < operands.slices; ++slice, cursor.advance()) {
-      shared.filled[cursor.stage].wait(cursor.parity);
-      cute::warpgroup_arrive();
-#pragma unroll
-      for (int step = 0; step < cute::size<2>(a); ++step) {
-        cute::gemm(mma, a(_, _, step, cursor.stage), b(_, _, step, cursor.stage), sums);
-        mma.accumulate_ = cute::GMMA::ScaleOut::One;
-      }
-      cute::warpgroup_commit_batch();
+    for (int slice = 0; slice < slices; ++slice, cursor.advance()) {
+      ring.filled[cursor.stage].wait(cursor.parity);
+      auto const* const a = ring.a[cursor.stage] + warp / 4 * kWarpgroupRows * kSliceDepth;
+      start_multiply<T, kTransposed>(sums, a, ring.b[cursor.stage], slice > 0);
       cute::warpgroup_wait<1>();  // this slice stays in flight, so the tensor cores never idle
       if (slice > 0) release(previous);
       previous = cursor.stage;
     }
     cute::warpgroup_wait<0>();
-    cute::warpgroup_fence_operand(sums);
+    fence_registers(sums);
     release(previous);
-    epilogue.finish(fragment, place, prepared);
-  });
+
+    bool finishes = place.row < operands.rows;
+    if (operands.splits_depth()) finishes = add_depth_parts(sums, ring, warp, finishes);
+    if (finishes) epilogue.finish(sums, place, prepared);
+  }
 }
 
 template <class T, bool kTransposed, int kColumns, class Epilogue>
 __global__ void __launch_bounds__(kHopperThreads, 1)
     multiply(__grid_constant__ Operands const operands, __grid_constant__ Epilogue const epilogue) {
-  auto& shared = Shared<kColumns>::get();
+  auto& ring = Ring<kColumns, kTransposed>::get();
   int const warp = __shfl_sync(~0u, threadIdx.y / kWarpSize, 0);  // now known to be uniform
   bool const loads = threadIdx.y == kMultiplyingWarps * kWarpSize;
   if (loads) {
     cute::prefetch_tma_descriptor(&operands.a);
     cute::prefetch_tma_descriptor(&operands.b);
-    for (int stage = 0; stage < shared.kStages; ++stage) {
-      shared.filled[stage].init(1);
-      shared.emptied[stage].init(kMultiplyingWarps * Cluster::size());
+    if (Epilogue::kGated) cute::prefetch_tma_descriptor(&operands.gate);
+    for (int stage = 0; stage < ring.kStages; ++stage) {
+      ring.filled[stage].init(1);
+      ring.emptied[stage].init(operands.tile_warps() * operands.tiling.stacked_blocks);
     }
+    for (auto& barrier : ring.parts_arrived) barrier.init(1);
     cutlass::arch::fence_barrier_init();
   }
-  cute::cluster_sync();
+  cute::cluster_arrive_relaxed();
+  __syncthreads();
+  cute::cluster_wait();
   await_previous_kernel();
 
   if (warp < kMultiplyingWarps) {
     cutlass::arch::warpgroup_reg_alloc<232>();
-    multiply_tiles<T, kTransposed>(operands, epilogue, shared, warp);
+    if (warp < operands.tile_warps())
+      multiply_tiles<T, kTransposed>(operands, epilogue, ring, warp);
     cute::tma_store_wait<0>();  // an epilogue's stores read this block's shared memory
   } else {
     cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (loads) load_tiles<kTransposed>(operands, shared);
+    if (loads) load_tiles<kTransposed, Epilogue::kGated>(operands, ring);
     __syncwarp();
   }
+  // The warps that don't multiply must still join the barrier in add_depth_parts().
+  if (operands.splits_depth() && warp >= operands.tile_warps()) meet_cluster();
   // No block may leave while another can still signal its barriers.
-  cute::cluster_arrive_relaxed();
-  cute::cluster_wait();
+  if (Cluster::size() > 1) meet_cluster();
 }
 
 template <class T, bool kTransposed, int kColumns, class Epilogue>
 void launch_product(Product const& product, ProductPlan const& plan, Epilogue const& epilogue,
                     cudaStream_t stream) {
-  auto const [a, b, batches, rows, columns, depth, type, transposed] = product;
-  Operands const operands{tensor_map(a, batches, rows, depth, kTileRows),
-                          kTransposed ? tensor_map(b, batches, columns, depth, kBoxColumns)
-                                      : tensor_map(b, batches, depth, columns, kSliceDepth),
-                          plan.order, ceil_div(depth, kSliceDepth)};
+  using Ring = Ring<kColumns, kTransposed>;
+  auto const map_of_b = [&](void const* b) {
+    return tensor_map(product.matrix_b(b), product.batches,
+                      kTransposed ? Ring::kBoxWidth : kSliceDepth, kBoxColumns);
+  };
+  // Rows that a thin product lacks aren't loaded. Nothing stores the sums of what lies there.
+  int const a_rows = std::min(plan.tiling.rows, round_up(product.rows, 8));
+  Operands const operands{
+      .a = tensor_map(product.matrix_a(), product.batches, a_rows, kBoxColumns),
+      .b = map_of_b(product.b),
+      .gate = Epilogue::kGated ? map_of_b(product.gate) : CUtensorMap{},
+      .order = plan.order,
+      .tiling = plan.tiling,
+      .slices = ceil_div(product.depth, kSliceDepth),
+      .rows = product.rows,
+      .a_box_bytes = a_rows * kSliceDepth * int(sizeof(T)),
+  };
   LaunchShape shape = plan.shape;
-  shape.shared_bytes = sizeof(Shared<kColumns>) + kSwizzleBytes;
+  shape.shared_bytes = kSwizzleBytes + sizeof(Staging) + sizeof(Ring);
   launch(multiply<T, kTransposed, kColumns, Epilogue>, shape, stream, operands, epilogue);
 }
 

@@ -24,27 +24,33 @@ struct alignas(kVectorBytes) Slice {
   static constexpr int kWidth = kVectorWidth<T>;
   T at[kRows][kColumns + kWidth];
 
-  // What lies beyond the matrix becomes zero. Complete after await_block_copies().
-  __device__ void start_copy(T const* matrix, int rows, int columns, int top, int left,
-                             bool aligned) {
+  // Fills kHeight x kBreadth of the slice, at (into_row, into_column), from the matrix at (top,
+  // left). What lies beyond the matrix becomes zero. Complete after await_block_copies().
+  template <int kHeight = kRows, int kBreadth = kColumns>
+  __device__ void start_copy(Matrix const& matrix, int top, int left, bool aligned,
+                             int into_row = 0, int into_column = 0) {
+    auto const inside = [&](int row, int column) {
+      return top + row < matrix.rows && left + column < matrix.columns;
+    };
+    auto const source = [&](int row, int column) {
+      return as<T>(matrix.data) + int64_t{top + row} * matrix.pitch + left + column;
+    };
     if (!aligned) {
 #pragma unroll 8
-      for (int i = threadIdx.y; i < kRows * kColumns; i += kPortableThreads) {
-        int const row = i / kColumns, column = i % kColumns;
-        bool const inside = top + row < rows && left + column < columns;
-        at[row][column] = inside ? matrix[int64_t{top + row} * columns + left + column] : T(0);
+      for (int i = threadIdx.y; i < kHeight * kBreadth; i += kPortableThreads) {
+        int const row = i / kBreadth, column = i % kBreadth;
+        at[into_row + row][into_column + column] =
+            inside(row, column) ? *source(row, column) : T(0);
       }
       return;
     }
 #pragma unroll
-    for (int start = 0; start < kRows * kColumns; start += kPortableThreads * kWidth) {
+    for (int start = 0; start < kHeight * kBreadth; start += kPortableThreads * kWidth) {
       unsigned const i = start + threadIdx.y * kWidth;
-      int const row = i / kColumns, column = i % kColumns;
-      if (top + row < rows && left + column < columns) {
-        start_vector_copy(&at[row][column], matrix + int64_t{top + row} * columns + left + column);
-      } else {
-        Packed<T>{}.store(&at[row][column]);
-      }
+      int const row = i / kBreadth, column = i % kBreadth;
+      T* const target = &at[into_row + row][into_column + column];
+      inside(row, column) ? start_vector_copy(target, source(row, column))
+                          : Packed<T>{}.store(target);
     }
   }
 
@@ -141,16 +147,25 @@ __global__ void __launch_bounds__(kPortableThreads, 2)
              __grid_constant__ Epilogue const epilogue) {
   __shared__ Stage<T, kTransposed> stages[2];
   auto const [batch, row, column] = order.place(blockIdx.x);
-  T const* const a =
-      static_cast<T const*>(product.a) + int64_t{batch} * product.rows * product.depth;
-  T const* const b =
-      static_cast<T const*>(product.b) + int64_t{batch} * product.columns * product.depth;
+  auto const of_batch = [batch = batch](Matrix matrix) {
+    matrix.data = as<T>(matrix.data) + int64_t{batch} * matrix.rows * matrix.pitch;
+    return matrix;
+  };
   auto const start_copies = [&, row = row, column = column](int slice) {
-    int const k = slice * kSliceDepth<T>;
+    constexpr int kDepth = kSliceDepth<T>, kParts = Epilogue::kGated ? 2 : 1;
+    constexpr int kColumns = kPortableTileColumns / kParts;
+    int const k = slice * kDepth;
     auto& stage = stages[slice % 2];
-    stage.a.start_copy(a, product.rows, product.depth, row, k, aligned);
-    kTransposed ? stage.b.start_copy(b, product.columns, product.depth, column, k, aligned)
-                : stage.b.start_copy(b, product.depth, product.columns, k, column, aligned);
+    stage.a.start_copy(of_batch(product.matrix_a()), row, k, aligned);
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      Matrix const b = of_batch(product.matrix_b(part ? product.gate : product.b));
+      if constexpr (kTransposed) {
+        stage.b.template start_copy<kColumns, kDepth>(b, column, k, aligned, part * kColumns, 0);
+      } else {
+        stage.b.template start_copy<kDepth, kColumns>(b, k, column, aligned, 0, part * kColumns);
+      }
+    }
   };
 
   int const top = threadIdx.y / kWarpSize * kWarpFragments * kFragmentRows;

@@ -59,7 +59,9 @@ void linear_cross_entropy(Arguments args, cudaStream_t stream) {
     auto* const picked =
         reinterpret_cast<float*>(static_cast<Totals*>(args.loss.workspace) + blocks);
     LogitSummaries const summaries{.log_sums = picked + rows, .picked = picked};
-    ProductPlan const plan = plan_launch(args.product, current_gpu(), TileWidths::kWidest);
+    // The widest tile alone, since the workspace holds a number for each row of each tile.
+    ProductPlan const plan =
+        plan_launch(args.product, current_gpu(), std::span(kHopperTileWidths).last(1));
     with_float_type(args.product.type, [&]<class T>(T) {
       summarize<T>(args, summaries, plan, stream);
       launch(finish_rows<T>, {blocks, kFinishingBlock}, stream, args.loss, summaries,

@@ -12,6 +12,8 @@ namespace trt_fuse {
 
 template <class T>
 struct Summarize {
+  static constexpr bool kGated = false;
+
   LinearCrossEntropyArguments args;
   LogitSummaries summaries;
 

@@ -6,7 +6,7 @@ namespace trt_fuse {
 
 void matmul(Product const& product, void* y, cudaStream_t stream) {
   if (product.batches == 0 || product.rows == 0 || product.columns == 0) return;
-  ProductPlan const plan = plan_launch(product, current_gpu(), TileWidths::kAny);
+  ProductPlan const plan = plan_launch(product, current_gpu(), kHopperTileWidths);
   if constexpr (kHasHopperKernels) {
     if (plan.hopper) return matmul_on_hopper(product, y, plan, stream);
   }

@@ -68,6 +68,22 @@ def test_blocks_that_take_many_tiles_and_laps_of_the_ring(dtype, transpose_b, si
     np.testing.assert_array_equal(y.astype(np.float32), exact.astype(dtype).astype(np.float32))
 
 
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
+@layouts_of_b
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        *[(1, 4104, 1032), (9, 1288, 4088), (70, 2056, 328), (500, 5128, 1272)],  # a split depth
+        *[(2040, 136, 632), (500, 136, 3064), (2040, 328, 1272), (500, 328, 6136)],  # each width
+    ],
+)
+def test_every_tiling_with_ragged_edges(dtype, transpose_b, sizes):
+    inputs = operands(*sizes, dtype, transpose_b)
+    (first,) = assert_agrees(MATMUL, {"transpose_b": transpose_b}, inputs)
+    (second,) = run_plugin(MATMUL, {"transpose_b": transpose_b}, inputs)
+    assert first.tobytes() == second.tobytes()
+
+
 def test_leading_axes_are_rows():
     assert_agrees(MATMUL, {}, [normal((2, 3, 50, 16), FP16), normal((16, 24), FP16)])
 
