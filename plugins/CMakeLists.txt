@@ -69,7 +69,8 @@ endfunction()
 
 trt_fuse_add_library(trt_fuse_gpu STATIC device/gpu.cu)
 trt_fuse_op_sources(kernels kernel.cu launch_rule.cpp)
-trt_fuse_add_library(trt_fuse_kernels STATIC ${kernels} gemm/launch_rule.cpp)
+trt_fuse_add_library(trt_fuse_kernels STATIC ${kernels}
+  gemm/launch_rule.cpp rows/launch_rule.cpp rows/row_layout.cpp)
 target_link_libraries(trt_fuse_kernels PUBLIC trt_fuse_gpu)
 
 if(CUTLASS_INCLUDE_DIR)

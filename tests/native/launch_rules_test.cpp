@@ -6,15 +6,18 @@
 #include <random>
 #include <set>
 #include <tuple>
+#include <vector>
 
 #include "expect.h"
 #include "gemm/launch_rule.h"
-#include "ops/add_layernorm/launch_rule.h"
 #include "ops/groupnorm/launch_rule.h"
+#include "ops/qk_rope/launch_rule.h"
 #include "ops/softmax/launch_rule.h"
 #include "ops/softmax_cross_entropy/launch_rule.h"
 #include "ops/transpose/launch_rule.h"
 #include "ops/transpose_layernorm/launch_rule.h"
+#include "rows/launch_rule.h"
+#include "rows/row_layout.h"
 
 using namespace trt_fuse;
 
@@ -111,16 +114,64 @@ void check_loss(Gpu const& gpu, ElementType type) {
   }
 }
 
-void check_add_layer_norm(Gpu const& gpu, ElementType type) {
-  AddLayerNormArguments const args{.x = address(),
-                                   .rows = size_up_to(1 << 24),
-                                   .channels = int(size_up_to(1 << 18)),
-                                   .type = type};
-  context = "at C=" + std::to_string(args.channels);
-  auto const [shape, held] = plan_launch(args, gpu);
-  check_shape(shape, gpu, kAddLayerNormThreads);
-  EXPECT(shape.blocks == ceil_div(args.rows, shape.block.teams));
-  EXPECT(!held || shape.block.lanes * shape.block.layers * kAddLayerNormChannels >= args.channels);
+void check_rows(Gpu const& gpu, ElementType type) {
+  int64_t const rows = size_up_to(1 << 24);
+  int const channels = size_up_to(1 << 18), values = chance(2) ? 16 : 24;
+  context = "at C=" + std::to_string(channels);
+  auto const [shape, in_registers] = plan_rows(rows, channels, values, type, !chance(12));
+  check_shape(shape, gpu, kRowThreads);
+  EXPECT(shape.blocks == ceil_div(rows, shape.block.teams));
+  EXPECT(!in_registers || shape.block.lanes * shape.block.layers * values >= channels);
+}
+
+// Each operand's row must be the one that NumPy's broadcasting gives.
+void check_row_layout() {
+  constexpr int kChannels = 3, kOperands = 3;
+  std::vector<int64_t> result(generator() % 8, 0), operands[kOperands];
+  for (int64_t& extent : result) extent = 1 + generator() % 3;
+  result.push_back(kChannels);
+  for (auto& shape : operands) {
+    shape.assign(result.begin() + generator() % result.size(), result.end());
+    for (size_t axis = 0; axis + 1 < shape.size(); ++axis)
+      shape[axis] = chance(3) ? 1 : shape[axis];
+  }
+  context = "at rank " + std::to_string(result.size());
+  RowLayout const layout(result, {operands[0], operands[1], operands[2], {}});
+  for (int64_t row = 0; row < layout.rows; ++row) {
+    int64_t offsets[kOperands + 1];
+    layout.locate(row, offsets);
+    EXPECT(offsets[kOperands] == 0);
+    for (int i = 0; i < kOperands; ++i) {
+      int64_t expected = 0, stride = kChannels, rest = row;
+      for (size_t from_end = 1; from_end < operands[i].size(); ++from_end) {
+        int64_t const extent = operands[i].rbegin()[from_end];
+        expected += rest % result.rbegin()[from_end] % extent * stride;
+        rest /= result.rbegin()[from_end];
+        stride *= extent;
+      }
+      EXPECT(offsets[i] == expected);
+    }
+  }
+}
+
+void check_qk_rope(Gpu const& gpu, ElementType type) {
+  QkRopeArguments args{.batch = int(size_up_to(8)),
+                       .tokens = int(size_up_to(1 << 16)),
+                       .head_size = int(size_up_to(1024)),
+                       .type = type};
+  args.sides[0].heads = size_up_to(512);
+  args.sides[1].heads = chance(4) ? 0 : size_up_to(512);
+  context = "at D=" + std::to_string(args.head_size) + " H=" + std::to_string(args.sides[0].heads);
+  auto const [shape, query_layers, in_registers] = plan_launch(args);
+  auto const [lanes, teams, layers] = shape.block;
+  EXPECT(shape.blocks == ceil_div(args.batch * args.tokens, teams));
+  EXPECT(std::has_single_bit(unsigned(lanes)) && lanes <= kWarpSize && layers <= 64);
+  EXPECT(shape.block.threads() % kWarpSize == 0 && shape.block.threads() <= kQkRopeThreads);
+  EXPECT(teams * layers <= kMaxTeamLayers && shape.shared_bytes <= gpu.dynamic_shared_bytes);
+  if (!in_registers) return;
+  EXPECT(lanes * vector_width(type) >= args.head_size);
+  EXPECT(query_layers * kHeadsPerThread >= args.sides[0].heads);
+  EXPECT((layers - query_layers) * kHeadsPerThread >= args.sides[1].heads);
 }
 
 void check_group_norm(Gpu const& gpu, ElementType type) {
@@ -169,15 +220,22 @@ void check_product(Gpu const& gpu, ElementType type) {
                         .columns = int(size_up_to(2000)),
                         .depth = int(size_up_to(4096)),
                         .type = type,
-                        .b_transposed = chance(2)};
+                        .b_transposed = chance(2),
+                        .gated = chance(3)};
   context = "at " + std::to_string(product.rows) + "x" + std::to_string(product.columns);
-  auto const [hopper, aligned, shape, order] =
-      plan_launch(product, gpu, chance(2) ? TileWidths::kAny : TileWidths::kWidest, true);
+  auto const widths = product.gated ? std::span<int const>(kGatedTileWidths) : kHopperTileWidths;
+  auto const [hopper, aligned, shape, order, tiling] = plan_launch(product, gpu, widths, true);
   EXPECT(shape.block.threads() == (hopper ? kHopperThreads : kPortableThreads));
   EXPECT(shape.blocks >= 1 && shape.blocks % shape.cluster_blocks == 0);
   EXPECT(!hopper || (gpu.arch == 90 && aligned && shape.blocks <= gpu.multiprocessors));
   EXPECT(hopper || shape.blocks == order.count);
-  EXPECT(order.tile_rows == kTileRows * shape.cluster_blocks);
+  EXPECT(order.tile_rows == tiling.rows * tiling.stacked_blocks);
+  EXPECT(order.tile_columns * (product.gated ? 2 : 1) == tiling.columns);
+  EXPECT(!hopper || std::ranges::count(widths, tiling.columns) == 1);
+  if (tiling.depth_parts > 1) {
+    EXPECT(tiling.stacked_blocks == 1 && shape.blocks == order.count * tiling.depth_parts);
+    EXPECT(ceil_div(product.depth, hopper::kSliceDepth) >= tiling.depth_parts);
+  }
 
   std::set<std::tuple<int, int, int>> places;
   for (int tile = 0; tile < order.count; ++tile) {
@@ -302,12 +360,14 @@ int main() {
       for (ElementType const type : kFloats) {
         check_layer_norm(gpu, type);
         check_loss(gpu, type);
-        check_add_layer_norm(gpu, type);
+        check_rows(gpu, type);
+        check_qk_rope(gpu, type);
         check_group_norm(gpu, type);
         check_product(gpu, type);
         check_softmax(gpu, type);
       }
     }
   }
+  for (int trial = 0; trial < 2000; ++trial) check_row_layout();
   return failures > 0;
 }

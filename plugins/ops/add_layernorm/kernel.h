@@ -2,19 +2,19 @@
 #pragma once
 
 #include "device/element_type.h"
+#include "rows/row_layout.h"
 
 namespace trt_fuse {
 
 struct AddLayerNormArguments {
-  void const* x;  // (rows, channels)
+  RowLayout layout;  // of x and residual
+  void const* x;
   void const* residual;
   void const* bias;  // (channels), of x's type; may be null
   void const* gamma;
   void const* beta;
   void* normalized;
   void* sum;  // null if nothing reads it
-  int64_t rows;
-  int channels;
   float epsilon;
   ElementType type;
   ElementType parameter_type;  // FP32 or `type`

@@ -1,6 +1,7 @@
 #include "tensorrt/op.h"
 
 #include "ops/add_layernorm/kernel.h"
+#include "tensorrt/broadcast.h"
 #include "tensorrt/normalization.h"
 
 namespace trt_fuse {
@@ -15,7 +16,7 @@ class AddLayerNorm final : public Op {
 
  public:
   char const* name() const override { return "AddLayerNorm"; }
-  int kernel_revision() const override { return 1; }
+  int kernel_revision() const override { return 2; }
 
   std::vector<Attribute> attributes() override {
     return {{"epsilon", &epsilon_}, {"with_bias", &with_bias_}, {"output_sum", &output_sum_}};
@@ -25,16 +26,20 @@ class AddLayerNorm final : public Op {
   int input_count() const override { return 4 + with_bias_; }
   int output_count() const override { return 1 + output_sum_; }
 
+  SymbolicShape output_shape(int, std::span<SymbolicShape const> inputs,
+                             trt::IExprBuilder& builder) const override {
+    return broadcast_rows(inputs[kX], inputs[kResidual], builder);
+  }
+
   bool accepts_input(int index, Tensors const& inputs) const override {
     if (index == kGamma || index == kBeta) return accepts_parameter(index, kGamma, inputs);
-    Tensor const input = inputs[index];
-    return input.is_linear() && input.is_float() && input.type == inputs[kX].type;
+    return accepts_like_first(index, inputs);
   }
 
   void check_shapes(Tensors const& inputs) const override {
     Shape const x = inputs[kX].shape;
     require(x.size() >= 2, "X must have at least 2 axes");
-    require(may_match(inputs[kResidual].shape, x), "the residual must have X's shape");
+    check_rows({x, inputs[kResidual].shape});
     check_parameters(x.back(), kGamma, inputs);
     require(!with_bias_ || may_match(inputs[kBias].shape, x.last(1)),
             "the bias must have one value for each channel");
@@ -44,6 +49,7 @@ class AddLayerNorm final : public Op {
               cudaStream_t stream) const override {
     Tensor const x = inputs[kX];
     AddLayerNormArguments const arguments{
+        .layout = RowLayout(outputs[0].shape, {x.shape, inputs[kResidual].shape}),
         .x = x.data,
         .residual = inputs[kResidual].data,
         .bias = inputs.data_or_null(kBias),
@@ -51,8 +57,6 @@ class AddLayerNorm final : public Op {
         .beta = inputs[kBeta].data,
         .normalized = outputs[0].data,
         .sum = outputs.data_or_null(1),
-        .rows = volume(x.shape.first(x.rank() - 1)),
-        .channels = static_cast<int>(x.shape.back()),
         .epsilon = epsilon_,
         .type = x.type,
         .parameter_type = inputs[kGamma].type,
