@@ -13,7 +13,6 @@ CASES = OpCases(
     declined=[
         layer_norm(dtype=INT32),
         layer_norm(dtype=FP32, layout=Format.HWC8),
-        layer_norm(dtype=BF16, layout=Format.HWC8),
         layer_norm((2, 12, 5), layout=Format.HWC8),
         layer_norm((2, 12, 5, 5, 5), layout=Format.HWC8),
         layer_norm(gamma=BF16, beta=BF16),
