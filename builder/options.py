@@ -275,7 +275,7 @@ def _declared(field: dataclasses.Field[Any]) -> Option:
 
 
 OPTIONS = {field.name: _declared(field) for field in dataclasses.fields(BuildOptions)}
-DEFAULTS = {field.name: field.default for field in dataclasses.fields(BuildOptions)}
+DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(BuildOptions)}
 
 
 # Which entry point takes which option, and the types that callers may pass. Type checkers and
@@ -330,7 +330,7 @@ class BuildKeywords(CheckKeywords, PipelineKeywords, total=False):
     pass
 
 
-def takes_options(**defaults: object) -> Callable[[Callable[P, T]], Callable[P, T]]:
+def takes_options(**defaults: Any) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Makes a function's `**keywords: Unpack[...]` act as if each keyword were written out.
 
     `help` and `inspect.signature` show them, an unknown one raises TypeError, and the function

@@ -398,11 +398,11 @@ def compare_with_stock(
     """
     kernels = load_kernels(options.kernels)
     fusions = select_fusions(options.fusions, kernels)
+    backend = select_backend(options.backend)
+    require_supported(backend, options)
     progress("Fusing", None)
     with load(model, options, kernels, progress) as loaded:
         protect_inputs(written, model, options.input_files)
-        backend = select_backend(options.backend)
-        require_supported(backend, options)
         if obstacle := backend.why_no_run():
             raise InputError(f"Cannot time an engine: {obstacle}.")
         prepared = prepare(loaded, fusions, measure_opt_only=not options.check)

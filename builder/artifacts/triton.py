@@ -69,10 +69,13 @@ class TritonModel:
             )
 
 
-def serve_command(repository: Path) -> str:
+def serve_command(repository: Path, version_compatible: bool = False) -> str:
+    """Returns the command that serves the repository with the plugins loaded."""
     folder = repository.absolute()
     plugins = f"--backend-config=tensorrt,plugins={_library_in(folder)}"
-    return shlex.join(["tritonserver", f"--model-repository={folder}", plugins])
+    # Such a plan holds its own runtime, which Triton runs only if it is told to.
+    host_code = ["--backend-config=tensorrt,version-compatible=true"] * version_compatible
+    return shlex.join(["tritonserver", f"--model-repository={folder}", plugins, *host_code])
 
 
 def _library_in(repository: Path) -> Path:

@@ -15,6 +15,7 @@ from trt_fuse.builder.artifacts.record import read_record
 from trt_fuse.builder.artifacts.triton_config import config_text
 from trt_fuse.builder.common.profile import Profile
 from trt_fuse.builder.trt.build_plan import Binding
+from trt_fuse.cli.summary import show_serve_command
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +75,20 @@ def test_build_writes_a_repository_and_says_how_to_serve_it(cli, tmp_path, schem
     record = read_record(Path("model.engine"))
     second = config_text("second", record.bindings, record.profiles)
     assert second == first.replace('name: "model"', 'name: "second"') != first
+
+
+def test_triton_chooses_among_several_profiles(schema):
+    profiles = [Profile(*[{"x": (batch, 3)}] * 3) for batch in (1, 4)]
+    text = config_text("m", [Binding("x", True, "int8", [-1, 3], False)], profiles)
+    assert tensors(schema, text)[0] == [("x", "TYPE_INT8", [-1, 3], False)]
+    (group,) = text_format.Parse(text, schema.ModelConfig()).instance_group
+    assert group.profile == ["0", "1"]
+
+
+def test_only_a_version_compatible_engine_is_served_with_host_code_allowed(capsys):
+    for on in (False, True):
+        show_serve_command({"triton_repo": Path("models"), "version_compatible": on})
+        assert ("tensorrt,version-compatible=true" in capsys.readouterr().out) == on
 
 
 def test_any_tensor_name_survives(schema):

@@ -46,7 +46,7 @@ def engine(
         if any(candidate.failure for candidate in result.candidates):
             raise TrtFuseError("One of the two engines failed, so there is nothing to compare.")
         device = current_gpu().name
-        print(f"Timed on {device}")
+        print(f"Timed on {device}" + ", in profile 0" * (len(compared.record.profiles) > 1))
         if draft:
             record = dataclasses.asdict(compared.record)
             results = {"device": device} | {name: record[name] for name in _FROM_THE_RECORD}

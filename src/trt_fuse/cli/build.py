@@ -35,13 +35,11 @@ def build(
     verbose: options.Verbose = False,
 ) -> None:
     """Fuse each model, build its engine and check it."""
-    triton_repo = keywords.get("triton_repo")
     if len(models) == 1 and jobs is None and ray is None:
         with summary.checks_shown_on_failure(), shown_progress(verbose) as progress:
             result = trt_fuse.build(models[0], output, progress=progress, **keywords)
         summary.show_build(result)
-        if triton_repo is not None:
-            summary.show_triton_repository(triton_repo, result)
+        summary.show_serve_command(keywords, result.engine.stem)
         return
 
     engines = _folder_or_engines(output, len(models))
@@ -49,7 +47,7 @@ def build(
         outcomes = trt_fuse.build_all(
             models, engines, jobs=jobs, ray=ray, progress=progress, **keywords
         )
-    _show_outcomes(models, outcomes, triton_repo)
+    _show_outcomes(models, outcomes, keywords)
 
 
 def _folder_or_engines(output: Path | None, models: int) -> Path | list[Path] | None:
@@ -66,7 +64,7 @@ def _folder_or_engines(output: Path | None, models: int) -> Path | list[Path] | 
 def _show_outcomes(
     models: Sequence[Path],
     outcomes: Sequence[trt_fuse.BuildResult | TrtFuseError],
-    triton_repo: Path | None,
+    keywords: dict[str, Any],
 ) -> None:
     """Ends in an error if any build did, and in InputError only if each of those is one."""
     by_model = dict(zip(models, outcomes, strict=True))
@@ -82,8 +80,8 @@ def _show_outcomes(
     failures = {model: o for model, o in by_model.items() if isinstance(o, TrtFuseError)}
     built = len(by_model) - len(failures)
     print(f"Built {built} of {len(by_model)}", flush=True)
-    if triton_repo is not None and built:
-        summary.show_serve_command(triton_repo)
+    if built:
+        summary.show_serve_command(keywords)
     for model, error in failures.items():
         print(f"error: {model}: {error}", file=sys.stderr)
     if failures:

@@ -59,8 +59,7 @@ def pipeline(
         summary.show_build(result)
         print()
     print(f"To use them: trt_fuse.use_engines(pipeline, {str(output)!r})")
-    if triton_repo := keywords.get("triton_repo"):
-        summary.show_serve_command(triton_repo)
+    summary.show_serve_command(keywords)
 
 
 @contextmanager

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from typing import Any
 
 import trt_fuse
 from trt_fuse.builder.common.candidates import Candidate, choose, latency_of, reference
@@ -73,17 +73,16 @@ def _name_of(candidate: Candidate) -> str:
     return ",".join(candidate.fusions) or "stock"
 
 
-def show_triton_repository(repository: Path, result: trt_fuse.BuildResult) -> None:
+def show_serve_command(keywords: Mapping[str, Any], model: str | None = None) -> None:
+    """Prints how to serve the repository, if the build's keywords name one."""
     from trt_fuse.builder.artifacts.triton import serve_command
 
-    print(f"Wrote the Triton model {repository / result.engine.stem}. To serve it:")
-    print(f"  {serve_command(repository)}")
-
-
-def show_serve_command(repository: Path) -> None:
-    from trt_fuse.builder.artifacts.triton import serve_command
-
-    print(f"To serve them: {serve_command(repository)}")
+    if repository := keywords.get("triton_repo"):
+        command = serve_command(repository, keywords.get("version_compatible", False))
+        if model is None:
+            print(f"To serve them: {command}")
+        else:
+            print(f"Wrote the Triton model {repository / model}. To serve it:\n  {command}")
 
 
 def show_build(result: trt_fuse.BuildResult) -> None:
