@@ -46,10 +46,10 @@ def doctor() -> dict[str, str]:
     except TrtFuseError:
         builds, no_build, no_engine = "", *["no backend can build here"] * 2
     return findings | {
-        "build": _outlook(no_build, builds),
-        "graph check": _outlook(None),
-        "sites check": _outlook(no_sites),
-        "engine check": _outlook(no_engine),
+        "build": _will_it_run(no_build, builds),
+        "graph check": _will_it_run(None),
+        "sites check": _will_it_run(no_sites),
+        "engine check": _will_it_run(no_engine),
     }
 
 
@@ -72,5 +72,5 @@ def _installed_version(backend: Backend) -> str:
     return run_in_child(functools.partial(tensorrt_version, backend))
 
 
-def _outlook(obstacle: str | None, otherwise: str = "will run") -> str:
+def _will_it_run(obstacle: str | None, otherwise: str = "will run") -> str:
     return f"won't run: {obstacle}" if obstacle else otherwise

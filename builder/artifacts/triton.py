@@ -34,7 +34,7 @@ class TritonModel:
 
     @contextmanager
     def folders(self) -> Iterator[None]:
-        """Makes those that are missing, and removes them again if the block fails."""
+        """Makes the missing folders, and removes them again if the block fails."""
         missing = [folder for folder in self.files[1].parents if not os.path.lexists(folder)]
         try:
             try:

@@ -58,7 +58,7 @@ def config_text(name: str, bindings: Sequence[Binding], profiles: Sequence[Profi
 
 
 def refuse_scalars(graph: onnx.GraphProto) -> None:
-    """Says before a long build what `config_text` would say after it."""
+    """Refuses a scalar input or output now, since `config_text` would after a long build."""
     weights = {tensor.name for tensor in graph.initializer}
     for value in (*graph.input, *graph.output):
         tensor = value.type.tensor_type
@@ -73,7 +73,7 @@ def _no_scalars(name: str) -> InputError:
 
 
 def _dims(binding: Binding, profile: Profile) -> list[int]:
-    """An axis that the profile fixes is given its size, so that Triton refuses any other."""
+    """Returns Triton's dims. An axis that the profile fixes gets its size, and others -1."""
     if not binding.is_input or binding.name not in profile.min:
         return list(binding.shape)
     sizes = zip(profile.min[binding.name], profile.max[binding.name], strict=True)

@@ -1,1 +1,1 @@
-"""Keeps what is slow to make, under a description of everything that it was made from."""
+"""The on-disk cache of engines and compiled kernels, keyed by everything that affects them."""

@@ -1,11 +1,11 @@
-"""The cache's folder: what lies in it, and how things enter and leave it.
+"""The layout of the cache's folder, and how entries are added and removed.
 
     KIND-DIGEST/        an entry: entry.json, files/ and `pin`
     KIND-DIGEST.lock    held by whoever is making that entry
-    RANDOM.tmp/         an entry on its way in or out
+    RANDOM.tmp/         an entry that is being written or deleted
 
-An entry appears and disappears by one rename. Its users share the lock on its pin, and only the
-sole holder of that lock removes it. Whatever has another name isn't ours, and is never touched.
+An entry appears and disappears by one rename. Readers hold a shared lock on its `pin` file, and
+removing it takes the exclusive lock. Files with other names aren't ours, and are never touched.
 """
 
 import os
@@ -40,14 +40,15 @@ def entry_name(key: Key) -> str:
     return name
 
 
-def making(entry: Path, wait: bool) -> AbstractContextManager[None]:
+def creation_lock(entry: Path, wait: bool) -> AbstractContextManager[None]:
+    """Lets only one process at a time make the entry."""
     entry.parent.parent.mkdir(0o700, parents=True, exist_ok=True)
     entry.parent.mkdir(0o700, exist_ok=True)
     return turn(entry.with_suffix(".lock"), wait=wait)
 
 
 def pinned(entry: Path) -> AbstractContextManager[None]:
-    """Keeps the entry in place. Raises FileNotFoundError if there is none."""
+    """Keeps the entry from being removed. Raises FileNotFoundError if there is none."""
     return locked(entry / _PIN, shared=True)
 
 
@@ -58,7 +59,7 @@ def mark_used(entry: Path) -> None:
 
 @contextmanager
 def new_draft(root: Path) -> Iterator[Path]:
-    """A pinned folder, which is removed afterwards unless it has been renamed."""
+    """Yields a locked temporary folder, and removes it afterwards unless it was renamed."""
     with ExitStack() as stack:
         while True:
             draft = _temporary_name(root)
@@ -71,19 +72,19 @@ def new_draft(root: Path) -> Iterator[Path]:
 
 
 def remove(entry: Path) -> None:
-    """Raises BlockingIOError if it is in use."""
-    doomed = _temporary_name(entry.parent)
+    """Removes an entry. Raises BlockingIOError if it is in use."""
+    renamed = _temporary_name(entry.parent)
     with suppress(FileNotFoundError):
         if entry.is_symlink() or entry.is_file():
             entry.unlink()
             return
         with locked(entry / _PIN, wait=False):
-            entry.rename(doomed)
-        shutil.rmtree(doomed, ignore_errors=True)
+            entry.rename(renamed)
+        shutil.rmtree(renamed, ignore_errors=True)
 
 
 def sweep(root: Path) -> None:
-    """Removes what killed processes have left."""
+    """Removes the temporary folders and lock files that killed processes have left."""
     for path in _named(root, _TEMPORARY):
         with suppress(OSError):
             remove(path)
@@ -93,7 +94,7 @@ def sweep(root: Path) -> None:
 
 
 def entries(root: Path) -> list[Stored]:
-    """Of every format, the least recently used first."""
+    """Lists the entries of every format version, the least recently used first."""
     found = []
     for path in _named(root, _ENTRY):
         with suppress(FileNotFoundError):

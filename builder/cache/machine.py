@@ -1,4 +1,4 @@
-"""The software and the GPU that a build runs on, found out without importing any of it."""
+"""Describes the software and the GPU for the cache key, without importing the packages."""
 
 import ctypes
 import functools
@@ -66,7 +66,7 @@ def code_on_disk() -> str:
 
 @functools.cache
 def running_code() -> str:
-    """A process goes on with the code that it has imported, whatever becomes of the files."""
+    """The digest at the first call. A process keeps its imported code even if the files change."""
     return code_on_disk()
 
 
@@ -89,7 +89,7 @@ def _module_digest(name: str) -> str | None:
 
 
 def _driver_version() -> int | None:
-    """Asked directly: where there is no driver, cuda.core needn't be imported to say so."""
+    """Asks libcuda directly, so that a machine with no driver needn't import cuda.core."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

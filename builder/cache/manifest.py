@@ -32,12 +32,12 @@ class Key:
 
     @property
     def digest(self) -> str:
-        """Only finds the entry: `holds` decides whether it is the right one."""
+        """Names the entry's folder. `holds` then compares the whole description."""
         return hashlib.sha256(canonical(self.header).encode()).hexdigest()[:32]
 
 
 def canonical(value: JSON) -> str:
-    """Equal texts are equal values. Unlike Python's ==, it tells 1 from 1.0 and from True."""
+    """Serializes a value for comparison. Unlike ==, the text tells 1 from 1.0 and from True."""
     return json.dumps(value, sort_keys=True, separators=(",", ":"), default=dict)
 
 
@@ -47,7 +47,7 @@ def write_manifest(entry: Path, key: Key, label: str) -> None:
 
 
 def read_manifest(entry: Path) -> dict[str, Any]:
-    """Empty if it is missing or damaged."""
+    """Returns an entry's manifest, or {} if it is missing or damaged."""
     path = entry / _FILE_NAME
     try:
         manifest = json.loads(path.read_bytes()) if path.is_file() else None
@@ -57,7 +57,7 @@ def read_manifest(entry: Path) -> dict[str, Any]:
 
 
 def holds(entry: Path, key: Key) -> bool:
-    """Whether the entry has this format and this very description, and every byte is as written."""
+    """Whether the entry has this format and description, and its files match their digests."""
     manifest = read_manifest(entry)
     if canonical({field: manifest.get(field) for field in key.header}) != canonical(key.header):
         return False

@@ -16,7 +16,7 @@ _FILE_NAME = "outline.json"
 
 @dataclass(frozen=True)
 class ModelDigest:
-    graph: str  # a digest of the model file, less the names of its data files
+    graph: str  # a digest of the model file, without the names of its data files
     data_files: list[str]  # those names, in the order that the graph first uses them
     profiles: JSON
 

@@ -1,4 +1,4 @@
-"""Where the cache lies and how large it may grow, as the environment says."""
+"""Reads the cache's folder and size limit from the environment."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,7 @@ _DEFAULT_SIZE = "20GB"
 
 
 def cache_folder() -> Path | None:
-    """None for a user who has no home. The XDG specification has a relative path ignored."""
+    """Returns the folder, or None if the user has no home. XDG ignores relative paths."""
     for base in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):  # noqa: PTH111
         if Path(base).is_absolute():
             return Path(base, "trt-fuse")

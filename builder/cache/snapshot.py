@@ -1,4 +1,4 @@
-"""The content of files at one moment, and whether it has stayed so."""
+"""Records a file's content, to detect a change during a build."""
 
 import errno
 import stat
@@ -11,7 +11,7 @@ from trt_fuse.builder.common.paths import file_digest
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Only `digest` goes into a key. `stamp` betrays a file that changed and then changed back."""
+    """A file's digest, for the cache key, and a stamp that shows a change even if undone."""
 
     path: Path
     stamp: tuple[int, ...]

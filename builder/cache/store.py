@@ -1,6 +1,6 @@
-"""Finds an entry by its description, or has it made once, whoever else is asking for it.
+"""Looks up and stores cache entries. If several processes want one entry, only one makes it.
 
-Trouble with the cache's folder never stops the caller, who gets a warning in place of an entry.
+An error in the cache's folder never stops the caller, who gets a warning instead.
 Compile workers import this module, so it imports nothing heavy.
 """
 
@@ -35,7 +35,7 @@ class Cache:
     cap: int = 0
 
     def has(self, kind: str, description: Mapping[str, JSON]) -> bool:
-        """A hint: the entry may turn out to be damaged, or be gone when it is asked for."""
+        """Whether the entry exists now. It may still be damaged, or be removed before its use."""
         name = folder.entry_name(Key(kind, description))
         return self.root is not None and os.path.isdir(self.root / name)  # noqa: PTH112
 
@@ -45,7 +45,7 @@ class Cache:
     ) -> Iterator[Entry]:
         """Yields the verified files, which stay until the block ends.
 
-        `make` fills an empty folder. If the cache's disk fails it, it gets a second one elsewhere.
+        On a miss, `make` fills an empty folder: a temporary one if the cache can't be written.
         """
         with self.claim(kind, description) as claim, ExitStack() as cleanup:
             files = claim.found or claim.store(make, label)
@@ -56,7 +56,7 @@ class Cache:
 
     @contextmanager
     def lookup(self, kind: str, description: Mapping[str, JSON]) -> Iterator[Path | None]:
-        """Yields the verified files if there are any. It makes nothing and waits for no maker."""
+        """Yields the verified files if there are any. It never makes them or waits for them."""
         key = Key(kind, description)
         with ExitStack() as held:
             yield self.root and _find(self.root / folder.entry_name(key), key, held)
@@ -65,7 +65,7 @@ class Cache:
     def claim(
         self, kind: str, description: Mapping[str, JSON], on_wait: Callable[[], None] = lambda: None
     ) -> Iterator["Claim"]:
-        """For a caller whose work has a home of its own, so that the cache only takes a copy."""
+        """Finds the entry, or locks it while the caller makes the files elsewhere to copy in."""
         with ExitStack() as held:
             yield Claim(self, Key(kind, description), held, on_wait)
 
@@ -76,13 +76,13 @@ def open_cache(enabled: bool = True) -> Cache:
 
 
 class Claim:
-    """Either `found` has the entry's files, or it is the holder's turn to make and store them."""
+    """On a hit, `found` has the entry's files. On a miss, this holds the lock for making them."""
 
     def __init__(
         self, cache: Cache, key: Key, held: ExitStack, on_wait: Callable[[], None]
     ) -> None:
         self._key, self._cap, self._held = key, cache.cap, held
-        self._turn = held.enter_context(ExitStack())
+        self._lock = held.enter_context(ExitStack())
         self._destination: Path | None = None
         self.found: Path | None = None
         self.warnings: tuple[str, ...] = ()
@@ -90,19 +90,19 @@ class Claim:
             return
         entry = cache.root / folder.entry_name(key)
         self.found = _find(entry, key, held)
-        if self.found is None and self._await_turn(entry, on_wait):
+        if self.found is None and self._acquire_lock(entry, on_wait):
             self.found = _find(entry, key, held)
             if self.found is None:
                 self._destination = entry
             else:
-                self._turn.close()
+                self._lock.close()
 
     def store(self, fill: Fill, label: str = "") -> Path | None:
-        """Returns the folder that `fill` has filled, or None if the cache had none to give."""
+        """Returns the folder that `fill` has filled, or None if nothing could be stored."""
         entry, self._destination = self._destination, None
         if entry is None:
             return None
-        with self._turn, ExitStack() as attempt:
+        with self._lock, ExitStack() as attempt:
             try:
                 folder.sweep(entry.parent)
                 draft = attempt.enter_context(folder.new_draft(entry.parent))
@@ -116,20 +116,20 @@ class Claim:
             self._held.push(attempt.pop_all())
             return files
 
-    def _await_turn(self, entry: Path, on_wait: Callable[[], None]) -> bool:
+    def _acquire_lock(self, entry: Path, on_wait: Callable[[], None]) -> bool:
         try:
             try:
-                self._turn.enter_context(folder.making(entry, wait=False))
+                self._lock.enter_context(folder.creation_lock(entry, wait=False))
             except BlockingIOError:
                 on_wait()
-                self._turn.enter_context(folder.making(entry, wait=True))
+                self._lock.enter_context(folder.creation_lock(entry, wait=True))
         except OSError as error:
             self._warn_of(error, entry)
             return False
         return True
 
     def _publish(self, draft: Path, entry: Path) -> Path:
-        """Returns where the draft now lies. Its pin moves with it."""
+        """Renames the draft to the entry if it can, and returns where the files now are."""
         size = folder.size_of(draft)
         if size > self._cap:
             self.warnings += (
@@ -139,7 +139,7 @@ class Claim:
             return draft
         try:
             folder.remove(entry)  # a damaged one
-        except BlockingIOError:  # whose user found it sound, and is still reading
+        except BlockingIOError:  # another process verified it, and is still reading it
             return draft
         draft.rename(entry)
         folder.mark_used(entry)
@@ -154,7 +154,7 @@ class Claim:
 
 
 def _find(entry: Path, key: Key, held: ExitStack) -> Path | None:
-    """A sound entry stays pinned until `held` closes."""
+    """Returns the entry's files if they are intact, and locks them until `held` closes."""
     with ExitStack() as pin:
         try:
             pin.enter_context(folder.pinned(entry))

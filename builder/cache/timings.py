@@ -11,7 +11,7 @@ _MAGIC_BYTES = 4
 
 
 class CannotMerge(TrtFuseError):
-    """The user's file is no timing cache for this backend and GPU. A build says so in full."""
+    """The user's file isn't a timing cache for this backend and GPU. A real build explains why."""
 
 
 def merged_timings(backend: Backend, own: bytes, cached: bytes, progress: Progress) -> bytes:

@@ -1,7 +1,7 @@
 """Runs a job in a process of its own.
 
 Polygraphy picks its TensorRT once, on import; TensorRT can abort; and a build in native code
-ignores Ctrl-C for minutes. A child process settles all three.
+ignores Ctrl-C for minutes. A child process solves all three.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ def no_progress(phase: str, fraction: float | None) -> None:
 
 @dataclass
 class HeadedProgress:
-    """Puts a heading, once it has one, before each phase."""
+    """Reports progress with a heading, such as "Engine 2", before each phase."""
 
     report: Progress
     heading: str = ""
@@ -55,11 +55,11 @@ def run_in_child(job: Callable[[Progress], T], progress: Progress = no_progress)
     """Returns `job`'s result or raises its error. Both, and the job, must be picklable."""
     with contextlib.closing(Child()) as child:
         child.start(job)
-        while isinstance(news := child.receive(), Phase):
-            progress(*news)
-    if isinstance(news, TrtFuseError):
-        raise news
-    result: T = news.value
+        while isinstance(message := child.receive(), Phase):
+            progress(*message)
+    if isinstance(message, TrtFuseError):
+        raise message
+    result: T = message.value
     return result
 
 
@@ -100,10 +100,10 @@ class Child:
             self._opened = opened.pop_all()
 
     def fileno(self) -> int:
-        """Readable when `receive` won't wait."""
+        """Returns a descriptor that is readable when `receive` won't block."""
         return self._connection.fileno()
 
-    def has_news(self, within_seconds: float) -> bool:
+    def has_message(self, within_seconds: float) -> bool:
         return self._connection.poll(within_seconds)
 
     def start(self, job: Callable[[Progress], object]) -> None:
@@ -115,17 +115,17 @@ class Child:
     def receive(self) -> Phase | Returned | TrtFuseError:
         """Waits for the job's next phase, or for its end."""
         try:
-            while self._is_verbose and not self.has_news(_SECONDS_BETWEEN_LOG_READS):
+            while self._is_verbose and not self.has_message(_SECONDS_BETWEEN_LOG_READS):
                 self._forward_log()
-            news = _unpickled(self._connection.recv_bytes())
+            message = _unpickled(self._connection.recv_bytes())
         except (EOFError, OSError):
-            news = _cause_of_death(self._process.wait())
+            message = _cause_of_death(self._process.wait())
         if self._is_verbose:
             self._forward_log()
-        if not isinstance(news, str):
-            return news
+        if not isinstance(message, str):
+            return message
         self._log.seek(0)
-        return ChildFailed(news, self._log.read().decode(errors="replace"))
+        return ChildFailed(message, self._log.read().decode(errors="replace"))
 
     def interrupt(self) -> None:
         """Asks the process to unwind and exit, which it can't while in native code."""
@@ -182,10 +182,10 @@ class ChildFailed(TrtFuseError):
 
 def _unpickled(message: bytes) -> Phase | Returned | TrtFuseError | str:
     try:
-        news: Phase | Returned | TrtFuseError | str = pickle.loads(message)
+        message: Phase | Returned | TrtFuseError | str = pickle.loads(message)
     except Exception as error:  # one job's fault must not end a pool
         return f"its answer can't be read ({type(error).__name__}: {error})"
-    return news
+    return message
 
 
 def _cause_of_death(status: int) -> str:
@@ -196,7 +196,7 @@ def _cause_of_death(status: int) -> str:
 
 
 def serve(descriptor: int, is_verbose: int) -> None:
-    """The child's side of the connection."""
+    """The child's main loop: runs each job that it receives, and sends back the result."""
     if is_verbose:  # its own children's logs go into its log
         LOGGER.setLevel(logging.DEBUG)
         LOGGER.addHandler(logging.StreamHandler())
@@ -205,9 +205,9 @@ def serve(descriptor: int, is_verbose: int) -> None:
     working_thread = threading.get_ident()
     lock = threading.Lock()  # TensorRT reports progress from several threads
 
-    def send(news: Phase | Returned | TrtFuseError | str) -> None:
+    def send(message: Phase | Returned | TrtFuseError | str) -> None:
         with lock:
-            connection.send(news)
+            connection.send(message)
 
     def listen() -> None:
         with contextlib.suppress(EOFError, OSError):

@@ -32,7 +32,7 @@ _FILE_NAME = "weights"
 
 
 class _Moved(Model):
-    """A model whose file held its weights, which now lie in a temporary one."""
+    """A model whose inline weights have been moved to a temporary file."""
 
 
 def load_with_outputs(path: Path, outputs: Collection[str] | None) -> Model:
@@ -43,7 +43,7 @@ def load_with_outputs(path: Path, outputs: Collection[str] | None) -> Model:
 
 @contextmanager
 def open_model(path: Path, outputs: Collection[str] | None = None) -> Iterator[Model]:
-    """The model, with only `outputs` if they are given, is usable until the block ends."""
+    """Loads a model, with only `outputs` if given. It is usable until the block ends."""
     model = load_with_outputs(path, outputs)
     with ExitStack() as cleanup:
         if _is_worth_moving(model.proto):
@@ -68,7 +68,7 @@ def stored_like(opened: Model, rewritten: Model) -> Model:
 
 @contextmanager
 def scratch_folder() -> Iterator[Callable[[], Path]]:
-    """The folder is made on first use: most commands work on a machine that has none to give."""
+    """Yields a function that makes a temporary folder on first use. Most commands need none."""
     with ExitStack() as cleanup:
 
         @functools.cache
@@ -84,7 +84,7 @@ def scratch_folder() -> Iterator[Callable[[], Path]]:
 
 
 def _is_worth_moving(proto: onnx.ModelProto) -> bool:
-    """A model has one folder, so one that has external data already is left as it is."""
+    """Whether the weights are large and all inline. A model has only one folder for data."""
     is_large = sum(map(byte_size, _large_weights(proto))) >= _WORTH_A_FILE_BYTES
     return is_large and not any(map(is_external, all_tensors(proto)))
 

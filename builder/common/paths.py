@@ -12,7 +12,7 @@ StrPath = str | os.PathLike[str]
 
 
 def as_paths(paths: StrPath | Iterable[StrPath]) -> list[Path]:
-    """One path, given where several may be, is not taken for its characters."""
+    """Returns one path, or several, as a list."""
     return [Path(paths)] if isinstance(paths, str | os.PathLike) else list(map(Path, paths))
 
 

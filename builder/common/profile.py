@@ -1,4 +1,4 @@
-"""Works out the range of shapes that an engine is built for."""
+"""Optimization profiles: completes the shapes that the user gave, and validates them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:  # a build from the cache reads profiles, and imports no onnx
 
 @dataclass(frozen=True)
 class Profile:
-    """The smallest, the usual and the largest shape of every input."""
+    """An optimization profile: the min, opt and max shape of every input."""
 
     min: Shapes
     opt: Shapes
@@ -164,7 +164,7 @@ def _given(inputs: Sequence[ModelInput], spec: ShapeSpec | None, flag: str) -> S
 
 
 def _complete(inputs: Sequence[ModelInput], given: Shapes, flag: str, fallback: Shapes) -> Shapes:
-    """Each size is the model's own, or given, or that of a like-named axis, or the fallback's."""
+    """Fills in each size from the model, `given`, an axis of the same name, or `fallback`."""
     named = _named_sizes(inputs, given, flag)
     rest = {name: shape for name, shape in fallback.items() if name not in given}
     named = _named_sizes(inputs, rest, "The profile") | named

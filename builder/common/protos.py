@@ -1,4 +1,4 @@
-"""Views of an ONNX model that the builder and its checks share."""
+"""Helpers for ONNX models that the builder and its checks share."""
 
 import onnx
 from google.protobuf.message import EncodeError

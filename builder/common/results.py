@@ -1,4 +1,4 @@
-"""What `fuse`, `check` and `build` return. A build from the cache needs these, and no onnx."""
+"""What `fuse`, `check` and `build` return. It imports no onnx, for builds from the cache."""
 
 import itertools
 from collections.abc import Iterable

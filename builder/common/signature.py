@@ -1,4 +1,4 @@
-"""The inputs that a model asks for."""
+"""A model's inputs, with their types and declared shapes."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +31,7 @@ class ModelInput:
 
 
 def model_inputs(graph: onnx.GraphProto) -> list[ModelInput]:
-    """Leaves out the initializers, which older exporters also list as inputs."""
+    """Lists a graph's inputs, without the initializers that older exporters add to them."""
     weights = {tensor.name for tensor in graph.initializer}
     return [_model_input(value) for value in graph.input if value.name not in weights]
 

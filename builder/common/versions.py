@@ -1,4 +1,4 @@
-"""The versions of the packages that shape an engine or a check."""
+"""The versions of the packages that affect an engine or a check."""
 
 import importlib
 import importlib.metadata

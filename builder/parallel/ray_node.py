@@ -80,7 +80,7 @@ class Workspace:
         """Waits briefly, and returns the job's result or error, or else its latest phase."""
         assert self._child is not None
         message, deadline = None, time.monotonic() + _POLL_SECONDS
-        while (left := deadline - time.monotonic()) > 0 and self._child.has_news(left):
+        while (left := deadline - time.monotonic()) > 0 and self._child.has_message(left):
             message = self._child.receive()
             if isinstance(message, TrtFuseError):
                 message.args = tuple(map(self._with_client_paths, message.args))

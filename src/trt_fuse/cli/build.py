@@ -51,7 +51,7 @@ def build(
 
 
 def _folder_or_engines(output: Path | None, models: int) -> Path | list[Path] | None:
-    """`build *.onnx -o DIR -j 4` must mean a folder even if the pattern matches one model."""
+    """Reads -o. In `build *.onnx -o DIR -j 4` it is a folder, even if only one model matches."""
     if output is None or os.path.isdir(output):  # noqa: PTH112
         return output
     if models == 1 and output.suffix:
@@ -66,7 +66,7 @@ def _show_outcomes(
     outcomes: Sequence[trt_fuse.BuildResult | TrtFuseError],
     keywords: dict[str, Any],
 ) -> None:
-    """Ends in an error if any build did, and in InputError only if each of those is one."""
+    """Prints each outcome. Raises if a build failed: InputError if all failures were bad input."""
     by_model = dict(zip(models, outcomes, strict=True))
     for model, outcome in by_model.items():
         print(f"{model}:", flush=True)

@@ -81,7 +81,7 @@ def _bars() -> Iterator[BatchProgress]:
 
 
 class _Lines:
-    """A line when a job starts and when it ends, and between those only on `repeat`."""
+    """Prints a line when a job starts and when it ends, and each job's status on `repeat`."""
 
     def __init__(self) -> None:
         self._start, self._status = time.monotonic(), "Starting"
