@@ -16,6 +16,7 @@ import numpy as np
 from trt_fuse.errors import InputError
 from trt_fuse.plugins.harness import host_api
 from trt_fuse.plugins.library import library_path
+from trt_fuse.plugins.spec import MAX_RANK
 
 Attributes = Mapping[str, Any]
 
@@ -155,7 +156,7 @@ def _read_field(field: host_api.Field) -> tuple[str, Any]:
 
 def _descriptors(specs: Sequence[TensorSpec]) -> ctypes.Array[host_api.TensorDescriptor]:
     for spec in specs:
-        if spec.dtype not in _DATA_TYPES or len(spec.shape) > host_api.MAX_RANK:
+        if spec.dtype not in _DATA_TYPES or len(spec.shape) > MAX_RANK:
             raise host_api.PluginDeclined(
                 f"No plugin takes a {spec.dtype} tensor with {len(spec.shape)} axes."
             )

@@ -7,8 +7,8 @@ from typing import Any
 
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.plugins.library import compiled_file
+from trt_fuse.plugins.spec import MAX_RANK
 
-MAX_RANK = 8
 _DECLINED = 2
 
 
