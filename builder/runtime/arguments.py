@@ -1,18 +1,20 @@
 """Checks the arrays of one run against the plan, before anything is enqueued."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trt_fuse.builder.common.shapes import spell_shape
 from trt_fuse.builder.runtime.arrays import View, view_of
 from trt_fuse.builder.runtime.plan import Input, Shape
+from trt_fuse.builder.trt.profiles import Ranges, Shaped, holds, profiles_holding
 from trt_fuse.errors import InputError
 
 
 def input_views(arrays: Mapping[str, Any], inputs: Mapping[str, Input]) -> dict[str, View]:
-    """In the order of `arrays`, whose first device array decides the library of the results."""
+    """Returns views in the order of `arrays`: the first on the GPU decides the results' library."""
     _require_known(arrays, inputs, "input")
     if missing := [name for name in inputs if name not in arrays]:
         raise InputError(
@@ -23,10 +25,26 @@ def input_views(arrays: Mapping[str, Any], inputs: Mapping[str, Input]) -> dict[
         label, wanted = f"Input {name!r}", inputs[name]
         view = views[name] = view_of(array, label)
         _require_type(view, wanted.dtype, label)
-        _require_within(view.shape, wanted, label)
         if wanted.on_host and view.on_device:
             raise InputError(f"The values of input {name!r} decide a shape. Pass a NumPy array.")
     return views
+
+
+def choose_profile(
+    profiles: Sequence[Ranges], inputs: Mapping[str, Shaped], values: Mapping[str, NDArray[Any]]
+) -> int:
+    """Returns the index of the best profile for the inputs. `values` has the shape tensors."""
+    if indices := profiles_holding(profiles, inputs, values):
+        return indices[0]
+    faults = [_why_not_in(profile, inputs, values) for profile in profiles]
+    if len(faults) == 1:
+        problem = f"Input {faults[0][0]}, but the engine takes {faults[0][1]}"
+    else:
+        problem = "No profile of the engine holds these inputs: " + "; ".join(
+            f"{given}, but profile {index} takes {accepted}"
+            for index, (given, accepted) in enumerate(faults)
+        )
+    raise InputError(f"{problem}. Pass such inputs, or build an engine for these.")
 
 
 def output_views(
@@ -67,14 +85,12 @@ def _require_type(view: View, dtype: np.dtype[Any], label: str) -> None:
         raise InputError(f"{label} is {view.dtype}, but the engine's is {dtype}. Convert it.")
 
 
-def _require_within(shape: Shape, wanted: Input, label: str) -> None:
-    low, high = wanted.min_shape, wanted.max_shape
-    if len(shape) == len(low) and all(
-        a <= size <= b for a, size, b in zip(low, shape, high, strict=True)
-    ):
-        return
+def _why_not_in(
+    profile: Ranges, inputs: Mapping[str, Shaped], values: Mapping[str, NDArray[Any]]
+) -> tuple[str, str]:
+    """Spells the first input that the profile doesn't hold, and what the profile takes for it."""
+    given = [(name, "shape", inputs[name].shape, r) for name, r in profile.shapes.items()]
+    given += [(n, "values", values[n].ravel().tolist(), r) for n, r in profile.values.items()]
+    name, what, sizes, (low, _, high) = next(each for each in given if not holds(each[3], each[2]))
     accepted = spell_shape(low) if low == high else f"{spell_shape(low)} to {spell_shape(high)}"
-    raise InputError(
-        f"{label} has the shape {spell_shape(shape)}, but the engine takes {accepted}. "
-        "Pass such a shape, or build an engine for this one."
-    )
+    return f"{name!r} has the {what} {spell_shape(sizes)}", accepted

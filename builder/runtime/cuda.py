@@ -14,7 +14,7 @@ DEFAULT_STREAM = 1  # CU_STREAM_LEGACY. The meaning of 0 depends on how the call
 
 
 class Context:
-    """The primary context of `device`. For None, the current context, or else GPU 0's."""
+    """A CUDA context: the primary one of `device`. For None, the current one, or else GPU 0's."""
 
     def __init__(self, device: int | None) -> None:
         try:
@@ -37,7 +37,7 @@ class Context:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Leaves the thread's stack of contexts as it was, which PyCUDA depends on."""
+        """Makes the context current, and then restores the thread's stack, as PyCUDA expects."""
         checked(driver.cuCtxPushCurrent(self._handle))
         try:
             yield
@@ -80,7 +80,7 @@ class Context:
 
 
 class Stream:
-    """A stream of our own: the default one can't be captured, and runs must not overlap."""
+    """The engine's own stream. The default one can't be captured, and runs must not overlap."""
 
     def __init__(self) -> None:
         non_blocking = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
@@ -91,7 +91,7 @@ class Stream:
 
     @contextmanager
     def inserted_into(self, others: Iterable[int]) -> Iterator[None]:
-        """The block's work follows what `others` hold now, and precedes what they get later."""
+        """Orders the block's work after what is on `others` now, and before their later work."""
         streams = list(others)
         for other in streams:
             if int(checked(driver.cuStreamIsCapturing(other))):
@@ -128,7 +128,7 @@ class Stream:
 
 
 class Graph:
-    """What `enqueue` puts on the stream, recorded and not run. Raises TrtFuseError if it can't."""
+    """A CUDA graph of the work that `enqueue` launches. Raises TrtFuseError if capture fails."""
 
     def __init__(self, stream: Stream, enqueue: Callable[[], None]) -> None:
         self._stream = stream

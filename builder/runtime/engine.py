@@ -1,9 +1,10 @@
-"""The public face of the runtime."""
+"""`Engine`: loads a plan and runs it on the caller's arrays."""
 
 import atexit
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
@@ -11,37 +12,64 @@ from typing import Any, Self
 import numpy as np
 
 from trt_fuse.builder.common.paths import StrPath
+from trt_fuse.builder.common.sizes import parse_size
 from trt_fuse.builder.runtime.cuda import Context, stream_handle
 from trt_fuse.builder.runtime.plan import Input
 from trt_fuse.builder.runtime.provenance import read_provenance
 from trt_fuse.builder.runtime.session import Session
 from trt_fuse.builder.runtime.tensorrt_plan import TensorRtPlan
+from trt_fuse.builder.trt.profiles import Ranges
+from trt_fuse.builder.trt.weight_streaming import NOT_STREAMABLE
 from trt_fuse.errors import InputError
 
 
 class Engine:
     """A plan, loaded with the plugins into the current CUDA context or onto GPU `device`.
 
-    `inputs` gives each input's `dtype`, `min_shape` and `max_shape`; `outputs`, each one's type.
+    `inputs` gives each input's `dtype`, and its `min_shape` and `max_shape` in the first profile.
+    `outputs` gives each output's type, and `profiles[i].shapes` each input's min, opt and max.
+
+    `weight_streaming_budget`, in bytes or like "4GB", limits the weights that an engine built with
+    `weight_streaming` keeps on the GPU. A version-compatible plan holds code that runs on the CPU,
+    so it loads only with `allow_host_code`.
     """
 
     inputs: Mapping[str, Input]
     outputs: Mapping[str, np.dtype[Any]]
+    profiles: tuple[Ranges, ...]
 
     def __init__(
-        self, path: StrPath, *, device: int | None = None, cuda_graphs: bool = True
+        self,
+        path: StrPath,
+        *,
+        device: int | None = None,
+        cuda_graphs: bool = True,
+        weight_streaming_budget: int | str | None = None,
+        allow_host_code: bool = False,
     ) -> None:
         provenance = read_provenance(Path(path))
+        provenance.require_trusted(allow_host_code)
+        budget = None
+        if weight_streaming_budget is not None:
+            budget = parse_size(str(weight_streaming_budget), "The weight-streaming budget")
+            if provenance.has_record and not provenance.options.weight_streaming:
+                raise InputError(NOT_STREAMABLE)
         self._context = Context(device)
         with self._context.current():
-            plan = TensorRtPlan(provenance, self._context.gpu())
+            plan = TensorRtPlan(provenance, self._context.gpu(), allow_host_code, budget)
             self._session = Session(plan, self._context, cuda_graphs)
         self.inputs = MappingProxyType(plan.inputs)
         self.outputs = MappingProxyType(plan.outputs)
+        self.profiles = tuple(plan.profiles)
         self._lock = threading.Lock()
         self._release = weakref.finalize(self, self._session.close)
         # Registered last, so it runs before pycuda.autoinit's handler destroys the context.
         atexit.register(self._release)
+
+    @property
+    def active_profile(self) -> int:
+        """The index of the profile that the last run used."""
+        return self._session.profile
 
     def run(
         self,
@@ -54,14 +82,26 @@ class Engine:
 
         New arrays come from the library of the first device array, or else from NumPy. The run is
         ordered with `stream` and with the arrays' current streams, and is waited for only if some
-        array is on the host.
+        array is on the host. Of the profiles that hold the inputs, it uses the one whose opt shapes
+        are nearest.
         """
         handle = None if stream is None else stream_handle(stream)
+        with self._in_use():
+            return self._session.run(inputs, {} if out is None else out, handle)
+
+    def latency_ms(self, inputs: Mapping[str, Any]) -> float:
+        """Runs `inputs` many times, and returns the median time of a run without its copies."""
+        with self._in_use():
+            self._session.run(inputs, {}, None)
+            return self._session.time_last_run()
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
         with self._lock:
             if not self._release.alive:
                 raise InputError("The engine is closed. Load it again.")
             with self._context.current():
-                return self._session.run(inputs, {} if out is None else out, handle)
+                yield
 
     def close(self) -> None:
         """Waits for its runs and frees its GPU memory. Results stay valid."""

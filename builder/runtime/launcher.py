@@ -9,7 +9,7 @@ from trt_fuse.errors import TrtFuseError
 
 
 class Launcher:
-    """Keeps one graph: TensorRT leaves a replay undefined once its context has been changed."""
+    """Launches a plan. It keeps one graph, since changing the context makes older ones invalid."""
 
     def __init__(self, plan: Plan, stream: Stream, cuda_graphs: bool) -> None:
         self._plan = plan
@@ -31,7 +31,7 @@ class Launcher:
         self._last_addresses = addresses
 
     def forget(self) -> None:
-        """Call it before the plan's shapes change."""
+        """Drops the graph. Call it before the plan's profile or shapes change."""
         if self._graph is not None:
             self._graph.close()
         self._graph = self._last_addresses = None

@@ -1,4 +1,4 @@
-"""What the engine needs from a loaded plan. Only its implementation knows TensorRT."""
+"""The interface that `Engine` uses to run a loaded plan."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,11 +7,15 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from trt_fuse.builder.trt.profiles import Ranges
+
 Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Input:
+    """An input of a plan. The shapes are those of its first profile."""
+
     dtype: np.dtype[Any]
     min_shape: Shape
     max_shape: Shape
@@ -23,6 +27,10 @@ class Plan(Protocol):
 
     inputs: dict[str, Input]
     outputs: dict[str, np.dtype[Any]]
+    profiles: list[Ranges]
+
+    def set_profile(self, index: int, stream: int) -> None:
+        """Switches from the first profile, or the last one set. `set_shapes` must follow."""
 
     def set_shapes(
         self, shapes: Mapping[str, Shape], host_values: Mapping[str, NDArray[Any]]

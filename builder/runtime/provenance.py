@@ -1,25 +1,35 @@
-"""Where a plan was built, and so why it won't load here."""
+"""Says where a plan was built, and why it may not load on this machine."""
 
-import json
-import os
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from trt_fuse.builder.artifacts.record import plan_backend, read_record
+from trt_fuse.builder.artifacts.record import Record, plan_backend, read_record
 from trt_fuse.builder.common.backends import TENSORRT, Backend
-from trt_fuse.builder.common.paths import record_path
+from trt_fuse.builder.options import BuildOptions
+from trt_fuse.builder.trt.config import AMPERE
 from trt_fuse.errors import InputError
 from trt_fuse.plugins.gpu import Gpu
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """None is unknown."""
+    """What built a plan. Without the plan's record, only `backend` is known."""
 
     plan: Path
     backend: Backend
     version: str | None = None
     gpu: Gpu | None = None
+    options: BuildOptions = field(default_factory=BuildOptions)
+    has_record: bool = False
+
+    @classmethod
+    def of(cls, plan: Path, record: Record | None) -> "Provenance":
+        backend = plan_backend(plan)
+        if record is None:
+            return cls(plan, backend)
+        version = record.versions.get(backend.module)
+        return cls(plan, backend, version, record.gpu, record.build_options, has_record=True)
 
     def require_runs_on(self, gpu: Gpu) -> None:
         if gpu.compute_capability in self.backend.refused_gpus:
@@ -28,41 +38,55 @@ class Provenance:
                 f"{_spell(gpu)}. Build it again with --backend {TENSORRT.name}."
             )
 
+    def require_trusted(self, allow_host_code: bool) -> None:
+        if self.options.version_compatible and not allow_host_code:
+            raise InputError(
+                f"{self.plan} is version-compatible, so loading it runs code that it holds on the "
+                "CPU. If you trust it, pass allow_host_code=True, or --allow-host-code."
+            )
+
+    def mismatches(self, gpu: Gpu, version: str) -> list[str]:
+        """Lists how this GPU and this version of the backend differ from what the plan needs."""
+        causes = []
+        if self.version is not None and not self._loads_in(self.version, version):
+            causes.append(
+                f"it was built by {self.backend.title} {self.version}, and this is {version}"
+            )
+        if needed := self._gpus_needed_instead_of(gpu):
+            causes.append(f"it was built for {needed}, and this is {_spell(gpu)}")
+        return causes
+
     def refusal(self, gpu: Gpu, version: str) -> InputError:
         """Explains a plan that TensorRT has refused. Only TensorRT knows which ones it takes."""
-        title, causes = self.backend.title, []
-        if self.version not in (None, version):
-            causes.append(f"it was built by {title} {self.version}, and this is {version}")
-        # A plan that builds without a GPU isn't tied to the one that happened to be there.
-        built_for = None if self.backend.builds_without_gpu else self.gpu
-        if built_for and built_for.compute_capability != gpu.compute_capability:
-            causes.append(f"it was built for {_spell(built_for)}, and this is {_spell(gpu)}")
-        if causes:
+        if causes := self.mismatches(gpu, version):
             return InputError(
                 f"Cannot load {self.plan}: {'; '.join(causes)}. Build it again on this machine."
             )
         return InputError(
-            f"{title} {version} won't load {self.plan} on {_spell(gpu)}; its log has the cause. "
-            "Free some GPU memory, or build the engine again on this machine."
+            f"{self.backend.title} {version} won't load {self.plan} on {_spell(gpu)}; its log has "
+            "the cause. Free some GPU memory, or build the engine again on this machine. A "
+            "version-compatible engine also needs allow_host_code=True, or --allow-host-code."
         )
+
+    def _loads_in(self, built: str, installed: str) -> bool:
+        if not self.options.version_compatible:
+            return built == installed
+        old, new = ([int(part) for part in re.findall(r"\d+", v)] for v in (built, installed))
+        return old <= new
+
+    def _gpus_needed_instead_of(self, gpu: Gpu) -> str | None:
+        major, minor = gpu.compute_capability
+        if targets := self.options.compute_capability:
+            return None if 10 * major + minor in targets else ", ".join(f"sm_{t}" for t in targets)
+        if self.options.hardware_compatible or self.backend.targets:
+            return "Ampere and later" if gpu.compute_capability < AMPERE else None
+        if self.gpu and self.gpu.compute_capability != gpu.compute_capability:
+            return _spell(self.gpu)
+        return None
 
 
 def read_provenance(plan: Path) -> Provenance:
-    read_record(plan)
-    backend, path = plan_backend(plan), record_path(plan)
-    if not os.path.exists(path):  # noqa: PTH110
-        return Provenance(plan, backend)
-    try:
-        record = json.loads(path.read_bytes())
-        gpu = record["gpu"]
-        if gpu is not None:
-            major, minor = gpu["compute_capability"]
-            gpu = Gpu(gpu["name"], (major, minor))
-        return Provenance(plan, backend, record["versions"][backend.module], gpu)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{path} is not a readable record of a build. Build the engine again, or delete it."
-        ) from error
+    return Provenance.of(plan, read_record(plan))
 
 
 def _spell(gpu: Gpu) -> str:

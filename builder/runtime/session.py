@@ -1,30 +1,34 @@
-"""All that a loaded engine holds on the GPU, and the steps of one run."""
+"""Owns the stream and the buffers of a loaded engine, and carries out its runs."""
 
+import statistics
 from collections.abc import Mapping
 from typing import Any
 
 from numpy.typing import NDArray
 
-from trt_fuse.builder.runtime.arguments import input_views, output_views
+from trt_fuse.builder.runtime.arguments import choose_profile, input_views, output_views
 from trt_fuse.builder.runtime.arrays import View, empty_like, view_of
 from trt_fuse.builder.runtime.cuda import DEFAULT_STREAM, Context, Stream
 from trt_fuse.builder.runtime.launcher import Launcher
 from trt_fuse.builder.runtime.plan import Plan, Shape
+from trt_fuse.builder.trt.rounds import time_in_turns
 from trt_fuse.plugins.harness.device_memory import DeviceMemory
 
 _ALIGNMENT = 256  # what TensorRT asks of a tensor's address
 
 
 class Session:
-    """Create and run it with `context` current."""
+    """Runs one plan. Create and use it with `context` current."""
 
     def __init__(self, plan: Plan, context: Context, cuda_graphs: bool) -> None:
+        self.profile = 0
         self._plan = plan
         self._context = context
         self._stream = Stream()
         self._launcher = Launcher(plan, self._stream, cuda_graphs)
         self._buffers: dict[str, DeviceMemory] = {}
         self._host_values: dict[str, NDArray[Any]] = {}
+        self._addresses: Mapping[str, int] = {}  # of the last run
         self._shapes_key: object = None
         self._output_shapes: dict[str, Shape] = {}
 
@@ -45,7 +49,7 @@ class Session:
         outputs = given | {name: view_of(array, name) for name, array in fresh.items()}
         sources = {name: view for name, view in inputs.items() if name not in self._host_values}
         # A new array's address changes from run to run, which would rule out a CUDA graph.
-        addresses = {
+        addresses = self._addresses = {
             name: view.address
             if name not in fresh and _is_usable_in_place(view)
             else self._buffer(name, view.nbytes)
@@ -60,6 +64,16 @@ class Session:
             if not all(view.on_device for view in views):
                 self._stream.synchronize()
         return {name: out[name] if name in given else fresh[name] for name in self._plan.outputs}
+
+    def time_last_run(self) -> float:
+        """Repeats the last run without its copies, and returns the median milliseconds."""
+
+        def runs(count: int) -> None:
+            for _ in range(count):
+                self._launcher.launch(self._addresses)
+            self._stream.synchronize()
+
+        return statistics.median(ms for pair in time_in_turns(runs, runs) for ms in pair)
 
     def close(self) -> None:
         with self._context.current():
@@ -94,15 +108,19 @@ class Session:
         key = (shapes, {name: array.tobytes() for name, array in values.items()})
         if key == self._shapes_key:
             return
+        profile = choose_profile(self._plan.profiles, inputs, values)
         self._stream.synchronize()
         self._launcher.forget()
         self._shapes_key = None  # a refusal leaves the plan with some of the new shapes
+        if profile != self.profile:
+            self._plan.set_profile(profile, self._stream.handle)
+            self.profile = profile
         self._host_values = values
         self._output_shapes = self._plan.set_shapes(shapes, values)
         self._shapes_key = key
 
     def _buffer(self, name: str, nbytes: int) -> int:
-        """It grows only when the shapes have changed, so no run is using the old one."""
+        """Returns a tensor's buffer. It grows only when the shapes change, and is idle then."""
         if name not in self._buffers or self._buffers[name].nbytes < nbytes:
             self._buffers.pop(name, None)
             self._buffers[name] = DeviceMemory(max(nbytes, 1))  # TensorRT refuses a null address
@@ -114,6 +132,6 @@ def _is_usable_in_place(view: View) -> bool:
 
 
 def _streams_of(views: list[View], named: int | None) -> set[int]:
-    """A device array that names no stream, as PyCUDA's don't, is taken to be on the caller's."""
+    """Returns the streams to order a run with. An array that names none is on the caller's."""
     streams = {view.stream or named or DEFAULT_STREAM for view in views if view.on_device}
     return streams if named is None else streams | {named}

@@ -1,4 +1,4 @@
-"""A plan in TensorRT's runtime."""
+"""Loads a plan into TensorRT's runtime, and runs it."""
 
 import functools
 import importlib
@@ -13,6 +13,8 @@ from trt_fuse.builder.common.backends import Backend
 from trt_fuse.builder.common.shapes import spell_shapes
 from trt_fuse.builder.runtime.plan import Input, Shape
 from trt_fuse.builder.runtime.provenance import Provenance
+from trt_fuse.builder.trt.profiles import Ranges, read_profiles
+from trt_fuse.builder.trt.weight_streaming import set_weight_streaming_budget
 from trt_fuse.errors import InputError, TrtFuseError
 from trt_fuse.plugins.gpu import Gpu
 from trt_fuse.plugins.library import register
@@ -31,19 +33,31 @@ _DTYPES = {
 
 
 class TensorRtPlan:
-    def __init__(self, provenance: Provenance, gpu: Gpu) -> None:
+    def __init__(
+        self, provenance: Provenance, gpu: Gpu, allow_host_code: bool, budget: int | None
+    ) -> None:
         provenance.require_runs_on(gpu)
         trt, logger = load_backend(provenance.backend)
         runtime = trt.Runtime(logger)
-        # Host code that a plan embeds stays forbidden, as it is by default.
+        runtime.engine_host_code_allowed = allow_host_code
         engine = runtime.deserialize_cuda_engine(provenance.plan.read_bytes())
         if engine is None:
             raise provenance.refusal(gpu, str(trt.__version__))
-        self.inputs, self.outputs = _describe(trt, engine)
+        self.profiles = read_profiles(trt, engine)
+        self.inputs, self.outputs = _describe(trt, engine, self.profiles[0])
+        set_weight_streaming_budget(engine, budget)
         self._context = engine.create_execution_context()
         if self._context is None:
             raise TrtFuseError(f"Cannot prepare {provenance.plan} to run. Free some GPU memory.")
         self._owners = (runtime, engine)  # a tuple lets go of its last item first
+
+    def set_profile(self, index: int, stream: int) -> None:
+        try:
+            self._context.set_optimization_profile_async(index, stream)
+        except RuntimeError as error:
+            raise TrtFuseError(
+                f"TensorRT can't switch to profile {index}. Its log has the cause."
+            ) from error
 
     def set_shapes(
         self, shapes: Mapping[str, Shape], host_values: Mapping[str, NDArray[Any]]
@@ -80,7 +94,7 @@ class TensorRtPlan:
 
 @functools.cache
 def load_backend(backend: Backend) -> tuple[Any, Any]:
-    """The module, with its plugins, and a logger, which TensorRT uses until the process ends.
+    """Imports the backend and its plugins. Returns it, and a logger that must never be freed.
 
     Unlike the builder's import, this leaves Polygraphy alone: the process is the caller's.
     """
@@ -98,7 +112,9 @@ def load_backend(backend: Backend) -> tuple[Any, Any]:
     return trt, logger
 
 
-def _describe(trt: Any, engine: Any) -> tuple[dict[str, Input], dict[str, np.dtype[Any]]]:
+def _describe(
+    trt: Any, engine: Any, profile: Ranges
+) -> tuple[dict[str, Input], dict[str, np.dtype[Any]]]:
     inputs, outputs = {}, {}
     for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
         type_name = engine.get_tensor_dtype(name).name
@@ -109,9 +125,7 @@ def _describe(trt: Any, engine: Any) -> tuple[dict[str, Input], dict[str, np.dty
         dtype = np.dtype(_DTYPES[type_name])
         on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
         if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT:
-            low = high = tuple(engine.get_tensor_shape(name))
-            if -1 in low:
-                low, _, high = map(tuple, engine.get_tensor_profile_shape(name, 0))
+            low, _, high = map(tuple, profile.shapes[name])
             inputs[name] = Input(dtype, low, high, on_host)
         elif on_host:
             raise _unsupported(name, "is an output on the host")

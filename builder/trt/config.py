@@ -13,7 +13,7 @@ if TYPE_CHECKING:  # a build from the cache needs only `require_supported`, and 
     from trt_fuse.builder.trt.parse import Parsed
     from trt_fuse.builder.trt.profiles import Range
 
-_AMPERE = (8, 0)
+AMPERE = (8, 0)
 
 
 def create_config(
@@ -71,7 +71,7 @@ def _unsupported(backend: Backend, options: BuildOptions) -> Iterator[str]:
         yield f"{title} builds a --refittable engine only on a GPU, and {gpu}."
     if options.hardware_compatible and not backend.targets:
         gpu = backends.find_gpu()
-        if not isinstance(gpu, str) and gpu.compute_capability < _AMPERE:
+        if not isinstance(gpu, str) and gpu.compute_capability < AMPERE:
             yield (
                 f"{title} builds a --hardware-compatible engine only on Ampere or later, "
                 f"and {gpu.name} is older."

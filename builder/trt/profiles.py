@@ -12,7 +12,9 @@ from trt_fuse.builder.common.profile import Profile
 Range = tuple[Sequence[int], Sequence[int], Sequence[int]]  # min, opt, max
 
 
-class _Shaped(Protocol):
+class Shaped(Protocol):
+    """An array, or a view of one."""
+
     @property
     def shape(self) -> tuple[int, ...]: ...
 
@@ -40,7 +42,7 @@ def holds(limits: Range, sizes: Sequence[int]) -> bool:
 
 
 def profiles_holding(
-    profiles: Sequence[Ranges], inputs: Mapping[str, _Shaped], values: Mapping[str, NDArray[Any]]
+    profiles: Sequence[Ranges], inputs: Mapping[str, Shaped], values: Mapping[str, NDArray[Any]]
 ) -> list[int]:
     """Returns the indices of the profiles that hold the inputs, with the best one first.
 

@@ -1,4 +1,4 @@
-"""Inputs for the engine of tests/runtime/conftest.py, and the check of its outputs."""
+"""Inputs for the engine of tests/builder/runtime/conftest.py, and the check of its outputs."""
 
 import numpy as np
 

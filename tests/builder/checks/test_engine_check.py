@@ -60,6 +60,16 @@ def test_the_record_supplies_the_shapes_and_the_fusions(files, engine_gives):
     assert not result.report.fused
 
 
+def test_a_wrong_result_in_a_later_profile_fails_and_names_it(files, engine_gives, monkeypatch):
+    engine_gives(lambda y: {"y": y})
+    run = engine_check.run_in_child
+    monkeypatch.setattr(
+        engine_check, "run_in_child", lambda job: [r | {1: {"y": r[0]["y"] + 1}} for r in run(job)]
+    )
+    with pytest.raises(CheckError, match="run in profile 1, is off by"):
+        trt_fuse.check(*files[:2])
+
+
 def crash(y):
     raise ChildFailed("its process died", "")
 

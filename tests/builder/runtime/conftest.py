@@ -9,32 +9,46 @@ import trt_fuse
 from trt_fuse.builder.common.backends import TENSORRT
 from trt_fuse.builder.runtime import engine as engine_module
 from trt_fuse.builder.runtime.plan import Input
+from trt_fuse.builder.trt.profiles import Ranges, holds
 from trt_fuse.plugins.harness.device_memory import DeviceMemory
 from trt_fuse.plugins.host import Layer, TensorSpec
 
 CHANNELS = 24
+ONE_PROFILE = [((0, CHANNELS, 1, 1), (2, CHANNELS, 4, 6), (8, CHANNELS, 16, 16))]
 
 
 class LayerPlan:
     """TransposeLayerNorm, from x, gamma and beta to y and t. Keeps the addresses of each run."""
 
-    def __init__(self, dtype):
+    def __init__(self, dtype, ranges):
         self.dtype = np.dtype(dtype)
-        parameter = Input(self.dtype, (CHANNELS,), (CHANNELS,))
-        x = Input(self.dtype, (0, CHANNELS, 1, 1), (8, CHANNELS, 16, 16))
-        self.inputs = {"x": x, "gamma": parameter, "beta": parameter}
+        fixed = dict.fromkeys(("gamma", "beta"), ((CHANNELS,),) * 3)
+        self.profiles = [Ranges({"x": x, **fixed}) for x in ranges]
+        first = self.profiles[0].shapes
+        self.inputs = {name: Input(self.dtype, low, high) for name, (low, _, high) in first.items()}
         self.outputs = {"y": self.dtype, "t": self.dtype}
         self.operands = [list(self.inputs), list(self.outputs)]
         self.executions = []
+        self.switches = []
+        self._configure(self.profiles[0])
+
+    def _configure(self, profile):
+        self.profile = profile
         self.layer = Layer(
             "TransposeLayerNorm",
             {"output_transposed": 1},
-            [TensorSpec(i.max_shape, i.dtype) for i in self.inputs.values()],
-            [TensorSpec(i.min_shape, i.dtype) for i in self.inputs.values()],
+            [TensorSpec(high, self.dtype) for _, _, high in profile.shapes.values()],
+            [TensorSpec(low, self.dtype) for low, _, _ in profile.shapes.values()],
         )
         self.workspace = DeviceMemory(self.layer.workspace_bytes)
 
+    def set_profile(self, index, stream):
+        """Each profile has its own layer and workspace, so a stale graph would be invalid."""
+        self.switches.append(index)
+        self._configure(self.profiles[index])
+
     def set_shapes(self, shapes, host_values):
+        assert holds(self.profile.shapes["x"], shapes["x"])
         self.layer.set_shapes([TensorSpec(shapes[name], self.dtype) for name in self.operands[0]])
         return {name: spec.shape for name, spec in zip("yt", self.layer.outputs, strict=True)}
 
@@ -47,12 +61,17 @@ class LayerPlan:
 
 @pytest.fixture
 def layer_engine(tmp_path, monkeypatch):
-    """An Engine that opens `path` gets a LayerPlan of type `dtype`, which is added to `plans`."""
+    """An Engine that opens `path` gets a LayerPlan, which is added to `plans`.
+
+    `dtype` is its type, and `ranges` has the min, opt and max shapes of x in each profile.
+    """
     setup = SimpleNamespace(path=tmp_path / "layer.engine", dtype=np.float32, plans=[])
+    setup.ranges = ONE_PROFILE
     setup.path.write_bytes(TENSORRT.plan_magic)
 
-    def make_plan(provenance, gpu):
-        setup.plans.append(LayerPlan(setup.dtype))
+    def make_plan(provenance, gpu, allow_host_code, budget):
+        setup.loaded_with = (allow_host_code, budget)
+        setup.plans.append(LayerPlan(setup.dtype, setup.ranges))
         return setup.plans[-1]
 
     monkeypatch.setattr(engine_module, "TensorRtPlan", make_plan)

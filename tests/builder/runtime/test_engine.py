@@ -41,6 +41,35 @@ def test_a_graph_is_never_replayed_for_other_shapes(load):
     assert plan.executions[0] == plan.executions[5]
 
 
+def test_each_run_takes_a_profile_that_holds_it_and_records_its_own_graph(load, layer_engine):
+    wide, deep = (1, 24, 16, 16), (8, 24, 1, 1)
+    layer_engine.ranges = [((1, 24, 1, 1), wide, (2, 24, 32, 32)), ((1, 24, 1, 1), deep, deep)]
+    engine, plan = load()
+    steps = [(wide, 0), (deep, 1), ((2, 24, 1, 1), 1), ((2, 24, 32, 32), 0), (deep, 1)]
+    for seed, (shape, profile) in enumerate(step for step in steps for _ in range(3)):
+        assert_right(engine.run(feed(seed, shape)), feed(seed, shape))
+        assert engine.active_profile == profile
+    assert (plan.switches, len(plan.executions)) == ([1, 0, 1], 2 * len(steps))
+    with pytest.raises(InputError, match=r"No profile .* profile 0 takes .* profile 1 takes"):
+        engine.run(feed(shape=(8, 24, 16, 16)))
+    assert_right(engine.run(feed(shape=deep)), feed(shape=deep))
+    assert len(plan.executions) == 2 * len(steps)  # the refusal kept the graph
+
+
+def test_timing_replays_one_graph_and_leaves_the_engine_usable(load):
+    engine, plan = load()
+    assert engine.latency_ms(feed()) > 0
+    assert len(plan.executions) == 2
+    assert_right(engine.run(feed(1)), feed(1))
+
+
+def test_the_loading_options_reach_the_plan(load, layer_engine):
+    load()
+    assert layer_engine.loaded_with == (False, None)
+    load(allow_host_code=True, weight_streaming_budget="2KiB")
+    assert layer_engine.loaded_with == (True, 2048)
+
+
 def test_an_empty_batch_gives_empty_outputs(load):
     engine, _ = load(cuda_graphs=False)
     assert engine.run(feed(shape=(0, 24, 4, 6)))["y"].shape == (0, 4, 6, 24)

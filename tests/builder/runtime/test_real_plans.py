@@ -68,6 +68,26 @@ def test_an_input_may_decide_a_shape(tmp_path):
         assert engine.run(inputs)["y"].tolist() == [[0, 1, 2], [3, 4, 5]]
 
 
+def test_an_engine_with_every_control_switches_profiles_and_streams(tmp_path):
+    model = saved(unet(dynamic=True), tmp_path)
+    profiles = [{"opt": "sample:1x4x8x8"}, {"opt": "sample:2x4x16x16"}]
+    names = ("weight_streaming", "hardware_compatible", "version_compatible", "refittable")
+    options = {"workspace": "1GB", "optimization_level": 1, **dict.fromkeys(names, True)}
+    result = trt_fuse.build(model, backend="tensorrt", fusions="all", profiles=profiles, **options)
+    assert result.checks[2].status == "passed"
+    reference, random = onnxruntime.InferenceSession(model), np.random.default_rng(0)
+    with trt_fuse.Engine(result.engine, allow_host_code=True, weight_streaming_budget=0) as engine:
+        for index in (1, 1, 1, 0, 1):
+            inputs = {
+                name: random.standard_normal(opt).astype(engine.inputs[name].dtype)
+                for name, (_, opt, _) in engine.profiles[index].shapes.items()
+            }
+            (expected,) = reference.run(["out_sample"], inputs)
+            tolerance = 1e-2 * np.abs(expected).max()  # TF32
+            np.testing.assert_allclose(engine.run(inputs)["out_sample"], expected, atol=tolerance)
+            assert engine.active_profile == index
+
+
 def test_a_plan_from_another_version_is_named(built, tmp_path):
     source, plan = built[1].engine, tmp_path / "old.engine"
     plan.write_bytes(source.read_bytes()[:1000])  # as unreadable as another version's

@@ -8,17 +8,22 @@ import pytest
 
 import trt_fuse
 from support.builder_models import layer_norm, saved
+from support.released import released_engine
 from trt_fuse import InputError
 from trt_fuse.builder.common.backends import RTX, TENSORRT
-from trt_fuse.builder.runtime.arguments import input_views, output_views
+from trt_fuse.builder.options import BuildOptions
+from trt_fuse.builder.runtime.arguments import choose_profile, input_views, output_views
 from trt_fuse.builder.runtime.cuda import stream_handle
 from trt_fuse.builder.runtime.plan import Input
 from trt_fuse.builder.runtime.provenance import Provenance, read_provenance
+from trt_fuse.builder.trt.profiles import Ranges
 from trt_fuse.plugins.gpu import Gpu
 
 FP32 = np.dtype(np.float32)
 INPUTS = {"x": Input(FP32, (1, 3), (4, 3)), "size": Input(FP32, (), (), on_host=True)}
+PROFILE = Ranges({"x": ((1, 3), (2, 3), (4, 3)), "size": ((), (), ())})
 GOOD = {"x": np.zeros((2, 3), FP32), "size": np.float32(2)}
+T4 = Gpu("Tesla T4", (7, 5))
 H100, L4 = Gpu("NVIDIA H100", (9, 0)), Gpu("NVIDIA L4", (8, 9))
 
 
@@ -47,7 +52,20 @@ def on_device(shape, address=4096, **fields):
 )
 def test_a_wrong_input_is_named(arrays, message):
     with pytest.raises(InputError, match=message):
-        input_views(arrays, INPUTS)
+        choose_profile([PROFILE], input_views(arrays, INPUTS), {})
+
+
+def test_inputs_that_no_profile_holds_get_a_reason_for_each():
+    other = Ranges(PROFILE.shapes | {"x": ((5, 3),) * 3}, {"size": ((8,), (8,), (9,))})
+    inputs = {"x": np.zeros((5, 3)), "size": np.array(8)}
+    assert choose_profile([PROFILE, other], inputs, inputs) == 1
+    inputs["size"] = np.array(2)
+    with pytest.raises(InputError) as refusal:
+        choose_profile([PROFILE, other], inputs, inputs)
+    assert (
+        "'x' has the shape [5,3], but profile 0 takes [1,3] to [4,3]; "
+        "'size' has the values [2], but profile 1 takes [8] to [9]."
+    ) in str(refusal.value)
 
 
 def test_the_stride_of_an_axis_of_one_does_not_matter():
@@ -94,6 +112,41 @@ def test_a_stream_is_a_handle_or_holds_one():
 )
 def test_a_refused_plan_is_explained(tmp_path, gpu, version, message):
     assert message in str(Provenance(tmp_path, TENSORRT, "10.16.1", H100).refusal(gpu, version))
+
+
+@pytest.mark.parametrize(
+    ("backend", "options", "gpu", "version", "mismatch"),
+    [
+        (TENSORRT, {"hardware_compatible": True}, L4, "10.16.1", None),
+        (TENSORRT, {"hardware_compatible": True}, T4, "10.16.1", "for Ampere and later"),
+        (TENSORRT, {"hardware_compatible": True}, L4, "10.17.0", "this is 10.17.0"),
+        (TENSORRT, {"version_compatible": True}, H100, "10.100.0", None),
+        (TENSORRT, {"version_compatible": True}, H100, "10.9.0", "this is 10.9.0"),
+        (TENSORRT, {"version_compatible": True}, L4, "10.17.0", "for NVIDIA H100"),
+        (RTX, {}, L4, "10.16.1", None),
+        (RTX, {}, T4, "10.16.1", "for Ampere and later"),
+        (RTX, {"compute_capability": "75,86"}, T4, "10.16.1", None),
+        (RTX, {"compute_capability": "75,120"}, L4, "10.16.1", "for sm_75, sm_120, and this"),
+    ],
+)
+def test_the_options_decide_where_a_plan_loads(tmp_path, backend, options, gpu, version, mismatch):
+    provenance = Provenance(tmp_path, backend, "10.16.1", H100, BuildOptions(**options))
+    causes = provenance.mismatches(gpu, version)
+    assert [mismatch in cause for cause in causes] == [True] if mismatch else not causes
+
+
+@pytest.mark.parametrize(
+    ("built", "loaded", "message"),
+    [
+        ({"version_compatible": True}, {}, "runs code that it holds.*allow_host_code=True"),
+        ({}, {"weight_streaming_budget": 0}, "Build it with --weight-streaming"),
+        ({"weight_streaming": True}, {"weight_streaming_budget": -1}, "'-1', which is not a size"),
+        ({"weight_streaming": True}, {"weight_streaming_budget": True}, "not a size"),
+    ],
+)
+def test_loading_options_must_suit_the_plan(tmp_path, built, loaded, message):
+    with pytest.raises(InputError, match=message):
+        trt_fuse.Engine(released_engine(tmp_path, options=built), **loaded)
 
 
 def test_a_plan_of_tensorrt_rtx_is_refused_on_hopper(tmp_path):
