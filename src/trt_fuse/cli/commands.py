@@ -9,10 +9,12 @@ import trt_fuse
 from trt_fuse.builder.options import CheckKeywords, FuseKeywords
 from trt_fuse.cli import bench, bench_engine, cache, summary
 from trt_fuse.cli.build import build
+from trt_fuse.cli.inspect import inspect
 from trt_fuse.cli.options import FUSIONS_WITHOUT_AUTO, Model, Output, Verbose, with_flags
 from trt_fuse.cli.pipeline import pipeline
 from trt_fuse.cli.progress import shown_progress
 from trt_fuse.cli.repeats import Command
+from trt_fuse.cli.run import run
 
 app = typer.Typer(
     help="Fuse an ONNX model, build a TensorRT engine from it, and check the result.",
@@ -82,6 +84,8 @@ def check(
 
 
 app.command(cls=Command)(pipeline)
+app.command(cls=Command)(inspect)
+app.command(cls=Command)(run)
 
 
 @app.command()
