@@ -220,13 +220,17 @@ def _wrap(writer: Writer, value: Value, dtype: int) -> Value:
 
 
 def _shift(writer: Writer, x: Value, amount: Value, dtype: int, is_left: bool) -> Value:
-    """BitShift has no signed form, so this multiplies or divides by a power of two."""
+    """Multiplies or divides by a power of two. A negative amount shifts every bit out."""
     bits = np.iinfo(dtypes.to_numpy(dtype)).bits
     powers = writer.constant([2**exponent for exponent in range(bits + 1)], x.dtype)
-    factor = writer.op("Gather", powers, writer.op("Min", amount, writer.constant(bits, x.dtype)))
+    width = writer.constant(bits, x.dtype)
+    is_negative = writer.op("Less", amount, writer.constant(0, x.dtype))
+    exponent = writer.op("Where", is_negative, width, writer.op("Min", amount, width))
+    factor = writer.op("Gather", powers, exponent)
     if is_left:
         return _wrap(writer, writer.op("Mul", x, factor), dtype)
-    return writer.op("Div", x, factor)
+    # Div rounds toward zero, and a shift rounds down.
+    return writer.op("Div", writer.op("Sub", x, writer.op("Mod", x, factor)), factor)
 
 
 def _widen_signature(graph: Graph, node: Node) -> None:

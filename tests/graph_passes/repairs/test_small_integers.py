@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
@@ -137,3 +138,11 @@ def test_tensorrt_builds_them():
     models = {name: model(body) for name, body in (BODIES | UINT8_BODIES).items()}
     models |= {kind: model(BODIES["products"], kind) for kind in ("int16", "uint16", "uint32")}
     assert_rtx_builds(models | {"image": image_model(), "int8": int8_model("r = Add(x, k)")})
+
+
+def test_a_signed_shift_to_the_right_rounds_down():
+    text = """(int8[4] x) => (int8[4] y) { y = BitShift<direction="RIGHT">(x, by) }"""
+    signed = model_of(text, onnx.defs.onnx_opset_version(), by=np.int8([1, 1, 3, 7]))
+    result = repaired_unrun(signed, KIND).model
+    (y,) = ReferenceEvaluator(result.proto).run(None, {"x": np.int8([-1, -5, 77, -128])})
+    np.testing.assert_array_equal(y, np.int8([-1, -3, 9, -1]), strict=True)
