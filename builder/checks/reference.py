@@ -147,4 +147,9 @@ def _plain_words(error: Exception) -> str:
     text = re.sub(
         r"/\S+\.(?:cc|h):\d+ (?:[^()]*\([^()]*\)(?: const)?(?: \[with [^]]*\])? )?", "", text
     )
+    text = re.sub(
+        r"Non-zero status code returned while running (\w+) node\. Name:'(.*?)' Status Message:",
+        lambda found: f"in {found[1]} node{f' {found[2]!r}' * bool(found[2])}:",
+        text,
+    )
     return text[:400].rstrip(". ")

@@ -119,7 +119,7 @@ def _ops_in(node: onnx.NodeProto, model: onnx.ModelProto) -> set[str]:
 
 def _blamed_ops(error: str, ops: set[str]) -> set[str]:
     """The ops that an error names. Of a body's error and its If's, the last is the cause."""
-    running = re.findall(r"while running (\w+) node", error)[-1:]
+    running = re.findall(r"\bin (\w+) node\b", error)[-1:]
     named = re.findall(r"\b(?:op[ _]?type|operator|op)[ :(]+(?:registered for )?(\w+)", error, re.I)
     versioned = re.findall(r"(\w+)\(-?\d+\)", error)
     return ops.intersection(running or (*named, *versioned))

@@ -72,7 +72,7 @@ def for_missing_op(node: Node, backend: Backend) -> str:
         return _FULL_TENSORRT
     if is_quantized_op(node):
         return FLOAT_FILE
-    if node.domain == "com.microsoft":
+    if node.domain.startswith(("com.microsoft", "com.ms.")):
         return "It is ONNX Runtime's own. Build the file from before ONNX Runtime optimized it."
     if remedy := _for_op(node):
         return remedy

@@ -6,6 +6,7 @@ import onnx
 import pytest
 
 from support.builder_models import layer_norm, numpy_type, parse
+from support.graphs import model_of
 from trt_fuse.builder.checks.reference import EvaluationError, Evaluator
 from trt_fuse.graph_passes.io.model_io import Model, load_model
 
@@ -86,3 +87,9 @@ def test_ctrl_c_ends_an_evaluation_that_never_would(tmp_path):
             evaluate({"x": np.array(1, np.float32), "yes": np.array(True)})
     finally:
         signal.signal(signal.SIGINT, handler)
+
+
+def test_a_failure_names_the_node_without_onnx_runtimes_boilerplate():
+    model = model_of("(float[4] x, int64[1] i) => (float[1] y) { [pick] y = Gather(x, i) }")
+    with pytest.raises(EvaluationError, match=r"^in Gather node 'pick': indices element out of"):
+        Evaluator(model)({"x": np.zeros(4, np.float32), "i": np.array([9])})
