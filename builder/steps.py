@@ -123,7 +123,7 @@ def prepare(
     options, kernels = loaded.options, loaded.kernels
     profiles, feeds = _profiles_and_feeds(loaded, built)
     repaired, converted, warnings = _repair_and_convert(
-        loaded, profiles, feeds, built, measure_opt_only
+        loaded, fusions, profiles, feeds, built, measure_opt_only
     )
 
     def in_standard_onnx(model: Model) -> Model:
@@ -181,6 +181,7 @@ def _profiles_without_inputs(profiles: Sequence[Profile], feeds: Sequence[Tensor
 
 def _repair_and_convert(
     loaded: Loaded,
+    fusions: Sequence[str],
     profiles: Sequence[Profile],
     feeds: Sequence[Tensors],
     built: Record | None = None,
@@ -188,7 +189,11 @@ def _repair_and_convert(
 ) -> tuple[Repaired, Converted, tuple[str, ...]]:
     """Returns the results of both passes, and their warnings. Only `fuse` may have no profile."""
     shapes = envelope(built.profiles if built else profiles) if profiles else None
-    repaired = repair_for_tensorrt(loaded.model, (shapes.min, shapes.max) if shapes else None)
+    repaired = repair_for_tensorrt(
+        loaded.model,
+        (shapes.min, shapes.max) if shapes else None,
+        user_ops=[kernel.fusion for kernel in loaded.kernels if kernel.name in fusions],
+    )
 
     def cannot_measure(model: Model, probes: Collection[str]) -> NoReturn:
         raise NotMeasured(_NO_SHAPES)
@@ -343,7 +348,7 @@ def _fuse_unchecked(
 ) -> tuple[Model, FuseResult]:
     """Rewrites a model without running it, so it needs no shapes and no form to compare with."""
     profiles = _profiles_and_feeds(loaded)[0] if has_shapes else ()
-    repaired, converted, warnings = _repair_and_convert(loaded, profiles, [])
+    repaired, converted, warnings = _repair_and_convert(loaded, fusions, profiles, [])
     fused, sites = apply_fusions(converted.model, fusions, loaded.kernels)
     conversion, not_run = converted.conversion, Check("graph", "not run", _NO_SHAPES)
     warnings = each_once(

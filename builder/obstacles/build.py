@@ -9,7 +9,7 @@ import onnx
 
 from trt_fuse.builder.common.backends import Backend
 from trt_fuse.builder.common.child import ChildFailed, Progress, run_in_child
-from trt_fuse.builder.common.profile import Profile
+from trt_fuse.builder.common.profile import Profile, envelope
 from trt_fuse.builder.common.protos import plugin_nodes, serialize
 from trt_fuse.builder.common.signature import Tensors
 from trt_fuse.builder.obstacles.explain import explain_failure, explain_refusal
@@ -22,6 +22,7 @@ from trt_fuse.builder.trt.profiles import Range, Ranges
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.io.proto_walk import model_nodes
+from trt_fuse.graph_passes.repairs.driver import repair_for_tensorrt
 
 
 def is_likely_to_fail(
@@ -55,7 +56,12 @@ def build_plan(
 
 
 def _model_for(backend: Backend, prepared: Prepared) -> Model:
-    return prepared.fused if backend.takes_plugins else prepared.expanded
+    model = prepared.fused if backend.takes_plugins else prepared.expanded
+    if not prepared.kernels:
+        return model
+    # The repairs skipped the sites of the users' kernels, and some may be standard nodes again.
+    shapes = envelope(prepared.profiles)
+    return repair_for_tensorrt(model, (shapes.min, shapes.max)).model
 
 
 def _job(

@@ -8,11 +8,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from trt_fuse.graph_passes import repairs
+from trt_fuse.graph_passes.fusions.base import Fusion
 from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.io.proto_walk import nested_nodes
 from trt_fuse.graph_passes.ir.commit import commit
 from trt_fuse.graph_passes.ir.graph import Graph, Node
 from trt_fuse.graph_passes.ir.inline import Call, inline
+from trt_fuse.graph_passes.match.site import Site
 from trt_fuse.graph_passes.repairs.opset import drop_unused_domains, raise_opset
 from trt_fuse.graph_passes.repairs.profile_shapes import ProfileShapes, ShapeRange
 from trt_fuse.graph_passes.repairs.rule import Decline, Fix, GraphRule, Rule, Stage
@@ -56,13 +58,17 @@ def repair(model: Model) -> tuple[Model, list[str]]:
 
 
 def repair_for_tensorrt(
-    model: Model, shapes: ShapeRange | None = None, rules: Rules | None = None
+    model: Model,
+    shapes: ShapeRange | None = None,
+    rules: Rules | None = None,
+    user_ops: Sequence[Fusion] = (),
 ) -> Repaired:
     """Makes `model` valid, then rewrites what TensorRT can't import. `model` is left as it is.
 
-    `shapes` are the ends of the profile, if there is one.
+    `shapes` are the ends of the profile, if there is one. The sites of `user_ops` aren't
+    rewritten, since their patterns would no longer match.
     """
-    repairer = _Repairer(model, all_rules() if rules is None else rules)
+    repairer = _Repairer(model, all_rules() if rules is None else rules, user_ops)
     reference = repairer.make_valid()
     warnings = tuple(made.description for made in repairer.repairs)
     repaired = repairer.run(Stage.TENSORRT, shapes)
@@ -101,12 +107,12 @@ class _Findings:
 
 
 class _Repairer:
-    def __init__(self, model: Model, rules: Rules) -> None:
+    def __init__(self, model: Model, rules: Rules, user_ops: Sequence[Fusion] = ()) -> None:
         self.repairs: list[Repair] = []
         self.needs_profile: list[Repair] = []
         self.unrepaired: list[Unrepaired] = []
-        self._model, self._rules = model, rules
-        self._view = open_view(model)
+        self._model, self._rules, self._user_ops = model, rules, user_ops
+        self._view = open_view(model, user_ops)
         self._unreachable_opsets: set[int] = set()
 
     def make_valid(self) -> Model:
@@ -138,7 +144,7 @@ class _Repairer:
                 self._apply(found.fixes, stage)
             if calls:
                 inline(self._model.proto, holding=lambda _: False, also=calls.__contains__)
-            self._view = open_view(self._model)
+            self._view = open_view(self._model, self._user_ops)
         raise RuntimeError(f"The repairs never settle. The last was {self.repairs[-1:]}.")
 
     def _apply(self, fixes: list[_Found], stage: Stage) -> None:
@@ -163,8 +169,9 @@ class _Repairer:
         """Of two fixes that touch one node, the second waits for the next round."""
         found, profile = _Findings(), ProfileShapes(model, root, shapes)
         claimed: set[Node] = set()
+        users = self._user_nodes(root)
         for graph, node, rule in _candidates(root, rules):
-            if node in claimed:
+            if node in claimed or (node in users and rule.stage == Stage.TENSORRT):
                 continue
             profile.was_used = False
             verdict = rule.check(graph, node, profile)
@@ -177,6 +184,8 @@ class _Repairer:
                 op = node.proto.op_type
                 found.unrepaired.append(Unrepaired(rule.kind, node.label, op, verdict.reason))
             elif verdict is not None and claimed.isdisjoint(verdict.also):
+                if not node.bodies and not users.isdisjoint(verdict.also):
+                    continue  # a site survives the inlining of its body, but no other rewrite
                 claimed.update((node, *verdict.also))
                 found.fixes.append(_Found(rule, node.label, verdict, profile.was_used))
         found.fixes[:0] = [
@@ -187,6 +196,11 @@ class _Repairer:
             for label, fix in whole.check(graph)
         ]
         return found
+
+    def _user_nodes(self, root: Graph) -> set[Node]:
+        """Returns the nodes that the users' kernels match."""
+        found = (each for op in self._user_ops for part in root.walk() for each in op.match(part))
+        return {node for site in found if isinstance(site, Site) for node in site.nodes}
 
     def _calls_to_inline(
         self, rules: Rules, shapes: ShapeRange | None, found: _Findings
@@ -204,7 +218,7 @@ class _Repairer:
             return set()
         trial = Model(without_weights(proto), self._model.folder)
         origins = inline(trial.proto, holding=lambda _: False, also=lambda _: True)
-        inside = self._find(trial, open_view(trial), node_rules, shapes)
+        inside = self._find(trial, open_view(trial, self._user_ops), node_rules, shapes)
         found.unrepaired += [node for node in inside.unrepaired if node.node in origins]
         names = [name for f in inside.fixes for name in (f.label, *(n.name for n in f.fix.also))]
         return {call for name in names for call in origins.get(name, ())}

@@ -61,7 +61,7 @@ def test_the_modules_of_the_package_are_found():
 
 def test_a_sound_model_costs_one_view_and_no_copy(monkeypatch):
     views, open_view = [], driver.open_view
-    monkeypatch.setattr(driver, "open_view", lambda model: views.append(model) or open_view(model))
+    monkeypatch.setattr(driver, "open_view", lambda *args: views.append(args) or open_view(*args))
     model = model_of("(float[N] x) => (float[N] y) { y = Relu(x) }")
     result = repair_for_tensorrt(model, ({"x": [2]}, {"x": [2]}))
     assert result.model is result.reference is model
