@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
-from trt_fuse.graph_passes.match.patterns import either, find, number, op, scalar, tensor
+from trt_fuse.graph_passes.match.patterns import Pattern, either, find, number, op, scalar, tensor
 from trt_fuse.graph_passes.match.walks import casts_from, channel_operand
 
 
@@ -23,6 +23,15 @@ class LayerNorm:
     beta: Value | None = None
     # The exact casts through which `nodes` read `input`.
     input_casts: tuple[Node, ...] = ()
+    # An RMSNorm takes the mean to be 0.
+    is_rms: bool = False
+
+
+def divided_by_root(rows: Pattern, variance: Pattern) -> Pattern:
+    """Matches rows / sqrt(variance + epsilon), and binds "epsilon"."""
+    padded = op("Add", variance, scalar("epsilon"))
+    deviation = either(op("Sqrt", padded), op("Pow", padded, number(0.5)))
+    return either(op("Div", rows, deviation), op("Mul", rows, op("Pow", padded, number(-0.5))))
 
 
 _x = tensor("x")
@@ -32,24 +41,21 @@ _variance = either(
     op("ReduceMean", op("Mul", _centred, _centred)),
     op("Sub", op("ReduceMean", op("Mul", _x, _x)), op("Mul", _mean, _mean)),
 )
-_padded = op("Add", _variance, scalar("epsilon"))
-_deviation = either(op("Sqrt", _padded), op("Pow", _padded, number(0.5)))
-_NORMALISED = either(
-    op("Div", _centred, _deviation), op("Mul", _centred, op("Pow", _padded, number(-0.5)))
-)
+STANDARDISED = divided_by_root(_centred, _variance)
 
 
 def layer_norms(graph: Graph) -> Iterator[LayerNorm]:
     for node in graph.nodes:
         if node.fault:
             continue
-        if node.op == "LayerNormalization" and (norm := _from_node(node)):
+        if node.op == "LayerNormalization" and (norm := from_node(node)):
             yield norm
-        elif node.op in ("Div", "Mul") and (norm := _from_chain(node)):
-            yield _with_operand(_with_operand(norm, "Mul", "gamma"), "Add", "beta")
+        elif node.op in ("Div", "Mul") and (norm := from_chain(node, STANDARDISED)):
+            yield with_operand(with_operand(norm, "Mul", "gamma"), "Add", "beta")
 
 
-def _from_node(node: Node) -> LayerNorm | None:
+def from_node(node: Node) -> LayerNorm | None:
+    """Reads a LayerNormalization or RMSNormalization node."""
     if not node.input(1) or not node.outputs:
         return None
     axis, rank = node.attrs.get("axis", -1), node.inputs[0].rank
@@ -59,8 +65,9 @@ def _from_node(node: Node) -> LayerNorm | None:
     return LayerNorm(node, (node,), x, node.output, axes, epsilon, gamma, beta)
 
 
-def _from_chain(last: Node) -> LayerNorm | None:
-    match = find(_NORMALISED, last.output)
+def from_chain(last: Node, pattern: Pattern) -> LayerNorm | None:
+    """Reads the decomposed normalisation of "x" that ends at `last`, without gamma and beta."""
+    match = find(pattern, last.output)
     if match is None:
         return None
     x = match["x"]
@@ -74,7 +81,7 @@ def _from_chain(last: Node) -> LayerNorm | None:
     return LayerNorm(last, nodes, x, last.output, axes, epsilon, input_casts=casts_from(x, nodes))
 
 
-def _with_operand(norm: LayerNorm, kind: str, role: str) -> LayerNorm:
+def with_operand(norm: LayerNorm, kind: str, role: str) -> LayerNorm:
     """Extends the match by the Mul or Add after it, if the other operand is per channel."""
     found = channel_operand(norm.output, kind, norm.axes[0]) if len(norm.axes) == 1 else None
     if found is None:

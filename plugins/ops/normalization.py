@@ -9,6 +9,10 @@ EPSILON = Attribute(1e-5, (0, FLOAT32_MAX), requirement="finite and not negative
 
 def standardize(rows: Array, epsilon: float) -> Array:
     """Gives the last axis a mean of 0 and a variance of 1."""
-    centred = rows - rows.sum(-1, keepdims=True) / rows.shape[-1]
-    variance = np.square(centred).sum(-1, keepdims=True) / rows.shape[-1]
-    return np.asarray(centred / np.sqrt(variance + epsilon))
+    return divide_by_rms(rows - rows.sum(-1, keepdims=True) / rows.shape[-1], epsilon)
+
+
+def divide_by_rms(rows: Array, epsilon: float) -> Array:
+    """Gives the last axis a root mean square of 1."""
+    mean_square = np.square(rows).sum(-1, keepdims=True) / rows.shape[-1]
+    return np.asarray(rows / np.sqrt(mean_square + epsilon))

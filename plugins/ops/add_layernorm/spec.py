@@ -1,4 +1,7 @@
-"""Adds a residual and an optional bias, and applies a LayerNorm over the last axis."""
+"""Adds a residual and an optional bias, and applies a LayerNorm over the last axis.
+
+X and the residual broadcast against each other along all axes but the last.
+"""
 
 from trt_fuse.plugins.ops.normalization import EPSILON, standardize
 from trt_fuse.plugins.spec import FLAG, Array, OpSpec
