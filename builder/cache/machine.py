@@ -28,7 +28,8 @@ _PACKAGES = (
     "trt-fuse",
 )
 _CODE_PACKAGES = ("builder", "graph_passes", "plugins")
-_CODE_SUFFIXES = (".py", ".cu", ".cuh", ".h")  # NVRTC is given some of the CUDA source
+# NVRTC is given some of the CUDA source, and ops.txt decides which fusions exist.
+_CODE_SUFFIXES = (".py", ".cu", ".cuh", ".h", ".txt")
 
 
 def machine(backend: Backend) -> dict[str, JSON]:
