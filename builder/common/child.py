@@ -180,9 +180,9 @@ class ChildFailed(TrtFuseError):
         return type(self), (str(self), ""), vars(self)  # a child may have children of its own
 
 
-def _unpickled(message: bytes) -> Phase | Returned | TrtFuseError | str:
+def _unpickled(pickled: bytes) -> Phase | Returned | TrtFuseError | str:
     try:
-        message: Phase | Returned | TrtFuseError | str = pickle.loads(message)
+        message: Phase | Returned | TrtFuseError | str = pickle.loads(pickled)
     except Exception as error:  # one job's fault must not end a pool
         return f"its answer can't be read ({type(error).__name__}: {error})"
     return message
