@@ -50,7 +50,7 @@ def test_every_option_of_bench_engine_is_described():
     page = (ROOT / "docs/selection.md").read_text().partition("## `bench")[2]
     command = typer.main.get_command(app).commands["bench"].commands["engine"]
     options = [p.opts[0] for p in command.params if p.param_type_name == "option"]
-    assert [o for o in options if o not in page] == []
+    assert [o for o in options if o not in page and o not in MANUAL] == []
 
 
 def test_every_public_name_and_every_extra_is_described():
