@@ -3,15 +3,18 @@
 import json
 import os
 import re
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+import typer.main
 
 from support.builder_models import layer_norm, parse, saved
 from support.released import RELEASE, released_engine
 from trt_fuse.builder.common import backends
 from trt_fuse.builder.runtime import inspection
+from trt_fuse.cli.commands import app
 from trt_fuse.plugins.gpu import Gpu
 
 NO_GPU = "no GPU was found"
@@ -162,3 +165,11 @@ def test_a_model_that_cannot_build_is_still_described(inspect, tmp_path):
         ("int64", []),
     ]
     assert "Output y\\x1b[2J\\n: float32 [2]" in text
+
+
+def test_the_manual_names_every_field_and_option(inspect):
+    page = (Path(__file__).parents[2] / "docs/controls.md").read_text()
+    commands = typer.main.get_command(app).commands
+    options = [p.opts[0] for name in ("inspect", "run") for p in commands[name].params[1:]]
+    fields = inspect(RELEASE / "small.plan")[0]
+    assert [name for name in (*options, *fields) if f"`{name}" not in page] == []

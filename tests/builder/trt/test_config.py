@@ -1,5 +1,6 @@
 """Each builder control reaches TensorRT, or is refused with the reason."""
 
+import logging
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +13,7 @@ from trt_fuse import InputError
 from trt_fuse.builder.common import backends
 from trt_fuse.builder.common.backends import RTX, TENSORRT
 from trt_fuse.builder.common.child import ChildFailed, run_in_child
+from trt_fuse.builder.common.tensorrt_log import LOGGER
 from trt_fuse.builder.options import BuildOptions
 from trt_fuse.builder.trt.build_plan import BuildJob
 from trt_fuse.builder.trt.config import require_supported
@@ -68,6 +70,13 @@ def test_a_workspace_that_is_too_small_fails_the_build(tmp_path):
 
 
 @pytest.mark.rtx
+def test_the_lowest_optimization_level_tries_one_tactic(tmp_path, caplog):
+    with caplog.at_level(logging.DEBUG, LOGGER.name):
+        run_in_child(job_for(tmp_path, optimization_level=0))
+    assert "number of tactics to 1 at optimization level 0" in caplog.text
+
+
+@pytest.mark.rtx
 def test_a_plan_is_for_the_compute_capabilities_that_were_asked_for(tmp_path):
     assert targets_of(plan_of(job_for(tmp_path, compute_capability="8.6,12.0"))) == {86, 120}
 
@@ -87,8 +96,8 @@ def test_the_known_targets_are_the_backends_own():
 
 
 @pytest.mark.rtx
-def test_a_streaming_plan_has_no_weights_to_preload(tmp_path, plain_plan):
-    # This field of the header is set in every plan but one built for weight streaming.
+def test_weight_streaming_changes_how_the_plan_is_laid_out(tmp_path, plain_plan):
+    # The header is not documented. This field was seen to change with no other control.
     assert any(plain_plan[56:64])
     assert not any(plan_of(job_for(tmp_path, weight_streaming=True))[56:64])
 
