@@ -13,7 +13,7 @@ import typer.main
 from support.builder_models import layer_norm, parse, saved
 from support.released import RELEASE, released_engine
 from trt_fuse.builder.common import backends
-from trt_fuse.builder.runtime import inspection
+from trt_fuse.builder.runtime.inspection import engine as inspection
 from trt_fuse.cli.commands import app
 from trt_fuse.plugins.gpu import Gpu
 

@@ -17,7 +17,7 @@ from trt_fuse.builder.options import OPTIONS, BuildOptions
 from trt_fuse.cli.summary import show_table
 
 if TYPE_CHECKING:
-    from trt_fuse.builder.runtime.inspection import Inspection
+    from trt_fuse.builder.runtime.inspection.result import Inspection
 
 Rows = Iterator[tuple[str, str]]
 
