@@ -10,6 +10,8 @@ from trt_fuse.plugins.gpu import Gpu, GpuUnavailable, current_gpu
 
 @dataclass(frozen=True)
 class Backend:
+    """What one TensorRT distribution can do."""
+
     name: str  # also the extra that installs it
     title: str
     module: str
@@ -29,7 +31,7 @@ class Backend:
 
     @property
     def compares_engines(self) -> bool:
-        """Without plugins, a fused engine and the stock one are made of the same layers."""
+        """Whether timing is worthwhile. Without plugins, fusing doesn't change the layers."""
         return self.takes_plugins
 
     def is_installed(self) -> bool:
@@ -86,7 +88,7 @@ def select_backend(name: str) -> Backend:
 
 
 def find_gpu() -> Gpu | str:
-    """The GPU, or the reason that there is none."""
+    """Returns the GPU, or the reason that there is none."""
     try:
         return current_gpu()
     except GpuUnavailable as error:

@@ -1,4 +1,4 @@
-"""Reads and makes arrays of NumPy, PyTorch, CuPy and PyCUDA, and imports only the first."""
+"""Reads and creates arrays of NumPy, PyTorch, CuPy and PyCUDA. It imports only NumPy."""
 
 import math
 import sys
@@ -35,7 +35,7 @@ class View:
 
 
 def view_of(array: Any, label: str, *, writable: bool = False) -> View:
-    """Copies nothing but a host array that is only read and is not contiguous."""
+    """Returns a view of an array's memory. Only a non-contiguous host input is copied."""
     if _is_a(array, "torch", "Tensor"):
         return _torch_view(array, label, writable)
     if isinstance(array, np.ndarray | np.generic):
@@ -49,7 +49,7 @@ def view_of(array: Any, label: str, *, writable: bool = False) -> View:
 
 
 def empty_like(views: Iterable[View], shape: Shape, dtype: np.dtype[Any]) -> Any:
-    """A new array from the library of the first device array among `views`, or else NumPy's."""
+    """Creates an array with the library of the first device array in `views`, or with NumPy."""
     for array in (view.owner for view in views if view.on_device):
         if _is_a(array, "torch", "Tensor"):
             torch = sys.modules["torch"]
@@ -73,7 +73,7 @@ def _host_view(array: Any, label: str, writable: bool) -> View:
 
 
 def _torch_view(tensor: Any, label: str, writable: bool) -> View:
-    """PyTorch's __cuda_array_interface__ names no stream, and has no BF16."""
+    """Views a tensor directly, since its __cuda_array_interface__ has no stream and no BF16."""
     torch = sys.modules["torch"]
     try:
         dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))

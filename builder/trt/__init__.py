@@ -1,1 +1,1 @@
-"""Everything that calls TensorRT. Each job is for `run_in_child`, and alike on both backends."""
+"""Calls TensorRT or TensorRT-RTX. The jobs here run in a child process, through `run_in_child`."""

@@ -46,6 +46,8 @@ class Binding:
 
 @dataclass(frozen=True)
 class PlanInfo:
+    """What a build found out, besides the plan that it wrote."""
+
     tensorrt_version: str
     plugin_layers: list[str]
     timing_cache: bytes
@@ -93,10 +95,10 @@ class BuildJob:
         return PlanInfo(str(trt.__version__), plugin_layers, timings, bindings, quoted)
 
     def _rehearse(self, trt: Any, parsed: Parsed) -> None:
-        """Raises what the build would raise in its first seconds, and writes nothing.
+        """Starts the build and cancels it after its first step, to find errors early.
 
-        It also starts a build at each end of the profiles alone. TensorRT would
-        otherwise find that an end can't run only after it has timed every tactic.
+        It does so again for only the min shapes, and for only the max shapes. A full build
+        finds that those can't run only after it has timed every tactic.
         """
         ranges = [r for each in self.profiles for r in self._ranges(parsed.network, each).values()]
         is_ranged = any(low != high for low, _, high in ranges)
@@ -125,7 +127,7 @@ class BuildJob:
         return trt, parsed, require_plugin_layers(self.plugin_nodes, plugins, title)
 
     def _config(self, trt: Any, parsed: Parsed, monitor: Any, end: str | None = None) -> Any:
-        """Returns the builder config, for the whole profiles or for one `end` of each."""
+        """Returns the builder config, for the profiles or for only their min or max `end`."""
         profiles = [self._ranges(parsed.network, profile) for profile in self.profiles]
         if end is not None:
             at = _ENDS[end]

@@ -1,4 +1,4 @@
-"""Imports a backend. A process can do so for only one."""
+"""Imports TensorRT or TensorRT-RTX. One process can import only one of them."""
 
 import importlib
 import os
@@ -42,7 +42,7 @@ def import_tensorrt(backend: Backend) -> Any:
 
 
 def _point_polygraphy_at(backend: Backend) -> None:
-    """Polygraphy reads the variable once, and a sitecustomize may have imported it already."""
+    """Makes Polygraphy use the backend, even if a sitecustomize has imported it already."""
     is_rtx = backend.module == RTX.module
     os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(is_rtx))
     from polygraphy import config

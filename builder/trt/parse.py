@@ -35,7 +35,7 @@ class Parsed:
 
 
 class Refused(InputError):
-    """The parser refused the model, or the builder needs the range of some inputs' values."""
+    """The parser refused the model, or the shape tensors in `unranged` have no range of values."""
 
     def __init__(self, errors: Sequence[ParserError], unranged: Sequence[str] = ()) -> None:
         super().__init__(errors, unranged)

@@ -22,7 +22,7 @@ from trt_fuse.builder.trt.weight_streaming import set_weight_streaming_budget
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.install import pip_command
 
-_FAULTS_OF_THE_MACHINE = {
+_MACHINE_PROBLEMS = {
     "UNSUPPORTED_CC": "it was not built for this GPU's compute capability",
     "OLD_CUDA_DRIVER": "the CUDA driver is too old",
     "OLD_CUDA_RUNTIME": "the CUDA runtime is too old",
@@ -31,7 +31,7 @@ _FAULTS_OF_THE_MACHINE = {
 
 
 class CannotRunHere(TrtFuseError):
-    """This machine can't run the plan, which says nothing about the plan."""
+    """The plan can't run on this machine, although it may well be correct."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def open_engine(trt: Any, backend: Backend, path: Path, allow_host_code: bool) -
     plan = path.read_bytes()
     if hasattr(runtime, "get_engine_validity"):  # TensorRT-RTX
         _, faults = runtime.get_engine_validity(plan)
-        for flag, cause in _FAULTS_OF_THE_MACHINE.items():
+        for flag, cause in _MACHINE_PROBLEMS.items():
             if int(faults) & int(getattr(trt.EngineInvalidityDiagnostics, flag)):
                 raise CannotRunHere(f"{backend.title} won't load the plan: {cause}")
     _expose_cuda_runtime()
@@ -110,7 +110,7 @@ def open_runner(engine: Any, profile: int) -> Iterator[Any]:
 
 
 def infer(trt: Any, runner: Any, feed: Tensors) -> Tensors:
-    """Passes raw bytes both ways, because Polygraphy knows no NumPy type for BF16."""
+    """Runs one feed. It passes raw bytes, because Polygraphy knows no NumPy type for BF16."""
     inputs, outputs = raw_feed(trt, runner, feed), {}
     for name, raw in runner.infer(inputs, check_inputs=False, return_raw_buffers=True).items():
         dtype, shape = _dtype_of(trt, runner, name), tuple(raw.shape)
@@ -140,7 +140,7 @@ def _dtype_of(trt: Any, runner: Any, name: str) -> np.dtype[Any]:
 
 
 def _expose_cuda_runtime() -> None:
-    """Polygraphy searches LD_LIBRARY_PATH for libcudart, and not where CUDA 13's wheel puts it."""
+    """Adds the folder of libcudart to LD_LIBRARY_PATH, which is where Polygraphy looks."""
     from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
     try:
