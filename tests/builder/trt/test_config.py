@@ -112,7 +112,7 @@ def test_a_later_profile_that_cannot_run_fails_the_build(tmp_path):
     model = parse("(float[n] x) => (float[m,2] y) { y = Reshape(x, s) }", s=np.array([-1, 2]))
     even, odd = Ranges({"x": ((2,), (4,), (8,))}), Ranges({"x": ((10,), (12,), (15,))})
     job = replace(job_for(tmp_path, (even, odd)), model=model.SerializeToString())
-    with pytest.raises(ChildFailed, match="max shapes.*reshaping failed"):
+    with pytest.raises(ChildFailed, match=r"max shapes.*reshaping failed"):
         run_in_child(job)
 
 

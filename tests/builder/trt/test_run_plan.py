@@ -1,5 +1,6 @@
 """What the job that runs a plan does before and after the GPU."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -11,7 +12,9 @@ import trt_fuse
 from support.builder_models import layer_norm, saved
 from trt_fuse import TrtFuseError
 from trt_fuse.builder.common.backends import RTX
-from trt_fuse.builder.common.child import run_in_child
+from trt_fuse.builder.common.child import JobFailed, no_progress, run_in_child
+from trt_fuse.builder.trt import run_plan
+from trt_fuse.builder.trt.profiles import Ranges
 from trt_fuse.builder.trt.run_plan import RunJob, infer
 
 pytestmark = pytest.mark.rtx
@@ -56,3 +59,21 @@ def test_a_damaged_plan_is_an_error_and_not_a_crash(tmp_path):
     plan.write_bytes(plan.read_bytes()[:1000])
     with pytest.raises(TrtFuseError, match=r"plan doesn't load|won't load the plan|CUDA runtime"):
         run_in_child(RunJob(RTX, plan, []))
+
+
+def test_each_feed_runs_in_every_profile_that_holds_it(monkeypatch, tmp_path):
+    """No plan loads without a GPU, so a runner is just its profile's index here."""
+    engine = SimpleNamespace(streamable_weights_size=0)
+    profiles = [Ranges({"x": ((1,), (4,), (8,))}), Ranges({"x": ((8,), (8,), (16,))})]
+    monkeypatch.setattr(run_plan, "import_tensorrt", lambda backend: None)
+    monkeypatch.setattr(run_plan, "open_engine", lambda *arguments: nullcontext(engine))
+    monkeypatch.setattr(run_plan, "read_profiles", lambda trt, engine: profiles)
+    monkeypatch.setattr(run_plan, "open_runner", lambda engine, profile: nullcontext(profile))
+    monkeypatch.setattr(run_plan, "infer", lambda trt, runner, feed: (runner, len(feed["x"])))
+
+    def run(*sizes):
+        return RunJob(RTX, tmp_path, [{"x": np.zeros(size)} for size in sizes])(no_progress)
+
+    assert run(16, 8, 2) == [{1: (1, 16)}, {0: (0, 8), 1: (1, 8)}, {0: (0, 2)}]
+    with pytest.raises(JobFailed, match="none of its profiles holds the inputs x:17"):
+        run(2, 17)
