@@ -52,6 +52,7 @@ class OpSpec:
     # Takes the inputs by position and every attribute by keyword, and returns the outputs.
     reference: Callable[..., list[Array]]
     opt_in: bool = False  # whether `--fusions all` leaves it out
+    max_rank: int = MAX_RANK
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -59,7 +60,7 @@ class OpSpec:
 
     @property
     def ranks(self) -> range:
-        return range(self.min_rank, MAX_RANK + 1)
+        return range(self.min_rank, self.max_rank + 1)
 
     def evaluate(self, attributes: Mapping[str, Any], inputs: Sequence[Array]) -> list[Array]:
         """Runs the reference in float64. Attributes that aren't given have their defaults."""
