@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from trt_fuse.plugins.ops.activations import silu
 from trt_fuse.plugins.ops.normalization import EPSILON, standardize
 from trt_fuse.plugins.spec import FLAG, Array, OpSpec, choice, integer
 
@@ -25,7 +26,7 @@ def _reference(
     rows = x.reshape(images, channels, pixels) + (np.expand_dims(addend, -1) if with_addend else 0)
     grouped = standardize(rows.reshape(images, groups, channels // groups * pixels), epsilon)
     y = (grouped.reshape(rows.shape) * gamma[:, None] + beta[:, None]).reshape(x.shape)
-    return [y / (1 + np.exp(-y)) if activation == "silu" else y]
+    return [silu(y) if activation == "silu" else y]
 
 
 SPEC = OpSpec(

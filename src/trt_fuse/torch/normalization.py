@@ -9,7 +9,7 @@ from trt_fuse.torch.call import Call
 def is_hwc8(x: Tensor) -> bool:
     """Whether the tensor's memory is in TensorRT's kHWC8 format, and not in kLINEAR as well."""
     return bool(
-        x.dtype == torch.float16
+        x.dtype in (torch.float16, torch.bfloat16)
         and x.ndim == 4
         and x.is_contiguous(memory_format=torch.channels_last)
         and not x.is_contiguous()
