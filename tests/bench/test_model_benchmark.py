@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
 from trt_fuse.bench import model_cases, models  # noqa: E402
+from trt_fuse.bench.model_report import KernelTime  # noqa: E402
 from trt_fuse.cli import bench_models  # noqa: E402
 from trt_fuse.cli.commands import app  # noqa: E402
 from trt_fuse.errors import TrtFuseError  # noqa: E402
@@ -29,6 +30,26 @@ tiny_unet = functools.partial(
         "up_block_types": ("UpBlock2D", "CrossAttnUpBlock2D"),
     },
 )
+tiny_sdxl = functools.partial(
+    model_cases.sdxl,
+    {
+        **tiny_unet.args[0],
+        "use_linear_projection": True,
+        "addition_embed_type": "text_time",
+        "addition_time_embed_dim": 4,
+        "projection_class_embeddings_input_dim": 40,
+    },
+)
+tiny_vae = functools.partial(
+    model_cases.vae,
+    {
+        "latent_channels": 16,
+        "block_out_channels": (32, 64),
+        "down_block_types": ("DownEncoderBlock2D",) * 2,
+        "up_block_types": ("UpDecoderBlock2D",) * 2,
+    },
+    8,
+)
 
 
 class CountingTimer:
@@ -39,6 +60,9 @@ class CountingTimer:
 
     def milliseconds(self, replays):
         return [float(place) for place in range(1, len(replays) + 1)]
+
+    def kernels(self, replay):
+        return [KernelTime(f"kernel{ms}", 2, ms) for ms in range(1, 33)]
 
 
 def uncompiled_standings(case):
@@ -71,6 +95,25 @@ def test_the_unet_is_swapped_in_two_ways_and_both_agree(reference_ops):
     stock, alone, every = (timing.sites for timing in standings.timings.values())
     assert (stock, alone) == ({}, {"transpose_layernorm": 4})
     assert set(every) >= {"transpose_layernorm", "groupnorm", "add_layernorm", "geglu"}
+
+
+@pytest.mark.parametrize("make", [tiny_sdxl, tiny_vae])
+def test_each_model_is_held_to_the_rounding_of_its_type(reference_ops, make):
+    pytest.importorskip("diffusers")
+    standings = uncompiled_standings(make(device="cpu"))
+    assert list(standings.timings) == ["eager", "trt-fuse"]
+
+
+def test_a_profile_lists_the_slowest_kernels_of_each_variant(on_the_cpu):
+    lines = bench("--only", "transformer", "--no-compile", "--profile").stderr.splitlines()
+    start = lines.index("       ms launches  Kernels of transformer, trt-fuse")
+    assert lines[start + 1].split() == ["32.000", "2", "kernel32"]
+    assert [line.split()[:2] for line in lines[-2:]] == [["3.000", "4"], ["528.000", "64"]]
+
+
+def test_an_unknown_model_is_refused_with_the_known_ones():
+    with pytest.raises(TrtFuseError, match=r"no model 'gan'\. Choose from transformer, unet"):
+        bench("--only", "unet,gan")
 
 
 @pytest.mark.parametrize(
@@ -124,11 +167,14 @@ def test_results_outlive_torch_compile(on_the_cpu, monkeypatch, tmp_path, troubl
 
 
 @pytest.mark.gpu
-def test_both_models_are_checked_and_timed_as_graphs(monkeypatch, tmp_path):
+def test_the_models_are_checked_timed_and_profiled_as_graphs(monkeypatch, tmp_path):
     pytest.importorskip("diffusers")
     monkeypatch.setattr(model_cases, "transformer", tiny_transformer)
     monkeypatch.setattr(model_cases, "unet", tiny_unet)
-    bench("--no-compile", "--json", tmp_path / "run.json")
+    monkeypatch.setattr(model_cases, "sdxl", tiny_sdxl)
+    monkeypatch.setattr(model_cases, "vae", tiny_vae)
+    words = ["--only", "transformer,unet,sdxl,vae", "--no-compile", "--profile"]
+    assert "trt_fuse" in bench(*words, "--json", tmp_path / "run.json").stderr
     results = json.loads((tmp_path / "run.json").read_text())["models"]
-    assert [len(model["timings"]) for model in results] == [2, 3]
+    assert [len(model["timings"]) for model in results] == [2, 3, 2, 2]
     assert all(timing["ms"] > 0 for model in results for timing in model["timings"].values())

@@ -11,6 +11,14 @@ FUSED, FUSED_AND_COMPILED = "trt-fuse", "trt-fuse + torch.compile"
 CAVEAT = "These are PyTorch timings, not TensorRT's."
 
 _FORMAT_VERSION = 1
+_KERNELS_SHOWN, _NAME_WIDTH = 30, 150
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    name: str
+    launches: int
+    ms: float  # of all its launches
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,18 @@ def as_text(standings: Standings) -> str:
         notes.append(f"Target: {FUSED} at {least:g} times the speed of {peer}: {verdict}")
     parts = [f"{standings.model}: {standings.description}", markdown_table(rows), "\n".join(notes)]
     return "\n\n".join(filter(None, parts))
+
+
+def kernels_as_text(title: str, kernels: Iterable[KernelTime]) -> str:
+    ranked = sorted(kernels, key=lambda kernel: -kernel.ms)
+    shown, rest = ranked[:_KERNELS_SHOWN], ranked[_KERNELS_SHOWN:]
+    shown += [_total(f"{len(rest)} others", rest)] * bool(rest) + [_total("in all", ranked)]
+    lines = [f"{k.ms:9.3f} {k.launches:8}  {k.name[:_NAME_WIDTH]}" for k in shown]
+    return "\n".join([f"\n{'ms':>9} launches  Kernels of {title}", *lines])
+
+
+def _total(name: str, kernels: list[KernelTime]) -> KernelTime:
+    return KernelTime(name, sum(k.launches for k in kernels), sum(k.ms for k in kernels))
 
 
 def as_json(results: Iterable[Standings], device: str, torch: str, commit: str | None) -> str:

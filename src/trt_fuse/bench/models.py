@@ -18,20 +18,22 @@ from trt_fuse.bench.model_report import (
     EAGER,
     FUSED,
     FUSED_AND_COMPILED,
+    KernelTime,
     Standings,
     Timing,
+    kernels_as_text,
 )
 from trt_fuse.bench.timing import Replay, medians_in_turns
 from trt_fuse.errors import TrtFuseError
 
-# FP16 rounds by up to 2**-11, and independent roundings add in quadrature. Neither model rounds
-# as many as 1024 times between its input and its output.
-_LARGEST_ERROR = math.sqrt(1024) * 2**-11
+# Independent roundings add in quadrature. No model rounds its main path as many times as this.
+_ROUNDINGS = 1024
 # Fusing only takes roundings away, so the error that eager really has is a much tighter bound.
 _TIMES_EAGERS_ERROR = 2
 
 _ROUNDS = 45  # enough to resolve a difference of 1%
 _WARM_UPS = 2
+_PROFILED_REPLAYS = 3
 
 
 class Timer(Protocol):
@@ -39,6 +41,8 @@ class Timer(Protocol):
         """Returns what replays `run`, and the output of one replay."""
 
     def milliseconds(self, replays: Sequence[Replay]) -> list[float]: ...
+
+    def kernels(self, replay: Replay) -> list[KernelTime]: ...
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,21 @@ class _GraphTimer:
 
     def milliseconds(self, replays: Sequence[Replay]) -> list[float]:
         return [us / 1000 for us in medians_in_turns(replays, 1, self.stream, _ROUNDS)]
+
+    def kernels(self, replay: Replay) -> list[KernelTime]:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for _ in range(_PROFILED_REPLAYS):
+                replay()
+            self.stream.sync()
+        return [
+            KernelTime(
+                event.key,
+                round(event.count / _PROFILED_REPLAYS),
+                event.device_time_total / _PROFILED_REPLAYS / 1000,
+            )
+            for event in profile.key_averages()
+            if event.device_type == torch.autograd.DeviceType.CUDA
+        ]
 
 
 @contextlib.contextmanager
@@ -84,8 +103,12 @@ def compete(
     with_compiled: bool,
     with_fused_and_compiled: bool,
     note: Callable[[str], None],
+    profile: bool = False,
 ) -> Iterator[Standings]:
-    """Times every variant, and yields the results: before any compilation, and after each."""
+    """Times every variant, and yields the results: before any compilation, and after each.
+
+    With `profile` it then notes each variant's kernels.
+    """
     stages = [{EAGER: case.stock, **case.fused}]
     if with_compiled:
         stages.append({COMPILED: functools.partial(_compiled, case.stock)})
@@ -100,7 +123,7 @@ def compete(
             note(f"{case.name}: preparing {name}")
             try:
                 contestant = _prepare(case, variant, timer, expected)
-                _check(contestant, contestants.get(EAGER))
+                _check(contestant, contestants.get(EAGER), case.dtype)
                 contestants[name] = contestant
             except TrtFuseError as error:
                 failures[name] = str(error)
@@ -115,6 +138,9 @@ def compete(
             for (name, contestant), ms in zip(contestants.items(), times, strict=True)
         }
         yield Standings(case.name, case.description, timings, dict(failures), case.targets)
+    if profile:
+        for name, contestant in contestants.items():
+            note(kernels_as_text(f"{case.name}, {name}", timer.kernels(contestant.replay)))
 
 
 def _compiled(variant: Variant) -> tuple[Any, Mapping[str, int]]:
@@ -123,7 +149,7 @@ def _compiled(variant: Variant) -> tuple[Any, Mapping[str, int]]:
 
 
 def _in_fp32(case: ModelCase) -> Any:
-    """Runs the stock model in FP32, without TF32, on the same FP16 weights and inputs."""
+    """Runs the stock model in FP32, without TF32, on the same rounded weights and inputs."""
     inputs = [x.float() if x.is_floating_point() else x for x in case.inputs]
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         return case.call(copy.deepcopy(case.model).float(), *inputs)
@@ -141,9 +167,10 @@ def _prepare(case: ModelCase, variant: Variant, timer: Timer, expected: Any) -> 
     return _Contestant(run, replay, float(error), sites)
 
 
-def _check(contestant: _Contestant, eager: _Contestant | None) -> None:
-    allowed = min(_LARGEST_ERROR, _TIMES_EAGERS_ERROR * eager.error) if eager else _LARGEST_ERROR
+def _check(contestant: _Contestant, eager: _Contestant | None, dtype: torch.dtype) -> None:
+    largest = math.sqrt(_ROUNDINGS) * torch.finfo(dtype).eps / 2
+    allowed = min(largest, _TIMES_EAGERS_ERROR * eager.error) if eager else largest
     if not contestant.error <= allowed:
         raise TrtFuseError(
-            f"its output is off by {contestant.error:.3%}, and FP16 accounts for {allowed:.3%}."
+            f"its output is off by {contestant.error:.3%}, and rounding accounts for {allowed:.3%}."
         )

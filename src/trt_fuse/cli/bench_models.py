@@ -2,24 +2,22 @@
 
 import contextlib
 import importlib.util
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from trt_fuse.bench.model_catalog import MODELS, make_case, needs_diffusers
 from trt_fuse.errors import InputError, TrtFuseError
 from trt_fuse.files import staged_files
 from trt_fuse.install import install_command
 
 
-class ModelName(StrEnum):
-    TRANSFORMER = "transformer"
-    UNET = "unet"
-
-
 def models(
-    only: Annotated[ModelName | None, typer.Option(help="Time this model alone.")] = None,
+    only: Annotated[
+        str | None,
+        typer.Option(metavar="NAMES", help=f"Time only these, with commas: {', '.join(MODELS)}."),
+    ] = None,
     json: Annotated[Path | None, typer.Option(help="Write the results here.")] = None,
     no_compile: Annotated[
         bool, typer.Option("--no-compile", help="Skip torch.compile, which takes minutes.")
@@ -27,11 +25,14 @@ def models(
     compile_fused: Annotated[
         bool, typer.Option("--compile-fused", help="Also time the fused model under torch.compile.")
     ] = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Also list each variant's kernels, by total time.")
+    ] = False,
 ) -> None:
-    """Time a transformer and a UNet in PyTorch, with the plugins and without. Not in TensorRT."""
+    """Time whole models in PyTorch, with the plugins and without. Not in TensorRT."""
     if no_compile and compile_fused:
         raise InputError("--compile-fused needs torch.compile, which --no-compile skips. Drop one.")
-    names = [only] if only else list(ModelName)
+    names = list(MODELS) if only is None else _chosen(only)
     _require_packages(names)
     if json:
         _require_writable(json)
@@ -39,7 +40,7 @@ def models(
 
     import torch
 
-    from trt_fuse.bench import model_cases, model_report
+    from trt_fuse.bench import model_report
     from trt_fuse.bench.kernels import source_commit
     from trt_fuse.bench.models import compete, graph_timer
 
@@ -48,9 +49,9 @@ def models(
     typer.echo(f"{device}, PyTorch {version}, CUDA graphs. {model_report.CAVEAT}")
     with graph_timer() as timer:
         for name in names:
-            case = model_cases.unet() if name == ModelName.UNET else model_cases.transformer()
+            case = make_case(name)
             # Each stage is printed and saved, so that it outlives a compilation that is stopped.
-            for standings in compete(case, timer, not no_compile, compile_fused, _note):
+            for standings in compete(case, timer, not no_compile, compile_fused, _note, profile):
                 results[name] = standings
                 typer.echo(f"\n{model_report.as_text(standings)}")
                 if json:
@@ -61,16 +62,23 @@ def models(
         raise TrtFuseError(f"Not timed: {'; '.join(failed)}.")
 
 
+def _chosen(only: str) -> list[str]:
+    names = list(dict.fromkeys(name.strip() for name in only.split(",")))
+    if unknown := [name for name in names if name not in MODELS]:
+        raise InputError(f"There is no model {unknown[0]!r}. Choose from {', '.join(MODELS)}.")
+    return names
+
+
 def _note(text: str) -> None:
     typer.echo(text, err=True)
 
 
-def _require_packages(names: list[ModelName]) -> None:
+def _require_packages(names: list[str]) -> None:
     if not importlib.util.find_spec("torch"):
         raise InputError(f"Timing the models needs PyTorch: {install_command('torch')}")
-    if ModelName.UNET in names and not importlib.util.find_spec("diffusers"):
+    if any(map(needs_diffusers, names)) and not importlib.util.find_spec("diffusers"):
         raise InputError(
-            "The UNet needs diffusers. Pass --only transformer, or install it: "
+            "The diffusion models need diffusers. Pass --only transformer, or install it: "
             + install_command("diffusion")
         )
 
