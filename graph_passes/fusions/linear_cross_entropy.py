@@ -25,11 +25,10 @@ from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, requi
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match.cross_entropy import losses
 from trt_fuse.graph_passes.match.loss import Loss
-from trt_fuse.graph_passes.match.product import PRODUCTS, Product, product_of
+from trt_fuse.graph_passes.match.product import Product, Route, product_of, route_from_product
 from trt_fuse.graph_passes.match.site import Decline, Site
 from trt_fuse.graph_passes.match.walks import (
     CASTS,
-    MAX_STEPS,
     RESHAPES,
     casts_from,
     is_float_cast,
@@ -40,7 +39,6 @@ from trt_fuse.graph_passes.match.walks import (
 from trt_fuse.plugins.ops.linear_cross_entropy.spec import SPEC
 
 Move = Callable[[Writer, Value], Value]
-Route = list[tuple[Node, Value]]  # each node after the product, and the logits as it reads them
 
 _ARITHMETIC = ("Add", "Mul", "Div", "Sub", "Tanh")
 _BETWEEN_PRODUCT_AND_LOSS = (*CASTS, *RESHAPES, *_ARITHMETIC, "Transpose", "Slice", "Gather")
@@ -69,20 +67,10 @@ class Projection:
 
 def _route_to(logits: Value) -> tuple[Node, Route] | None:
     """Walks back from the logits to a product with one matrix, if there is one."""
-    route: Route = []
-    while len(route) < MAX_STEPS and (node := logits.made_by(*_BETWEEN_PRODUCT_AND_LOSS)):
-        operands = node.inputs if node.op in ("Add", "Mul") else node.inputs[:1]
-        logits = max(operands, key=_likeness_to_logits)
-        route.insert(0, (node, logits))
-    node = logits.made_by(*PRODUCTS)
-    if node is None or node.inputs[1].rank != 2 or (node.inputs[0].rank or 0) < 2:
+    found = route_from_product(logits, _BETWEEN_PRODUCT_AND_LOSS)
+    if found is None or found[0].inputs[1].rank != 2 or (found[0].inputs[0].rank or 0) < 2:
         return None
-    return node, route
-
-
-def _likeness_to_logits(operand: Value) -> tuple[int, int, bool]:
-    shape = operand.shape or ()
-    return sum(size != 1 for size in shape), len(shape), operand.producer is not None
+    return found
 
 
 def _projection_of(start: Node, route: Route) -> Projection:

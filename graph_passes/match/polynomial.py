@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from trt_fuse.graph_passes.ir.graph import Node, Value
@@ -41,15 +41,18 @@ class _TooLarge(Exception):
     pass
 
 
-def polynomial(value: Value) -> Polynomial | None:
-    """Expands `value` in the tensors that aren't arithmetic. Returns None if that is too large."""
+def polynomial(value: Value, keep: Callable[[Node], bool] = lambda _: False) -> Polynomial | None:
+    """Expands `value` in the tensors that aren't arithmetic, and in the results of `keep` nodes.
+
+    Returns None if that is too large.
+    """
     known: dict[Node, Terms] = {}
 
     def terms_of(value: Value) -> Terms:
         node = value.producer
         if value.scalar is not None:
             return {(): float(value.scalar)}
-        if node is None or not is_arithmetic(node):
+        if node is None or not is_arithmetic(node) or keep(node):
             return {(value,): 1.0}
         if node not in known:
             if len(known) >= _MAX_NODES:

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from trt_fuse.graph_passes.ir.graph import Node, Value
 from trt_fuse.graph_passes.match.site import Decline
-from trt_fuse.graph_passes.match.walks import permutation, trace
+from trt_fuse.graph_passes.match.walks import MAX_STEPS, permutation, trace
 
 PRODUCTS = ("MatMul", "Gemm")
+
+Route = list[tuple[Node, Value]]  # each node after a product, and the result as it reads it
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,22 @@ def product_of(node: Node) -> Product:
     if transpose and b.rank and permutation(transpose) == last_two_swapped(b.rank):
         return Product(a, transpose.inputs[0], not is_transposed, addend, transpose)
     return Product(a, b, is_transposed, addend, None)
+
+
+def route_from_product(value: Value, through: tuple[str, ...]) -> tuple[Node, Route] | None:
+    """Walks back `through` those ops to a product, if there is one. Takes the larger operand."""
+    route: Route = []
+    while len(route) < MAX_STEPS and (node := value.made_by(*through)):
+        operands = node.inputs if node.op in ("Add", "Mul") else node.inputs[:1]
+        value = max(operands, key=_likeness_to_a_result)
+        route.insert(0, (node, value))
+    node = value.made_by(*PRODUCTS)
+    return (node, route) if node else None
+
+
+def _likeness_to_a_result(operand: Value) -> tuple[int, int, bool]:
+    shape = operand.shape or ()
+    return sum(size != 1 for size in shape), len(shape), operand.producer is not None
 
 
 def last_two_swapped(rank: int) -> tuple[int, ...]:

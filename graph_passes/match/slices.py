@@ -2,8 +2,30 @@
 
 from trt_fuse.graph_passes.ir.graph import Node, Value
 from trt_fuse.graph_passes.match.site import Decline
+from trt_fuse.graph_passes.match.walks import origin
 
 TO_THE_END = 2**31 - 1  # a Slice that ends here or later takes the rest of a dynamic axis
+
+
+def cuts_of(a: Value, b: Value) -> list[Node]:
+    """Returns the Split or the Slices that cut `a` and `b` from one tensor, or []."""
+    cuts = [cut for part in (a, b) if (cut := part.made_by("Split", "Slice"))]
+    if len(cuts) != 2 or origin(cuts[0].inputs[0]) is not origin(cuts[1].inputs[0]):
+        return []
+    return list(dict.fromkeys(cuts))
+
+
+def is_first_half(anchor: Node, whole: Value, part: Value, other: Value) -> bool:
+    """Whether `part` comes before `other`. Raises Decline unless they halve `whole`'s last axis."""
+    width = whole.shape[-1] if whole.shape else None
+    if not isinstance(width, int):
+        raise Decline(anchor, "shape", f"the last axis of {whole.name!r} has no fixed length")
+    spans = columns_of(anchor, other, width), columns_of(anchor, part, width)
+    first, second = range(width // 2), range(width // 2, width)
+    if width % 2 or not width or spans not in ((first, second), (second, first)):
+        columns = " and ".join(f"{span.start}:{span.stop}" for span in spans)
+        raise Decline(anchor, "shape", f"columns {columns} aren't the two halves of {width}")
+    return spans[1] == first
 
 
 def columns_of(anchor: Node, part: Value, width: int) -> range:

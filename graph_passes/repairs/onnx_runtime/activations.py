@@ -1,7 +1,7 @@
 """GELU in its several forms."""
 
 from trt_fuse.graph_passes.ir.graph import Value, require
-from trt_fuse.graph_passes.match.gated_gelu import ERF_SLOPE, TANH_CUBIC, TANH_SLOPE
+from trt_fuse.graph_passes.match.gated_activation import ERF_SLOPE, TANH_CUBIC, TANH_SLOPE
 from trt_fuse.graph_passes.repairs.onnx_runtime.formula import (
     MICROSOFT,
     Formula,
