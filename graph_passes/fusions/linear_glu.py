@@ -130,6 +130,9 @@ def _projection(anchor: Node, start: Node, route: Route) -> _Projection:
     for node, result in route:
         if node.op == "Add":
             addends.append((node.inputs[node.inputs[0] is result], result))
+        elif node.op in ("Split", "Slice"):
+            reason = f"the {node.op} {node.label!r} takes only a part of the product"
+            raise Decline(anchor, "shape", reason)
         elif not is_view(node) or (node.output.shape or ())[-1:] != (columns,):
             reason = f"the {node.op} {node.label!r} isn't known to keep the product's rows whole"
             raise Decline(anchor, "shape", reason)

@@ -94,7 +94,7 @@ def test_the_plugin_takes_exactly_the_ranks_of_the_spec(spec):
         tensor if tensor == other else dataclasses.replace(tensor, shape=tensor.shape[1:])
         for tensor, other in zip(inputs, larger, strict=True)
     ]
-    with pytest.raises(TrtFuseError, match=r"axes|rank"):
+    with pytest.raises(TrtFuseError, match=r"ax[ei]s|rank"):
         layer_of(spec, lower)
 
 

@@ -26,8 +26,8 @@ LINEAR_LOSS = "LinearCrossEntropy"
 floats = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 layouts = pytest.mark.parametrize(
     ("dtype", "input_format"),
-    [(FP32, Format.LINEAR), (FP16, Format.LINEAR), (BF16, Format.LINEAR), (FP16, Format.HWC8)],
-    ids=["fp32", "fp16", "bf16", "hwc8"],
+    [*((dtype, Format.LINEAR) for dtype in FLOATS), (FP16, Format.HWC8), (BF16, Format.HWC8)],
+    ids=["fp32", "fp16", "bf16", "fp16-hwc8", "bf16-hwc8"],
 )
 
 

@@ -98,8 +98,9 @@ def test_a_compiled_plugin_writes_what_the_operator_allocates(case, monkeypatch)
 @pytest.mark.parametrize(
     "case", [first_case("transpose_layernorm"), first_case("groupnorm")], ids=str
 )
-def test_channels_last_is_not_copied_and_its_layer_is_kept(case, launches):
-    inputs = list(map(LAYOUTS["channels_last"], case.inputs(torch.float16)))
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_channels_last_is_not_copied_and_its_layer_is_kept(case, dtype, launches):
+    inputs = list(map(LAYOUTS["channels_last"], case.inputs(dtype)))
     (y,), _ = launches(case, inputs), launches(case, inputs)
     (layer, addresses), (second_layer, _) = launches.seen
     assert (layer.inputs[0].format, addresses[0]) == (Format.HWC8, inputs[0].data_ptr())

@@ -3,7 +3,7 @@ import functools
 import torch
 from torch.nn import functional
 
-from support.torch_cases import ROWS, X, ones
+from support.torch_cases import X, ones
 
 ACTIVATIONS = {
     "gelu": functional.gelu,
@@ -33,10 +33,10 @@ def linear_glu(
 
 PLAIN = {"linear_glu": linear_glu}
 CASES = [
-    ("linear_glu", [ROWS, (24, 18)], {"gate_first": True}),
+    ("linear_glu", [("n", 5, 7), (7, 18)], {"gate_first": True}),
     (
         "linear_glu",
-        [ROWS, (16, 24), (16, 24), (16,), (16,)],
+        [("n", 5, 8), (16, 8), (16, 8), (16,), (16,)],
         {"activation": "silu", "transpose_weight": True},
     ),
 ]
