@@ -131,7 +131,7 @@ def test_the_real_plugins_take_what_the_check_hands_them(tmp_path, monkeypatch, 
     monkeypatch.setattr(checker, "gpu_plugin_runner", lambda: runner)
     model = saved(make(dtype), tmp_path)
     assert trt_fuse.check(model, atol=1e6).checks[1].status == "passed"
-    assert formats == ["LINEAR", "HWC8"][: 1 + (make is layer_norm and dtype == "float16")]
+    assert formats == ["LINEAR", "HWC8"][: 1 + (make is layer_norm and dtype != "float")]
     with pytest.raises(CheckError, match=r"^The sites check failed: .* is off by"):
         trt_fuse.check(model)
 
@@ -225,7 +225,7 @@ def test_the_real_plugins_pass_with_no_tensorrt(tmp_path, monkeypatch, make, dty
     monkeypatch.setattr(backends.Backend, "is_installed", lambda backend: False)
     sites = trt_fuse.check(saved(make(dtype), tmp_path)).checks[1]
     assert sites.status == "passed"
-    assert ("HWC8" in sites.detail) == (make is layer_norm and dtype == "float16")
+    assert ("HWC8" in sites.detail) == (make is layer_norm and dtype != "float")
 
 
 @pytest.mark.gpu
