@@ -33,6 +33,12 @@ def is_transparent_cast(node: Node) -> bool:
     return is_exact_cast(node) or is_float_cast(node)
 
 
+def is_unit_scale(node: Node) -> bool:
+    """Whether the node multiplies or divides by 1, as diffusers does after every attention."""
+    is_scale = node.op in ("Mul", "Div") and node.inputs[1].scalar == 1
+    return is_scale and node.output.rank == node.inputs[0].rank
+
+
 def trace(value: Value, through: Callable[[Node], bool]) -> tuple[Value, list[Node]]:
     """Walks back along first inputs `through` nodes. Returns the source, and the nodes in order."""
     nodes: list[Node] = []
@@ -104,3 +110,12 @@ def channel_operand(value: Value, kind: str, axis: int) -> tuple[Value, list[Nod
         return None
     operand = node.inputs[node.inputs[0] is read]
     return (origin(operand), [*casts, node]) if is_vector_along(operand, axis, value) else None
+
+
+def has_fewer_rows(value: Value, like: Value) -> bool:
+    """Whether `value` is known to be broadcast against `like`, along an axis before the last."""
+    if value.shape is None or like.shape is None:
+        return False
+    padded = (1,) * len(like.shape) + value.shape
+    sizes = zip(padded[-2::-1], like.shape[-2::-1], strict=False)
+    return any(ours == 1 != theirs for ours, theirs in sizes)

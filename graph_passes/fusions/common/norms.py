@@ -69,18 +69,29 @@ def check_parameters(node: Node, gamma: Value, beta: Value, channels: dims.Dim) 
 
 
 def write_layer_norm(
-    writer: Writer, rows: Value, gamma: Value, beta: Value, epsilon: float
+    writer: Writer, rows: Value, gamma: Value | None, beta: Value | None, epsilon: float
 ) -> Value:
     """Normalises over the last axis, in FP32."""
-    rows, gamma, beta = (writer.cast(value, dtypes.FP32) for value in (rows, gamma, beta))
-    if writer.opset >= _FIRST_OPSET_WITH_LAYER_NORM:
-        return writer.op("LayerNormalization", rows, gamma, beta, axis=-1, epsilon=epsilon)
+    rows = writer.cast(rows, dtypes.FP32)
+    gamma, beta = (value and writer.cast(value, dtypes.FP32) for value in (gamma, beta))
+    has_node = writer.opset >= _FIRST_OPSET_WITH_LAYER_NORM
+    if has_node and gamma is None and rows.shape and isinstance(rows.shape[-1], int):
+        gamma = writer.constant(np.ones(rows.shape[-1]), dtypes.FP32)
+    if has_node and gamma:
+        weights = filter(None, (gamma, beta))
+        return writer.op("LayerNormalization", rows, *weights, axis=-1, epsilon=epsilon)
     centred = writer.op("Sub", rows, writer.along("ReduceMean", rows, [-1]))
-    squared = writer.op("Pow", centred, writer.constant(2, dtypes.FP32))
-    variance = writer.along("ReduceMean", squared, [-1])
-    padded = writer.op("Add", variance, writer.constant(epsilon, dtypes.FP32))
-    normalised = writer.op("Div", centred, writer.op("Sqrt", padded))
-    return writer.op("Add", writer.op("Mul", normalised, gamma), beta)
+    y = write_rms_norm(writer, centred, epsilon)
+    y = writer.op("Mul", y, gamma) if gamma else y
+    return writer.op("Add", y, beta) if beta else y
+
+
+def write_rms_norm(writer: Writer, rows: Value, epsilon: float) -> Value:
+    """Divides FP32 rows by their root mean square."""
+    squared = writer.op("Pow", rows, writer.constant(2, dtypes.FP32))
+    mean_square = writer.along("ReduceMean", squared, [-1])
+    padded = writer.op("Add", mean_square, writer.constant(epsilon, dtypes.FP32))
+    return writer.op("Div", rows, writer.op("Sqrt", padded))
 
 
 def write_group_norm(

@@ -8,6 +8,7 @@ from trt_fuse.plugins.ops.add_layernorm.spec import SPEC
 from trt_fuse.torch.call import OpCall, TensorType
 from trt_fuse.torch.normalization import check_parameters
 from trt_fuse.torch.registration import register
+from trt_fuse.torch.rows import broadcast_type, check_broadcast
 
 
 @register
@@ -31,12 +32,13 @@ class AddLayerNorm(OpCall):
         return self.output_count == 2
 
     def check_operands(self) -> None:
-        self.require_operand("residual", [self.x.dtype], self.x.shape, "x's shape")
+        self.require_tensor("residual", [self.x.dtype], 1)
+        check_broadcast(self, "residual")
         self.require_operand("bias", [self.x.dtype], self.x.shape[-1:], "one value a channel")
         check_parameters(self, self.x.shape[-1])
 
     def results(self) -> list[TensorType]:
-        return [TensorType(self.x.shape, self.x.dtype)] * self.output_count
+        return [broadcast_type(self, "residual")] * self.output_count
 
 
 @register
