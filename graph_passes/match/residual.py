@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 
+from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Node, Value
 from trt_fuse.graph_passes.match.layer_norm import LayerNorm
 from trt_fuse.graph_passes.match.walks import (
@@ -13,6 +14,7 @@ from trt_fuse.graph_passes.match.walks import (
     is_vector_along,
     is_view,
     only_reader,
+    origin,
     trace,
 )
 
@@ -69,7 +71,8 @@ def with_gate(found: Residual, taken: Container[Node]) -> Residual | None:
         if mul is None or mul in taken:
             continue
         for gate, branch in (mul.inputs, mul.inputs[::-1]):
-            if has_fewer_rows(gate, branch) or (_is_chunk(gate) and not _is_chunk(branch)):
+            is_gate = has_fewer_rows(gate, branch) or (_is_chunk(gate) and not _is_chunk(branch))
+            if is_gate and dtypes.holds(found.total.dtype, origin(branch).dtype):
                 nodes = (mul, *steps, *found.nodes)
                 return replace(found, nodes=nodes, x=x, branch=branch, gate=gate)
     return None

@@ -228,7 +228,7 @@ def _converted(writer: Writer, found: _Match, dtype: int) -> Operands:
 
 
 def _before_the_views(found: _Match) -> Iterator[Node]:
-    """Yields the sum's nodes, and the casts that widen the inputs. A Shape would keep them alive."""
+    """Yields the sum's nodes, and the casts that widen the inputs, for their Shape readers."""
     residual = found.residual
     yield from residual.nodes if residual else found.norm.input_casts
     for term in (residual.x, residual.branch) if residual else (found.norm.input,):

@@ -89,17 +89,16 @@ def test_a_reshape_that_keeps_the_rows_moves_after_the_plugin():
     assert "Add" not in outcome.ops
 
 
-@pytest.mark.parametrize("sizes", [{}, {"N": 1}, {"M": 1}, {"N": 1, "U": 1}])
-def test_axes_that_may_broadcast_at_run_time_are_expanded(sizes):
-    """The plugin refuses unequal shapes, and the definition would hide them."""
-    outcome = fuse_checked(block(f"{SUM} {NORM}", r="M,U,4"), sizes)
-    makers = {node.output[0]: node.op_type for node in outcome.fused.proto.graph.node}
-    assert [makers.get(name) for name in outcome.plugin.input[:2]] == ["Expand", "Expand"]
+@pytest.mark.parametrize(
+    ("r", "sizes"), [("M,U,4", {"N": 1, "U": 1}), ("M,U,4", {"M": 1}), ("1,T,4", {}), ("T,4", {})]
+)
+def test_terms_are_broadcast_by_the_plugin_and_not_by_an_expand(r, sizes):
+    outcome = fuse_checked(block(f"{SUM} {NORM}", r=r, outputs=f"{Y}, float[?,?,?] s"), sizes)
+    assert outcome.ops == ["AddLayerNorm"]
 
 
-def test_only_a_term_that_may_be_the_smaller_is_expanded():
-    outcome = fuse_checked(block(f"{SUM} {NORM}", x="3,5,4", r="N,5,4"), {"N": 1})
-    assert (outcome.plugin.input[0], outcome.ops.count("Expand")) == ("x", 1)
+def test_a_term_that_may_have_one_channel_is_declined():
+    assert_declined(block(f"{SUM} {NORM}", r="N,T,C"), "shape", "along the channels", {"C": 1})
 
 
 def half(body, outputs="float16[?,?,?] y"):
@@ -122,9 +121,7 @@ def test_a_sum_that_is_kept_in_fp32_is_not_rounded():
 
 
 NEAR_MISSES = {
-    "one table for all images": (f"{SUM} {NORM}", "1,4,4", "shape", "[4,4,4] against [1,4,4]"),
-    "lower rank": (f"{SUM} {NORM}", "4,4", "shape", "broadcasts"),
-    "one number a row": (f"{SUM} {NORM}", "4,4,1", "shape", "broadcasts"),
+    "one number a row": (f"{SUM} {NORM}", "4,4,1", "shape", "along the channels"),
     "two axes": (f"{SUM} y = LayerNormalization<axis=1>(s, square)", "4,4,4", "axis", "[1, 2]"),
     "gamma for each token": (f"{SUM} y = LayerNormalization(s, square)", "4,4,4", "operand", "4,4"),
     "rows of two tokens": (

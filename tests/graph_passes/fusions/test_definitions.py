@@ -8,10 +8,12 @@ import onnx
 import pytest
 
 from support.graphs import feed_for, model_of, ops_of, run, vector
+from support.ops.adaln import flags
 from trt_fuse import build
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes import expand
 from trt_fuse.plugins.ops import evaluate
+from trt_fuse.plugins.ops.adaln.spec import OPERANDS
 
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
 # Where ReduceMean, LayerNormalization and Cast change, and the newest that runtimes load.
@@ -59,11 +61,19 @@ BLOCKS = {
         {"x": "[N,3,4]", "r": "[N,3,4]", "g": "[4]", "b": "[4]", "bias": "[4]"},
         {"y": "[N,3,4]", "s": "[N,3,4]"},
     ),
+    "AddRMSNorm": ({"x": "[N,3,4]", "r": "[3,4]", "g": "[4]"}, {"y": "[N,3,4]", "s": "[N,3,4]"}),
+    "AdaLN": (
+        {"x": "[N,3,4]", "r": "[N,3,4]", "gate": "[N,1,4]", "g": "[4]", "b": "[4]"}
+        | {"scale": "[N,3,4]", "shift": "[4]"},
+        {"y": "[N,3,4]", "s": "[N,3,4]"},
+    ),
     "GeGLU": ({"x": "[N,3,8]"}, {"y": "[N,3,4]"}),
 }
 BLOCK_ATTRIBUTES = {
     "GroupNorm": {"groups": 2, "epsilon": 0.25, "activation": "silu", "with_addend": 1},
     "AddLayerNorm": {"epsilon": 0.25, "with_bias": 1, "output_sum": 1},
+    "AddRMSNorm": {"epsilon": 0.25, "output_sum": 1},
+    "AdaLN": {"norm": "layer", "epsilon": 0.25, "output_sum": 1, **flags(*OPERANDS)},
     "GeGLU": {"approximate": "none", "gate_first": 0},
 }
 BLOCK_MODES = [
@@ -71,6 +81,12 @@ BLOCK_MODES = [
     ("GroupNorm", {"t": "[1,6]", "x": "[N,6,5]", "y": "[N,6,5]"}, {"groups": 6}),
     ("GroupNorm", {"t": None}, {"groups": 1, "activation": "none", "with_addend": 0}),
     ("AddLayerNorm", {"bias": None, "s": None}, {"with_bias": 0, "output_sum": 0}),
+    ("AdaLN", {"gate": None}, {"norm": "rms", "with_gate": 0}),
+    (
+        "AdaLN",
+        dict.fromkeys(["r", "gate", "g", "b", "s"]),
+        {"output_sum": 0, **flags("scale", "shift")},
+    ),
     ("GeGLU", {}, {"approximate": "tanh", "gate_first": 1}),
 ]
 
@@ -226,7 +242,13 @@ def test_a_model_without_plugins_is_returned_as_it_is():
         (block("GroupNorm", with_addend=0), "the inputs X, gamma, beta"),
         (block("GroupNorm", shapes={"t": "[N,6,1,1]"}), r"\(N,C\) or \(1,C\)"),
         (block("GroupNorm", shapes={"g": "[2]"}), "one element for each channel"),
-        (block("AddLayerNorm", shapes={"r": "[N,1,4]"}), "X's type and shape"),
+        (block("AddLayerNorm", shapes={"r": "[N,3,1]"}), "one last axis"),
+        (block("AddRMSNorm", shapes={"r": "[N,2,4]"}), "others that broadcast"),
+        (block("AddRMSNorm", shapes={"g": "[3]"}), "one element for each channel"),
+        (block("AdaLN", shapes={"scale": "[N,3,1]"}), "one last axis"),
+        (block("AdaLN", shapes={"b": "[3]"}), "one element for each channel"),
+        (block("AdaLN", with_beta=0), "the inputs X, branch, gate, gamma, scale, shift"),
+        (block("AdaLN", shapes={"r": None}, with_branch=0), "a branch"),
         (block("AddLayerNorm", shapes={"bias": "[1,4]"}), "the bias"),
         (block("AddLayerNorm", with_bias=2), "with_bias to be 0 or 1"),
         (block("AddLayerNorm", output_sum=0), "1 output"),

@@ -43,6 +43,13 @@ def test_no_rows_and_more_than_a_grid_axis_holds(rows):
     assert_agrees(ADD_LAYER_NORM, BOTH, add_layer_norm_inputs((rows, 8), FP16))
 
 
+@pytest.mark.parametrize(("x", "residual"), [((2, 5), (5,)), ((1, 5), (3, 1)), ((2, 0), (1, 1))])
+def test_the_terms_broadcast(x, residual):
+    shapes = [(*x, 16), (*residual, 16), (16,), (16,)]
+    inputs = [normal(shape, FP16, seed) for seed, shape in enumerate(shapes)]
+    assert_agrees(ADD_LAYER_NORM, BOTH, inputs)
+
+
 @floats
 def test_each_tensor_may_be_misaligned(dtype):
     attributes = {"with_bias": 1, **BOTH}

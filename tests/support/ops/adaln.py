@@ -11,13 +11,13 @@ def flags(*operands):
     return {f"with_{name}": int(name in operands) for name in OPERANDS}
 
 
-GATED = flags("branch", "gate", "scale", "shift") | {"output_sum": 1}
+GATED = flags("branch", "gate", "scale") | {"output_sum": 1}
 
 
 def adaln_inputs(shape, dtype, seed=0):
-    """The inputs for GATED, with a gate, a scale and a shift for each sample."""
+    """The inputs for GATED, with a gate and a scale for each sample."""
     samples = [1 if 0 < axis < len(shape) - 1 else size for axis, size in enumerate(shape)]
-    return [*normal((2, *shape), dtype, seed), *normal((3, *samples), dtype, seed + 1)]
+    return [*normal((2, *shape), dtype, seed), *normal((2, *samples), dtype, seed + 1)]
 
 
 def unfused():
@@ -28,11 +28,11 @@ def unfused():
 
 CASES = OpCases(
     attributes=GATED,
-    required_attributes=lambda rank: flags("branch", "gate", "scale", "shift"),
+    required_attributes=lambda rank: flags("branch", "scale", "shift"),
     make_inputs=adaln_inputs,
     stored_fields={"norm": "rms", "epsilon": 0.5, **GATED, "format_version": 1},
-    stored_inputs=tensors(ROWS, ROWS, SAMPLES, SAMPLES, SAMPLES),
-    large=[(GATED, (128, 1024), {0, 1, 2, 3, 4})],
+    stored_inputs=tensors(ROWS, ROWS, SAMPLES, SAMPLES),
+    large=[(GATED, (128, 1024), {0, 1, 2, 3})],
     outputs=[(flags("scale"), tensors((5, 12), SAMPLES), TensorSpec(ROWS, FP16))],
     declined=[tensors(ROWS, dtype=INT32)],
     refused=[
