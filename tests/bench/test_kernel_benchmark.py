@@ -1,11 +1,12 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from trt_fuse.bench import report
-from trt_fuse.bench.case import FP16, Baseline, Case
+from trt_fuse.bench import kernels, report
+from trt_fuse.bench.case import BF16, FP16, Baseline, Case
 from trt_fuse.bench.cases import CASES
 from trt_fuse.bench.cases.groupnorm import groupnorm
 from trt_fuse.bench.cases.softmax import softmax
@@ -17,6 +18,7 @@ from trt_fuse.bench.kernels import Measurement
 from trt_fuse.bench.workload import inputs_of
 from trt_fuse.cli.commands import app
 from trt_fuse.errors import InputError, TrtFuseError
+from trt_fuse.plugins import gpu
 from trt_fuse.plugins.harness import accuracy
 from trt_fuse.plugins.harness.numpy_run import specs_of
 from trt_fuse.plugins.host import Format, Layer
@@ -105,6 +107,27 @@ def test_the_lead_is_over_the_fastest_peer():
     assert "transpose_layernorm: 80% of the floor's speed, 4.00 times" in report.summary(RESULTS)
 
 
+def test_bf16_is_compared_with_the_same_case_in_fp16():
+    twin, alone = (transpose_layernorm((n, 8, 4, 4), BF16, Format.HWC8) for n in (2, 3))
+    results = [*RESULTS, *(Measurement(case, 10**6, 2.5, 1.6, {}) for case in (twin, alone))]
+    assert "BF16: 80% of FP16's speed" in report.summary(results)
+    assert "BF16" not in report.summary(RESULTS)
+
+
+def test_a_case_that_fails_loses_no_other_result(tmp_path, monkeypatch):
+    def measure(case, with_peers):
+        if case.dtype == BF16:
+            raise RuntimeError("out of memory")
+        return Measurement(case, 10**6, 2.0, 1.6, {})
+
+    monkeypatch.setattr(kernels, "_measure", measure)
+    monkeypatch.setattr(gpu, "current_gpu", lambda: SimpleNamespace(name="a card"))
+    with pytest.raises(RuntimeError, match="out of memory"):
+        bench("--only", "2x320x96x96", "--no-peers", "--json", tmp_path / "run.json")
+    (case,) = json.loads((tmp_path / "run.json").read_text())["cases"]
+    assert case["dtype"] == "float16"
+
+
 def test_json():
     assert json.loads(report.as_json(RESULTS[:1], "a card", "abc")) == {
         "format_version": 1,
@@ -180,3 +203,21 @@ def test_a_wrong_result_is_not_timed(tmp_path, monkeypatch):
     with pytest.raises(TrtFuseError, match="is wrong"):
         bench("--only", "256x1000", "--no-peers", "--json", tmp_path / "run.json")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_torch_compile_finds_a_precompiled_case_in_its_cache(tmp_path, monkeypatch, device):
+    torch = pytest.importorskip("torch")
+    from torch._dynamo.utils import counters
+
+    from trt_fuse.bench.precompile import compile_only
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    case = softmax((4, 7), FP16)
+    compile_only(case, device)
+    torch.compiler.reset()
+    counters.clear()
+    with torch.no_grad():
+        torch.compile(case.eager(), dynamic=False)(torch.ones(4, 7, device=device).half())
+    assert counters["inductor"]["fxgraph_cache_hit"] == 1

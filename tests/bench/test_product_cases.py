@@ -11,7 +11,9 @@ from trt_fuse.bench.case import FP16
 from trt_fuse.bench.cases.bmm import bmm
 from trt_fuse.bench.cases.geglu import geglu
 from trt_fuse.bench.cases.linear_cross_entropy import head
+from trt_fuse.bench.cases.linear_glu import linear_glu
 from trt_fuse.bench.cases.matmul import matmul
+from trt_fuse.bench.choice import choose_cases
 from trt_fuse.bench.kernels import Measurement
 from trt_fuse.bench.timing import turns
 from trt_fuse.bench.workload import inputs_of
@@ -35,6 +37,8 @@ RESULTS = [
         (matmul((6, 8, 16), FP16), [(6, 8), (8, 16), (6, 16)]),
         (matmul((6, 8, 16), FP16, transpose_b=True), [(6, 8), (16, 8), (6, 16)]),
         (bmm((64, 512, 8, 512), FP16), [(64, 512, 8), (64, 8, 512), (64, 512, 512)]),
+        (linear_glu((6, 8, 16), FP16, "geglu"), [(6, 8), (16, 8), (16,), (6, 8)]),
+        (linear_glu((6, 4, 16), FP16, "swiglu"), [(6, 4), (8, 4), (8, 4), (6, 8)]),
         (head((8192, 8, 50257), FP16), [(8192, 8), (50257, 8), (8192,), (8192,)]),
     ],
 )
@@ -93,7 +97,21 @@ def test_they_are_not_held_to_the_floor():
         "  all held to the floor: 80% of the floor's speed, 2.00 times the fastest peer",
         "  matmul: 69% of cuBLAS's speed",
         "  linear_cross_entropy: 1.12 times torch.compile, which misses the target of 1.2",
+        "Cases that miss a target: matmul 1, linear_cross_entropy 1",
     ]
+
+
+@pytest.mark.parametrize(("cublas_us", "missed"), [(86, []), (84, ["under 85%"])])
+def test_the_target_of_a_models_linear_layer(cublas_us, missed):
+    (case,) = choose_cases("matmul 8x4096x4096", [], pytest.fail)
+    assert report.shortfalls(Measurement(case, 10**7, 100, 1, {"cuBLAS": cublas_us})) == missed
+
+
+def test_the_targets_of_linear_glu():
+    case = linear_glu((8, 8, 8), FP16, "geglu")
+    results = [Measurement(case, 10**7, 100, 1, {"torch.compile": us}) for us in (99, 160)]
+    assert list(map(report.shortfalls, results)) == [["behind torch.compile"], []]
+    assert "1.26 times torch.compile, which meets the target of 1.25" in report.summary(results)
 
 
 def test_the_json_and_the_chart_name_the_yardstick(tmp_path):

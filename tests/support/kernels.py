@@ -21,6 +21,7 @@ SOFTMAX = "AxisSoftmax"
 PERMUTE = "Permute"
 MATMUL = "DenseMatMul"
 BMM = "BatchedMatMul"
+LINEAR_GLU = "LinearGLU"
 LINEAR_LOSS = "LinearCrossEntropy"
 
 floats = pytest.mark.parametrize("dtype", FLOATS, ids=str)

@@ -36,21 +36,36 @@ class Measurement:
 
 
 def measure(
-    cases: Sequence[Case], with_peers: bool, on_start: Callable[[Case], None]
+    cases: Sequence[Case],
+    with_peers: bool,
+    on_start: Callable[[Case], None],
+    on_error: Callable[[Case, Exception], None] | None = None,
 ) -> list[Measurement]:
+    """Times the cases. With `on_error`, one that fails is left out, and the rest still run."""
     with_peers = with_peers and any(case.is_ours for case in cases) and _torch_has_a_gpu()
+    if with_peers:
+        from trt_fuse.bench.precompile import precompile
+
+        precompile(cases)
     measurements = []
     for case in cases:
         on_start(case)
-        workload = Workload(case)
-        workload.check()
-        moved = workload.read_bytes + workload.written_bytes
-        floor_us = time_floor(workload)
-        us, peers = _time(workload, with_peers and case.is_ours)
-        workspace = workload.layer.workspace_bytes
-        measurements.append(Measurement(case, moved, us, floor_us, peers, workspace))
-        del workload  # before the next one takes its memory
+        try:
+            measurements.append(_measure(case, with_peers and case.is_ours))
+        except Exception as error:  # a peer may raise anything
+            if on_error is None:
+                raise
+            on_error(case, error)
     return measurements
+
+
+def _measure(case: Case, with_peers: bool) -> Measurement:
+    workload = Workload(case)
+    workload.check()
+    moved = workload.read_bytes + workload.written_bytes
+    floor_us = time_floor(workload)
+    us, peers = _time(workload, with_peers)
+    return Measurement(case, moved, us, floor_us, peers, workload.layer.workspace_bytes)
 
 
 def source_commit() -> str | None:

@@ -78,6 +78,11 @@ def _check(name: str, outputs: list[Any], workload: Workload) -> None:
 def _tensor(memory: DeviceMemory, spec: TensorSpec) -> Any:
     interface = {"shape": (spec.nbytes,), "typestr": "|u1", "data": (memory.address, False)}
     raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface | {"version": 2}))
+    return tensor_in(raw, spec)
+
+
+def tensor_in(raw: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+    """Views bytes as the tensor that `spec` describes."""
     tensor = raw.view(getattr(torch, spec.dtype.name)).view(spec.stored_shape)
     if spec.format == Format.LINEAR:
         return tensor

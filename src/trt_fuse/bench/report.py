@@ -2,21 +2,22 @@
 
 import json
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trt_fuse.bench.case import Baseline
+from trt_fuse.bench.case import BF16, FP16, Baseline, Case
 from trt_fuse.bench.kernels import Measurement
 from trt_fuse.bench.markdown import markdown_table
 from trt_fuse.bench.targets import floor_target, shortfalls
 
 __all__ = ["as_json", "draw_chart", "floor_target", "shortfalls", "summary", "table"]
 
-_FORMAT_VERSION = 1
+FORMAT_VERSION = 1
 _PEER_STYLES = {"eager": ("o", "C0"), "torch.compile": ("D", "C1"), "liger": ("^", "C2")}
 
 
@@ -40,17 +41,30 @@ def summary(measurements: Sequence[Measurement]) -> str:
         if baseline == Baseline.FLOOR:
             groups["all" if len(baselines) == 1 else "all held to the floor"] = members
         lines += [f"  {name}: {_means(group, baseline)}" for name, group in groups.items()]
+    if speeds := _bf16_speeds(measurements):
+        lines.append(f"  BF16: {statistics.geometric_mean(speeds):.0%} of FP16's speed")
+    missing = Counter(m.case.fusion for m in measurements if shortfalls(m))
+    if missing:
+        counts = ", ".join(f"{name} {count}" for name, count in missing.items())
+        lines.append(f"Cases that miss a target: {counts}")
     return "\n".join(lines)
+
+
+def identity_of(case: Case) -> dict[str, Any]:
+    """Returns the fields that name a case in the JSON."""
+    return {
+        "op": case.fusion,
+        "shape": list(case.shape),
+        "dtype": np.dtype(case.dtype).name,
+        "format": f"k{case.format.name}",
+        "mode": case.mode,
+    }
 
 
 def as_json(measurements: Sequence[Measurement], device: str, commit: str | None) -> str:
     cases = [
         {
-            "op": m.case.fusion,
-            "shape": m.case.shape,
-            "dtype": np.dtype(m.case.dtype).name,
-            "format": f"k{m.case.format.name}",
-            "mode": m.case.mode,
+            **identity_of(m.case),
             "bytes": m.bytes,
             "us": m.us,
             "floor_us": m.floor_us,
@@ -60,7 +74,7 @@ def as_json(measurements: Sequence[Measurement], device: str, commit: str | None
         }
         for m in measurements
     ]
-    run = {"format_version": _FORMAT_VERSION, "device": device, "commit": commit, "cases": cases}
+    run = {"format_version": FORMAT_VERSION, "device": device, "commit": commit, "cases": cases}
     return json.dumps(run, indent=1) + "\n"
 
 
@@ -127,6 +141,14 @@ def _means(group: Sequence[Measurement], baseline: Baseline) -> str:
     if leads := [min(m.peers.values()) / m.us for m in group if m.peers]:
         text += f", {statistics.geometric_mean(leads):.2f} times the fastest peer"
     return text
+
+
+def _bf16_speeds(measurements: Sequence[Measurement]) -> list[float]:
+    """Returns the relative speed of each BF16 case that was also timed in FP16."""
+    times = {m.case.label: m.us for m in measurements}
+    in_bf16 = [m for m in measurements if m.case.is_ours and m.case.dtype == BF16]
+    twins = [(replace(m.case, dtype=FP16).label, m) for m in in_bf16]
+    return [times[label] / m.us for label, m in twins if label in times]
 
 
 def _by_baseline(measurements: Sequence[Measurement]) -> dict[Baseline, list[Measurement]]:

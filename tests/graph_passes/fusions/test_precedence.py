@@ -1,12 +1,10 @@
 """Who gets the nodes that several fusions match."""
 
-import dataclasses
-
 import onnx.parser
 import pytest
 
 from support.graphs import assert_same_results, feed_for, model_of, vector
-from trt_fuse.graph_passes import FUSIONS, expand, fuse, fusing
+from trt_fuse.graph_passes import FUSIONS, expand, fuse
 from trt_fuse.graph_passes.fusions.compiled_node import add_compiled, compiled_fusion
 from trt_fuse.graph_passes.match.patterns import find, op, tensor
 from trt_fuse.graph_passes.match.site import Site
@@ -15,7 +13,7 @@ GLU = """p = MatMul(x, w) a, b = Split<axis=-1, num_outputs=2>(p) g = Gelu(b) y 
 EVERYTHING = (*FUSIONS, "matmul", "linear_glu")
 
 
-def fusion_of(name, pattern, inputs, body, *, is_users=False):
+def users_fusion(name, pattern, inputs, body):
     header = f'<domain: "local", opset_import: ["" : 20]> F ({", ".join(inputs)}) => (y)'
     function = onnx.parser.parse_function(f"{header} {{ {body} }}")
 
@@ -31,17 +29,7 @@ def fusion_of(name, pattern, inputs, body, *, is_users=False):
     def matches(graph):
         return [site(node, match) for node in graph.nodes if (match := find(pattern, node.output))]
 
-    return compiled_fusion(name, matches, function if is_users else None)
-
-
-@pytest.fixture(autouse=True)
-def linear_glu(monkeypatch):
-    product = op("MatMul", tensor("x"), tensor("w"))
-    pattern = op("Mul", op("Split", product), op("Gelu", op("Split", product, output=1)))
-    fusion = fusion_of("linear_glu", pattern, "xw", GLU)
-    fusion = dataclasses.replace(fusion, supersedes=("geglu", "matmul"))
-    monkeypatch.setattr(fusing, "OPT_IN", (*fusing.OPT_IN, fusion))
-    monkeypatch.setattr(fusing, "CHOICES", (*fusing.CHOICES, "linear_glu"))
+    return compiled_fusion(name, matches, function)
 
 
 def outcome(names, extra=(), outputs="float[N,4] y", more=""):
@@ -71,12 +59,12 @@ def test_superseded_sites_come_back_when_the_larger_one_is_declined():
 @pytest.mark.parametrize("name", ["mine", "matmul"])
 def test_a_users_kernel_keeps_a_part_of_a_larger_site(name):
     product = op("MatMul", tensor("x"), tensor("w"))
-    mine = fusion_of(name, product, "xw", "y = MatMul(x, w)", is_users=True)
+    mine = users_fusion(name, product, "xw", "y = MatMul(x, w)")
     assert outcome(EVERYTHING, [mine]) == ([name, "geglu"], [("linear_glu", "overlap")])
 
 
 def test_a_users_kernel_that_is_declined_takes_nothing():
     gate = op("Gelu", op("Split", tensor("p"), output=1))
     body = "a, b = Split<axis=-1, num_outputs=2>(p) y = Gelu(b)"
-    mine = fusion_of("mine", gate, "p", body, is_users=True)
+    mine = users_fusion("mine", gate, "p", body)
     assert outcome(EVERYTHING, [mine]) == (["linear_glu"], [("mine", "outside_reader")])

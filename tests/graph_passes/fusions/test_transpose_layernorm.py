@@ -95,6 +95,15 @@ def test_a_wider_result_is_not_rounded_to_the_input_type():
     assert outcome.ops == ["Cast", "TransposeLayerNorm"]
 
 
+def test_bf16_keeps_rank_4_too():
+    weights = dict.fromkeys("gb", vector(4, dtype=ml_dtypes.bfloat16))
+    body = f"f = Reshape(x, to) t = Transpose<perm=[0,2,1]>(f) {NORM}"
+    model = image(
+        body, x="bfloat16[2,4,3,5]", outputs="bfloat16[2,15,4] y", to=[0, 4, -1], **weights
+    )
+    assert Outcome(*fuse(model)).plugin.input[0] == "x"
+
+
 def test_bf16_weights_reach_the_plugin_unconverted():
     weights = dict.fromkeys("gb", vector(4, dtype=ml_dtypes.bfloat16))
     body = f"{TO_LAST} {NORM}"

@@ -45,6 +45,16 @@ def test_each_batch_keeps_to_its_own_matrices(dtype, transpose_b, sizes, batch):
     assert_agrees(BMM, {"transpose_b": transpose_b}, operands(*sizes, dtype, transpose_b, batch))
 
 
+def assert_exact(dtype, transpose_b, sizes):
+    """Small integers add up exactly, however deep the product."""
+    rows, depth, columns = sizes
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-2, 3, (n, depth), np.int8).astype(np.float32) for n in (rows, columns))
+    stored = [a.astype(dtype), (b if transpose_b else b.T).astype(dtype, order="C")]
+    (y,) = run_plugin(MATMUL, {"transpose_b": transpose_b}, stored)
+    np.testing.assert_array_equal(y.astype(np.float32), (a @ b.T).astype(dtype).astype(np.float32))
+
+
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
 @layouts_of_b
 @pytest.mark.parametrize(
@@ -59,25 +69,52 @@ def test_each_batch_keeps_to_its_own_matrices(dtype, transpose_b, sizes, batch):
     ],
 )
 def test_blocks_that_take_many_tiles_and_laps_of_the_ring(dtype, transpose_b, sizes):
-    """Small integers add up exactly, however deep the product."""
-    random = np.random.default_rng(0)
-    shapes = [array.shape for array in operands(*sizes, dtype, transpose_b)]
-    a, b = (random.integers(-2, 3, shape).astype(np.float32) for shape in shapes)
-    (y,) = run_plugin(MATMUL, {"transpose_b": transpose_b}, [a.astype(dtype), b.astype(dtype)])
-    exact = a @ (b.T if transpose_b else b)
-    np.testing.assert_array_equal(y.astype(np.float32), exact.astype(dtype).astype(np.float32))
+    assert_exact(dtype, transpose_b, sizes)
+
+
+# For each tiling, a product with ragged edges that gets it on an H100's 132 multiprocessors.
+TILINGS = {
+    "64x64": (9, 136, 56),
+    "64x96": (9, 136, 12280),
+    "64x128": (9, 136, 16376),
+    "64x192": (130, 776, 8184),
+    "64x256": (700, 776, 3064),
+    "128x64": (330, 136, 1528),
+    "128x96": (700, 136, 1528),
+    "128x128": (130, 136, 8184),
+    "128x160": (700, 136, 3064),
+    "128x192": (130, 136, 12280),
+    "128x256": (130, 136, 16376),
+    "128x160 stacked": (700, 136, 6136),
+    "128x192 stacked": (2800, 136, 2040),
+    "128x256 stacked": (8400, 136, 952),
+    "64x64 in 2 parts": (2040, 1288, 120),
+    "64x192 in 2 parts": (130, 3080, 4088),
+    "64x256 in 2 parts": (700, 3080, 1528),
+    "128x64 in 2 parts": (70, 1288, 3064),
+    "128x96 in 2 parts": (1000, 2056, 632),
+    "64x64 in 4 parts": (9, 1288, 56),
+    "64x128 in 4 parts": (130, 2056, 1272),
+    "64x160 in 4 parts": (130, 2056, 1528),
+    "128x96 in 4 parts": (330, 1288, 760),
+    "128x128 in 4 parts": (1000, 2056, 328),
+    "128x160 in 4 parts": (330, 2056, 1528),
+}
+
+
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
+@layouts_of_b
+@pytest.mark.parametrize("sizes", TILINGS.values(), ids=TILINGS)
+def test_each_tiling(dtype, transpose_b, sizes):
+    assert_exact(dtype, transpose_b, sizes)
 
 
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
 @layouts_of_b
 @pytest.mark.parametrize(
-    "sizes",
-    [
-        *[(1, 4104, 1032), (9, 1288, 4088), (70, 2056, 328), (500, 5128, 1272)],  # a split depth
-        *[(2040, 136, 632), (500, 136, 3064), (2040, 328, 1272), (500, 328, 6136)],  # each width
-    ],
+    "sizes", [(1, 4104, 1032), (9, 1288, 4088), (70, 2056, 328), (500, 5128, 1272)]
 )
-def test_every_tiling_with_ragged_edges(dtype, transpose_b, sizes):
+def test_a_split_depth_adds_up_the_same_each_time(dtype, transpose_b, sizes):
     inputs = operands(*sizes, dtype, transpose_b)
     (first,) = assert_agrees(MATMUL, {"transpose_b": transpose_b}, inputs)
     (second,) = run_plugin(MATMUL, {"transpose_b": transpose_b}, inputs)

@@ -3,8 +3,9 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from trt_fuse.bench.case import FP16, Case, Function, Shape, normal
+from trt_fuse.bench.case import BF16, FP16, Case, Function, Shape, normal
 from trt_fuse.plugins.host import Format
 from trt_fuse.plugins.ops.groupnorm.spec import SPEC
 from trt_fuse.plugins.spec import Array
@@ -29,17 +30,17 @@ class GroupNormCase(Case):
         return function
 
 
-def groupnorm(shape: Shape, layout: Format, mode: str = "silu") -> Case:
+def groupnorm(shape: Shape, layout: Format, mode: str = "silu", dtype: DTypeLike = FP16) -> Case:
     with_addend = "add" in mode
 
     def make_inputs(shape: Shape, random: np.random.Generator) -> list[Array]:
-        gamma, beta, addend = normal(random, (3, shape[1]), FP16)
-        return [normal(random, shape, FP16), gamma, beta, addend[None]][: 3 + with_addend]
+        gamma, beta, addend = normal(random, (3, shape[1]), dtype)
+        return [normal(random, shape, dtype), gamma, beta, addend[None]][: 3 + with_addend]
 
     activation = "silu" if "silu" in mode else "none"
     attributes = SPEC.defaults | {"activation": activation, "with_addend": int(with_addend)}
     return GroupNormCase(
-        SPEC.name, SPEC.plugin, attributes, shape, FP16, make_inputs, 1, layout, mode
+        SPEC.name, SPEC.plugin, attributes, shape, dtype, make_inputs, 1, layout, mode
     )
 
 
@@ -54,4 +55,9 @@ _GROUP_NORMS = [
     ((1, 128, 512, 512), "silu"),
 ]
 
-CASES = [groupnorm(shape, layout, mode) for layout in Format for shape, mode in _GROUP_NORMS]
+CASES = [
+    *(groupnorm(shape, layout, mode) for layout in Format for shape, mode in _GROUP_NORMS),
+    # FLUX's VAE, and the same in FP16.
+    *(groupnorm((1, 512, 128, 128), Format.HWC8, dtype=dtype) for dtype in (FP16, BF16)),
+    groupnorm((1, 128, 512, 512), Format.HWC8, dtype=BF16),
+]

@@ -37,7 +37,7 @@ class LinearGluCase(Case):
 
 
 def linear_glu(shape: Shape, dtype: DTypeLike, mode: str) -> Case:
-    """ "geglu" has one weight and a bias, as in a UNet. "swiglu" has Llama's two weights."""
+    """The mode "geglu" has a UNet's one weight and bias, and "swiglu" has Llama's two weights."""
     is_geglu = mode == "geglu"
 
     def make_inputs(shape: Shape, random: np.random.Generator) -> list[Array]:

@@ -38,12 +38,20 @@ class MatMulCase(Case):
         return lambda a, b: [a @ (b.mT if transpose_b else b)]
 
 
+class ModelMatMulCase(MatMulCase):
+    """A linear layer of a real model, whose shape may fill the GPU poorly."""
+
+    baseline_target = 0.85
+
+
 def operand_scale(output_scale: float, depth: int) -> float:
     """The standard deviation of two operands whose product has that of `output_scale`."""
     return math.sqrt(output_scale / math.sqrt(depth))
 
 
-def matmul(shape: Shape, dtype: DTypeLike, transpose_b: bool = False) -> Case:
+def matmul(
+    shape: Shape, dtype: DTypeLike, transpose_b: bool = False, kind: type[Case] = MatMulCase
+) -> Case:
     def make_inputs(shape: Shape, random: np.random.Generator) -> list[Array]:
         *batches, rows, depth, columns = shape
         b = (columns, depth) if transpose_b else (depth, columns)
@@ -52,12 +60,25 @@ def matmul(shape: Shape, dtype: DTypeLike, transpose_b: bool = False) -> Case:
 
     attributes = {"transpose_b": int(transpose_b)}
     mode = "transpose_b" if transpose_b else ""
-    return MatMulCase(SPEC.name, SPEC.plugin, attributes, shape, dtype, make_inputs, mode=mode)
+    return kind(SPEC.name, SPEC.plugin, attributes, shape, dtype, make_inputs, mode=mode)
 
+
+_LINEAR_LAYERS = [
+    ((2048, 1280, 1280), FP16),  # SDXL's attention
+    ((8192, 1280, 320), FP16),  # Stable Diffusion 1.5's feed-forward
+    ((8, 4096, 4096), FP16),  # Llama 3 8B, decoding
+    ((2048, 4096, 1024), BF16),  # its keys, for a prompt
+    ((2048, 14336, 4096), BF16),  # its feed-forward
+    ((1, 3072, 18432), BF16),  # FLUX.1's modulation
+    ((512, 3072, 3072), BF16),  # its text stream's attention
+    ((4608, 3072, 12288), BF16),  # its single-stream feed-forward
+    ((32760, 1536, 1536), BF16),  # Wan 1.3B's attention
+]
 
 CASES = [
     matmul((4096, 4096, 4096), FP16),
     matmul((4096, 4096, 4096), FP16, transpose_b=True),
     matmul((4096, 4096, 4096), BF16),
     matmul((512, 1280, 1280), FP16),
+    *(matmul(shape, dtype, True, ModelMatMulCase) for shape, dtype in _LINEAR_LAYERS),
 ]

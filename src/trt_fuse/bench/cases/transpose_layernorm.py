@@ -68,6 +68,7 @@ CASES = [
     *(transpose_layernorm(shape, FP16, layout) for layout in Format for shape in _FEATURE_MAPS),
     transpose_layernorm((2, 1280, 8, 8), FP16),
     transpose_layernorm((2, 320, 64, 64), BF16),
+    *(transpose_layernorm((2, 320, 96, 96), dtype, Format.HWC8) for dtype in (FP16, BF16)),
     transpose_layernorm((64, 96, 56, 56), FP32),
     *(transpose_layernorm((8, channels, 128, 128), FP16) for channels in (10, 21, 100)),
     transpose_layernorm((16, 96, 57, 57), FP16),
