@@ -1,126 +1,35 @@
-"""The blocks of a diffusers UNet."""
+"""A diffusers UNet and its transformer blocks."""
 
 from typing import Any
 
 from diffusers.models.activations import GEGLU
 from diffusers.models.attention import BasicTransformerBlock
-from diffusers.models.attention_processor import Attention, AttnProcessor2_0
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
-from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.transformers.transformer_2d import Transformer2DModel
+from diffusers.models.unets import UNet2DConditionModel, UNet2DModel
 from torch import Tensor, nn
-from torch.nn import functional
 
+from trt_fuse.torch.swaps.diffusers.plain_attention import attend, is_token_attention
 from trt_fuse.torch.swaps.images import (
-    add_with_bias,
     as_image,
     as_pixels,
     has_channels_last,
     project,
+    swap_convolutions,
 )
 from trt_fuse.torch.swaps.layers import (
     add_and_normalize,
-    group_norm,
+    has_dense_weight,
     is_eligible,
-    is_group_norm,
     is_layer_norm,
     ops,
 )
 from trt_fuse.torch.swaps.swap import Fusions, Rule, Swapper, is_plain
 
 
-def _is_convolution(conv: Any) -> bool:
-    return is_plain(conv, nn.Conv2d) and conv.padding_mode == "zeros" and conv.bias is not None
-
-
-def _without_bias(conv: nn.Conv2d, x: Tensor) -> Tensor:
-    """Convolves without the bias, which PyTorch would add in a separate kernel."""
-    return functional.conv2d(
-        x, conv.weight, None, conv.stride, conv.padding, conv.dilation, conv.groups
-    )
-
-
-def _is_supported_resnet(block: Any) -> bool:
-    return (
-        is_group_norm(block.norm1)
-        and is_group_norm(block.norm2)
-        and is_plain(block.nonlinearity, nn.SiLU)
-        and block.upsample is None
-        and block.downsample is None
-        and block.time_embedding_norm in ("default", "group")
-    )
-
-
-def _ends_in_a_sum(block: Any) -> bool:
-    return _is_convolution(block.conv2) and block.output_scale_factor == 1
-
-
-def _resnet_forward(
-    block: Any,
-    fusions: Fusions,
-    input_tensor: Tensor,
-    temb: Any,  # a tensor or None
-    *args: Any,
-    **kwargs: Any,
-) -> Tensor:
-    x = input_tensor
-    if args or kwargs or not (_is_supported_resnet(block) and is_eligible(x, 4)):
-        return ResnetBlock2D.forward(block, x, temb, *args, **kwargs)
-
-    if block.time_emb_proj is not None:
-        temb = block.time_emb_proj(temb if block.skip_time_act else functional.silu(temb))
-    elif temb is not None and block.time_embedding_norm == "default":  # of any shape
-        return ResnetBlock2D.forward(block, x, temb)
-    addend = temb if block.time_embedding_norm == "default" else None
-
-    if "groupnorm" in fusions:
-        y = group_norm(block.norm1, x, None, "silu")
-        if _is_convolution(block.conv1):
-            y, bias = _without_bias(block.conv1, y), block.conv1.bias[None]
-            addend = bias if addend is None else addend + bias
-        else:
-            y = block.conv1(y)
-        y = group_norm(block.norm2, y, addend, "silu")
-    else:
-        y = block.conv1(functional.silu(block.norm1(x)))
-        y = functional.silu(block.norm2(y if addend is None else y + addend[:, :, None, None]))
-
-    y, shortcut = block.dropout(y), block.conv_shortcut
-    if "pointwise" in fusions and _ends_in_a_sum(block):
-        x = x if shortcut is None else project(shortcut, x)
-        return add_with_bias(_without_bias(block.conv2, y), x, block.conv2.bias)
-    return ((x if shortcut is None else shortcut(x)) + block.conv2(y)) / block.output_scale_factor
-
-
-def _swap_resnet(block: Any, swapper: Swapper) -> None:
-    if is_plain(block, ResnetBlock2D) and _is_supported_resnet(block):
-        sites = ["groupnorm"] * 2 + ["pointwise"] * _ends_in_a_sum(block)
-        swapper.swap(block, _resnet_forward, sites, [block.norm1, block.norm2])
-
-
-def _is_supported_attention(attention: Any) -> bool:
-    return (
-        is_plain(attention, Attention)
-        and type(attention.processor) is AttnProcessor2_0
-        and attention.spatial_norm is None
-        and attention.group_norm is None
-        and attention.norm_cross is None
-        and attention.norm_q is None
-        and attention.norm_k is None
-        and not attention.residual_connection
-        and attention.rescale_output_factor == 1
-    )
-
-
-def _attend(attention: Any, x: Tensor, context: Tensor | None) -> Tensor:
-    """Computes attention as the stock processor does, but skips its division by 1."""
-    context = x if context is None else context
-    query, key, value = (
-        projected.reshape(*projected.shape[:2], attention.heads, -1).transpose(1, 2)
-        for projected in (attention.to_q(x), attention.to_k(context), attention.to_v(context))
-    )
-    mixed = functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
-    return attention.to_out[1](attention.to_out[0](mixed))
+def _swap_unet(model: nn.Module, swapper: Swapper) -> None:
+    if isinstance(model, UNet2DConditionModel | UNet2DModel):
+        swap_convolutions(model, swapper)
 
 
 def _is_supported_block(block: Any) -> bool:
@@ -137,21 +46,32 @@ def _attentions(block: Any) -> list[tuple[nn.Module, bool, nn.Module]]:
     ]
 
 
-def _after_first_norm(
-    block: Any, fusions: Fusions, x: Tensor, normalized: Tensor, context: Tensor | None
+def _add_then_norm(
+    fusions: Fusions, norm: nn.Module, y: Tensor, x: Tensor
+) -> tuple[Tensor, Tensor]:
+    if "add_layernorm" in fusions:
+        return add_and_normalize(norm, y, x)
+    x = y + x
+    return norm(x), x
+
+
+def _run_blocks(
+    blocks: Any, fusions: Fusions, x: Tensor, normalized: Tensor, context: Tensor | None
 ) -> Tensor:
-    for attention, reads_context, norm in _attentions(block):
-        source = context if reads_context else None
-        if "add_layernorm" in fusions and _is_supported_attention(attention):
-            y = _attend(attention, normalized, source)
-        else:
-            y = attention(normalized, encoder_hidden_states=source, attention_mask=None)
-        if "add_layernorm" in fusions:
-            normalized, x = add_and_normalize(norm, y, x)
-        else:
-            x = y + x
-            normalized = norm(x)
-    return block.ff(normalized) + x
+    """Runs consecutive blocks, given the result of the first one's first norm."""
+    for index, block in enumerate(blocks):
+        if index:  # the previous block's last sum joins this block's first norm
+            normalized, x = _add_then_norm(
+                fusions, block.norm1, blocks[index - 1].ff(normalized), x
+            )
+        for attention, reads_context, norm in _attentions(block):
+            source = context if reads_context else None
+            if "add_layernorm" in fusions and is_token_attention(attention):
+                y = attend(attention, normalized, source)
+            else:
+                y = attention(normalized, encoder_hidden_states=source, attention_mask=None)
+            normalized, x = _add_then_norm(fusions, norm, y, x)
+    return blocks[-1].ff(normalized) + x
 
 
 def _has_extras(options: dict[str, Any]) -> bool:
@@ -169,9 +89,7 @@ def _block_forward(
     x = hidden_states
     if args or _has_extras(options) or not _is_supported_block(block) or x.ndim != 3:
         return BasicTransformerBlock.forward(block, x, *args, **options)
-    return _after_first_norm(
-        block, fusions, x, block.norm1(x), options.get("encoder_hidden_states")
-    )
+    return _run_blocks([block], fusions, x, block.norm1(x), options.get("encoder_hidden_states"))
 
 
 def _block_sites(block: Any) -> list[str]:
@@ -213,8 +131,7 @@ def _transformer_forward(
         return Transformer2DModel.forward(model, image, context, *args, **options)
 
     x, normalized = _enter_transformer(model, fusions, model.norm(image))
-    for index, block in enumerate(model.transformer_blocks):
-        x = _after_first_norm(block, fusions, x, block.norm1(x) if index else normalized, context)
+    x = _run_blocks(model.transformer_blocks, fusions, x, normalized, context)
     output = _leave_transformer(model, fusions, x, image) + image
     return Transformer2DModelOutput(output) if options.get("return_dict", True) else (output,)
 
@@ -249,22 +166,37 @@ def _leave_transformer(model: Any, fusions: Fusions, x: Tensor, like: Tensor) ->
 
 def _swap_transformer(model: Any, swapper: Swapper) -> None:
     if is_plain(model, Transformer2DModel) and _is_supported_transformer(model):
-        sites = [site for block in model.transformer_blocks for site in _block_sites(block)]
+        blocks = list(model.transformer_blocks)
+        sites = [site for block in blocks for site in _block_sites(block)]
+        sites += ["add_layernorm" for block in blocks[1:] if is_layer_norm(block.norm1)]
         sites += ["pointwise"] + ["transpose_layernorm"] * _normalizes_after_transpose(model)
-        swapper.swap(model, _transformer_forward, sites, model.transformer_blocks)
+        swapper.swap(model, _transformer_forward, sites, blocks)
+
+
+def _takes_projection(layer: Any, fusions: Fusions) -> bool:
+    return (
+        "linear_glu" in fusions and is_plain(layer.proj, nn.Linear) and has_dense_weight(layer.proj)
+    )
 
 
 def _geglu_forward(
-    layer: Any, _: Fusions, hidden_states: Tensor, *args: Any, **kwargs: Any
+    layer: Any, fusions: Fusions, hidden_states: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    if args or kwargs or not is_eligible(hidden_states, 1):
-        return GEGLU.forward(layer, hidden_states, *args, **kwargs)
-    return ops.geglu(layer.proj(hidden_states))
+    x = hidden_states
+    if not (args or kwargs) and is_eligible(x, 1):
+        if _takes_projection(layer, fusions):
+            return ops.linear_glu(x, layer.proj.weight, bias=layer.proj.bias, transpose_weight=True)
+        if "geglu" in fusions:
+            return ops.geglu(layer.proj(x))
+    return GEGLU.forward(layer, x, *args, **kwargs)
 
 
-def _swap_geglu(layer: nn.Module, swapper: Swapper) -> None:
+def _swap_geglu(layer: Any, swapper: Swapper) -> None:
     if is_plain(layer, GEGLU) and "gelu" not in vars(layer):
-        swapper.swap(layer, _geglu_forward, ["geglu"])
+        if _takes_projection(layer, swapper.fusions):
+            swapper.swap(layer, _geglu_forward, ["linear_glu"], [layer.proj])
+        else:
+            swapper.swap(layer, _geglu_forward, ["geglu"])
 
 
-RULES: tuple[Rule, ...] = (_swap_resnet, _swap_transformer, _swap_block, _swap_geglu)
+RULES: tuple[Rule, ...] = (_swap_unet, _swap_transformer, _swap_block, _swap_geglu)
