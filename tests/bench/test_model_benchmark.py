@@ -94,7 +94,7 @@ def test_the_unet_is_swapped_in_two_ways_and_both_agree(reference_ops):
     assert standings.failures == {}
     stock, alone, every = (timing.sites for timing in standings.timings.values())
     assert (stock, alone) == ({}, {"transpose_layernorm": 4})
-    assert set(every) >= {"transpose_layernorm", "groupnorm", "add_layernorm", "geglu"}
+    assert set(every) >= {"transpose_layernorm", "groupnorm", "add_layernorm", "linear_glu"}
 
 
 @pytest.mark.parametrize("make", [tiny_sdxl, tiny_vae])

@@ -28,6 +28,8 @@ _UNDOCUMENTED = {
     "trt_fuse.Kernel.program",
     "trt_fuse::_no_gradient",
     "trt_fuse::add_with_bias",
+    "trt_fuse::swaps_add_bias",
+    "trt_fuse::swaps_multiply",
 }
 
 

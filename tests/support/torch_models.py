@@ -28,6 +28,20 @@ def tiny_unet(**options):
     return scrambled(diffusers.UNet2DConditionModel(**defaults | options))
 
 
+def tiny_vae(**options):
+    """Halves its images once."""
+    diffusers = pytest.importorskip("diffusers")
+    torch.manual_seed(0)
+    defaults = {
+        "block_out_channels": (16, 32),
+        "down_block_types": ("DownEncoderBlock2D",) * 2,
+        "up_block_types": ("UpDecoderBlock2D",) * 2,
+        "norm_num_groups": 4,
+        "sample_size": 8,
+    }
+    return scrambled(diffusers.AutoencoderKL(**defaults | options))
+
+
 def unet_inputs(dtype=torch.float32, device="cpu", layout=torch.contiguous_format, batch=2):
     torch.manual_seed(1)
     sample = torch.randn(batch, 4, 8, 12).to(device, dtype, memory_format=layout)

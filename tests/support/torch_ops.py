@@ -51,6 +51,8 @@ trt_fuse.torch.make_operator(PAIR_SUMS)
 _OPS = [importlib.import_module(f"support.torch_cases.{name}") for name in SPECS]
 PLAIN = {name: function for op in _OPS for name, function in op.PLAIN.items()} | {
     "add_with_bias": lambda x, residual, bias: [x + bias + residual],
+    "swaps_add_bias": lambda x, bias: [x + bias],
+    "swaps_multiply": lambda x, factor: [x * factor],
     "shift_and_relu": lambda x, shift: [x + shift, torch.relu(x + shift)],
     "pair_sums": lambda x, gain=1.0: [x.unflatten(1, (-1, 2)).sum(2) * gain],
 }

@@ -11,7 +11,7 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")
 
 import trt_fuse
-from support.torch_models import text_inputs, tiny_language_model, tiny_unet, unet_inputs
+from support.torch_models import text_inputs, tiny_language_model, tiny_unet, tiny_vae, unet_inputs
 from support.torch_ops import CASES, AllCases
 from trt_fuse.plugins.library import COMPILED_OP
 from trt_fuse.plugins.ops import BY_PLUGIN
@@ -68,6 +68,11 @@ def unet():
     return tiny_unet(), unet_inputs(), {"GroupNorm": 21, "TransposeLayerNorm": 4, "GeGLU": 4}
 
 
+def vae():
+    model = tiny_vae().to(memory_format=torch.channels_last)
+    return model, (torch.randn(2, 3, 6, 10),), {"GroupNorm": 24}
+
+
 def gpt2():
     plugins = {"AddLayerNorm": 2, "LinearCrossEntropy": 1}
     return Loss(tiny_language_model()), tuple(text_inputs().values()), plugins
@@ -76,7 +81,7 @@ def gpt2():
 @pytest.mark.slow
 @pytest.mark.rtx
 @exporters
-@pytest.mark.parametrize("example", [unet, gpt2])
+@pytest.mark.parametrize("example", [unet, vae, gpt2])
 def test_a_swapped_model_exports_and_builds(example, dynamo, tmp_path):
     (stock, inputs, plugins), path = example(), tmp_path / "model.onnx"
     model = copy.deepcopy(stock)

@@ -112,13 +112,14 @@ def error(actual, exact):
 
 
 @pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format], ids=str)
+@pytest.mark.parametrize("fusions", ["all", "all,linear_glu"])
 @torch.no_grad()
-def test_a_swapped_unet_replays_as_accurately_as_the_stock_one(layout):
-    stock = tiny_unet()
+def test_a_swapped_unet_replays_as_accurately_as_the_stock_one(fusions, layout):
+    stock = tiny_unet(transformer_layers_per_block=2)
     exact = stock(*unet_inputs()).sample
     stock.to(GPU, torch.float16, memory_format=layout)
     model, inputs = copy.deepcopy(stock), unet_inputs(torch.float16, GPU, layout)
-    use_plugins(model)
+    use_plugins(model, fusions)
     allowed = 2 * error(stock(*inputs).sample, exact)
     assert error(model(*inputs).sample, exact) < allowed
     graph, output = captured(model, *inputs)

@@ -18,7 +18,7 @@ UNET_SITES = {
     "groupnorm": 21,
     "add_layernorm": 8,
     "geglu": 4,
-    "pointwise": 12,
+    "pointwise": 17,
 }
 
 
@@ -48,7 +48,8 @@ def test_a_unet_runs_each_site_and_agrees(fusion, layout, calls):
     model, sites = swapped(stock, [fusion])
     assert sites == {name: n for name, n in UNET_SITES.items() if fusion in (name, "all")}
     assert_close(model(*inputs).sample, stock(*inputs).sample)
-    tails = {"add": 8} if sites.pop("pointwise", 0) else {}
+    doublings = {"swaps_multiply": 1} if layout == torch.channels_last else {}
+    tails = {"add": 8, "swaps_add_bias": 4, **doublings} if sites.pop("pointwise", 0) else {}
     assert counted(calls) == sites | tails
 
 
@@ -77,11 +78,11 @@ def test_a_channels_last_unet_has_no_copy_or_needless_kernel(calls):
     ("options", "changes"),
     [
         ({"use_linear_projection": True}, {"transpose_layernorm": 0}),
-        ({"transformer_layers_per_block": 2}, {"add_layernorm": 16, "geglu": 8}),
+        ({"transformer_layers_per_block": 2}, {"add_layernorm": 20, "geglu": 8}),
         ({"only_cross_attention": True, "resnet_skip_time_act": True}, {}),
-        ({"act_fn": "mish"}, {"pointwise": 4}),
-        ({"resnet_time_scale_shift": "scale_shift"}, {"pointwise": 4}),
-        ({"mid_block_scale_factor": 2}, {"pointwise": 10}),
+        ({"act_fn": "mish"}, {"pointwise": 9}),
+        ({"resnet_time_scale_shift": "scale_shift"}, {"pointwise": 9}),
+        ({"mid_block_scale_factor": 2}, {"pointwise": 15}),
     ],
     ids=str,
 )
@@ -92,14 +93,28 @@ def test_other_unets_agree(options, changes, calls):
     assert_close(model(*inputs).sample, stock(*inputs).sample)
 
 
-def test_a_vae_agrees(calls):
-    torch.manual_seed(0)
-    autoencoder = pytest.importorskip("diffusers").AutoencoderKL
-    stock = scrambled(autoencoder(block_out_channels=(8,), norm_num_groups=2))
-    model, sites = swapped(stock)
-    image = torch.randn(2, 3, 6, 6)
-    assert_close(model(image).sample, stock(image).sample)
-    assert counted(calls)["groupnorm"] == sites["groupnorm"] > 0
+def test_linear_glu_takes_the_projection_until_that_gets_a_hook(calls):
+    stock, inputs = tiny_unet(transformer_layers_per_block=2), unet_inputs()
+    model, sites = swapped(stock, "all,linear_glu")
+    assert (sites["linear_glu"], "geglu" in sites) == (8, False)
+    for unet in (stock, model):
+        projection = unet.mid_block.attentions[0].transformer_blocks[1].ff.net[0].proj
+        projection.register_forward_hook(lambda module, inputs, output: output + 1)
+    assert_close(model(*inputs).sample, stock(*inputs).sample)
+    expected = {"linear_glu": 7, "geglu": 1, "add_layernorm": sites["add_layernorm"]}
+    assert counted(calls).items() >= expected.items()
+
+
+def test_odd_sizes_and_a_controlnet_s_residuals_agree(calls):
+    stock = tiny_unet().to(memory_format=torch.channels_last)
+    sample, *others = unet_inputs(layout=torch.channels_last)
+    inputs = (sample[:, :, 1:, 1:], *others)
+    shapes = [(16, 7, 11)] * 2 + [(16, 4, 6), (32, 4, 6)]
+    residuals = {
+        "down_block_additional_residuals": [torch.randn(2, *shape) for shape in shapes],
+        "mid_block_additional_residual": torch.randn(2, 32, 4, 6),
+    }
+    assert_close(*(m(*inputs, **residuals).sample for m in (swapped(stock)[0], stock)))
 
 
 def test_a_mask_is_obeyed(calls):

@@ -40,7 +40,6 @@ _FLUX_VAE = {
     "layers_per_block": 2,
 }
 _PROMPT_TOKENS = 77
-_UNET_FUSIONS = "all"
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,7 @@ def _unet_case(name: str, config: Mapping[str, Any], batch: int, device: str) ->
         return model(*inputs[:3], added_cond_kwargs=added or None, return_dict=False)[0]
 
     description = f"{weights(model)}, FP16, channels_last, batch {batch}, {size}x{size} latents"
-    fused = {FUSED: swapped(model, _UNET_FUSIONS)}
+    fused = {FUSED: swapped(model, "all,linear_glu")}
     return ModelCase(name, description, model, inputs, call, fused, {COMPILED: 1.08})
 
 

@@ -14,9 +14,9 @@ _add_with_bias = make_operator(
     "(x, residual, bias) => (y) { biased = Add(x, bias) y = Add(biased, residual) }",
     "add_with_bias",
 )
-# PyTorch's own kernels for these two move one value at a time, since they broadcast.
-_add_bias = make_operator("(x, bias) => (y) { y = Add(x, bias) }", "add_bias")
-_multiply = make_operator("(x, factor) => (y) { y = Mul(x, factor) }", "multiply")
+# PyTorch's own kernels broadcast one value at a time. The prefix leaves plain names to users.
+_add_bias = make_operator("(x, bias) => (y) { y = Add(x, bias) }", "swaps_add_bias")
+_multiply = make_operator("(x, factor) => (y) { y = Mul(x, factor) }", "swaps_multiply")
 
 
 def has_channels_last(image: Tensor) -> bool:
