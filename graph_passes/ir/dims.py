@@ -55,6 +55,16 @@ def product(dims: Iterable[Dim]) -> Dim:
     return _join(math.prod(size for size, _ in parts), sum((s for _, s in parts), Counter()))
 
 
+def total(dims: Iterable[Dim]) -> Dim:
+    """Returns the sum, which is the same in any order of its terms."""
+    terms = list(dims)
+    size = sum(dim for dim in terms if isinstance(dim, int))
+    symbols = sorted(dim for dim in terms if isinstance(dim, str))
+    if len(symbols) + bool(size) <= 1:
+        return symbols[0] if symbols else size
+    return _join(1, Counter([f"({'+'.join(map(quote, symbols))}+{size})"]))
+
+
 def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     """Returns None unless the division is known to be exact."""
     (size, symbols), (by_size, by_symbols) = _split(dividend), _split(divisor)

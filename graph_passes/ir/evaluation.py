@@ -25,11 +25,15 @@ _QUANTIZATION = ("DequantizeLinear", "QuantizeLinear")  # TensorRT needs to see 
 _NO_LARGER_THAN_INPUT = ("Compress", "NonZero", "Unique")
 
 
+def is_deterministic(node: Node) -> bool:
+    """Whether a node is known to give the same outputs for the same inputs."""
+    is_opaque = node.domain or node.fault or node.captures
+    return not (is_opaque or node.op in _RANDOM or node.op.startswith("Random"))
+
+
 def is_evaluable(node: Node, limit: int) -> bool:
     """Whether a node always gives the same numbers, and at most about `limit` in each output."""
-    if node.domain or node.fault or node.captures:
-        return False
-    if node.op in (*_RANDOM, *_REDEFINED, *_QUANTIZATION) or node.op.startswith("Random"):
+    if not is_deterministic(node) or node.op in (*_REDEFINED, *_QUANTIZATION):
         return False
     return all(
         value.dtype in dtypes.NUMERIC

@@ -82,6 +82,10 @@ def _multiply(*sizes: dims.Dim | None) -> dims.Dim | None:
     return dims.product(known) if len(known) == len(sizes) else None
 
 
+def _add(*sizes: dims.Dim | None) -> dims.Dim | None:
+    return None if _multiply(*sizes) is None else dims.total(filter(None, sizes))
+
+
 def _divide(a: dims.Dim | None, b: dims.Dim | None) -> dims.Dim | None:
     if a is None or b is None or _multiply(a, b) is None:
         return None
@@ -94,10 +98,8 @@ def _arithmetic(node: Node) -> Array | None:
         return None
     symbolic = object in (a.dtype, b.dtype)
     if symbolic or (node.op == "Div" and node.output.dtype not in dtypes.FLOATS):
-        if node.op not in ("Mul", "Div"):
-            return None
-        on_dims: Callable[[Any, Any], Any] = _multiply if node.op == "Mul" else _divide
-        return _objects(np.frompyfunc(on_dims, 2, 1)(a, b))
+        on_dims: dict[str, Callable[..., Any]] = {"Add": _add, "Mul": _multiply, "Div": _divide}
+        return _objects(np.frompyfunc(on_dims[node.op], 2, 1)(a, b)) if node.op in on_dims else None
     on_numbers = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
     return np.asarray(on_numbers[node.op](a, b))
 

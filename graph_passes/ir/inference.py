@@ -287,6 +287,15 @@ def _sliced(node: Node) -> dims.Shape | None:
     return (*source[:axis], size, *source[axis + 1 :])
 
 
+def _concatenated(node: Node) -> dims.Shape | None:
+    found = node.output.shape
+    if not found or any(value.rank != len(found) for value in node.inputs):
+        return None
+    axis = node.attrs.get("axis", 1) % len(found)
+    length = dims.total((value.shape or ())[axis] for value in node.inputs)
+    return (*found[:axis], length, *found[axis + 1 :])
+
+
 def _elementwise(node: Node) -> dims.Shape | None:
     shapes = [value.shape for value in node.inputs if value.shape is not None]
     is_old_style = "broadcast" in node.attrs  # before opset 7, operands weren't aligned at the end
@@ -341,6 +350,7 @@ def _counted(node: Node) -> dims.Shape | None:
 
 _SHAPE_RULES: dict[str, Callable[[Node], dims.Shape | None]] = {
     **dict.fromkeys(_BROADCASTING.split(), _elementwise),
+    "Concat": _concatenated,
     "Conv": _convolved,
     "Expand": _expanded,
     "MatMul": _multiplied,

@@ -1,5 +1,6 @@
 """Reads which part of the last axis a Split or a Slice takes, as `chunk` exports either."""
 
+from trt_fuse.graph_passes.ir.dims import Dim
 from trt_fuse.graph_passes.ir.graph import Node, Value
 from trt_fuse.graph_passes.match.site import Decline
 from trt_fuse.graph_passes.match.walks import origin
@@ -36,21 +37,29 @@ def columns_of(anchor: Node, part: Value, width: int) -> range:
     cut = part.producer
     assert cut is not None
     shape = cut.inputs[0].shape or ()
-    spans = _split_span(cut, part) if cut.op == "Split" else _slice_spans(cut)
+    spans = spans_of(cut, part)
     if spans is None:
         raise Decline(anchor, "shape", f"the bounds of {part.name!r} aren't known")
     columns = range(width)
     for axis, span in spans:
-        size = shape[axis]
         if axis % len(shape) == len(shape) - 1:
             columns = columns[span]
-        elif (span.start, span.step) != (0, 1) or span.stop < (
-            size if isinstance(size, int) else TO_THE_END
-        ):
+        elif not is_whole(span, shape[axis]):
             raise Decline(anchor, "axis", f"it cuts along axis {axis}, not along the last alone")
     if columns.step != 1:
         raise Decline(anchor, "shape", f"{part.name!r} takes columns in steps of {columns.step}")
     return columns
+
+
+def spans_of(cut: Node, part: Value) -> list[tuple[int, slice]] | None:
+    """Returns each axis that a Split or Slice cuts for `part`, with what it takes, if known."""
+    return _split_span(cut, part) if cut.op == "Split" else _slice_spans(cut)
+
+
+def is_whole(span: slice, size: Dim) -> bool:
+    """Whether `span` takes all of an axis of that size, in order."""
+    end = size if isinstance(size, int) else TO_THE_END
+    return bool((span.start, span.step) == (0, 1) and span.stop >= end)
 
 
 def _split_span(split: Node, part: Value) -> list[tuple[int, slice]] | None:
