@@ -156,8 +156,9 @@ class HeadWalker:
         if before not in (("bshd",) if is_flat else _READABLE):
             return None
         heads = rotation.shape[before.index("h")], int(rotation.shape[3])
-        if not _may_be(stream.heads, heads):
-            return None
+        per_token, per_head = (rotation.varies_along(before.index(axis)) for axis in "sh")
+        if not _may_be(stream.heads, heads) or (per_head and not per_token):
+            return None  # the tables show that the layout was guessed wrongly
         found = replace(stream, rotation=rotation, token_axis=before.index("s"), heads=heads)
         return found.through(rotation.nodes, rotation.input, PACKED if is_flat else before)
 

@@ -55,6 +55,9 @@ class Rotation:
     cos: tuple[Entry, ...]
     sin: tuple[Entry, ...]
 
+    def varies_along(self, axis: int) -> bool:
+        return any(table.outer[axis] != 1 for table in self.tables)
+
     @property
     def tables(self) -> list[Table]:
         return list(dict.fromkeys(entry.table for entry in (*self.cos, *self.sin)))
@@ -139,7 +142,8 @@ def _follow(graph: Graph, x: Value, known: dict[Value, Channels]) -> Iterator[Ro
     while pending and len(known) < _MAX_NODES:
         _, node = heapq.heappop(pending)
         for value in node.outputs:
-            if not (found := moved(graph, value, known) or _computed(node, known)):
+            found = moved(graph, value, known) or _computed(node, known)
+            if found is None or found.labels.size > 2 * start.labels.size:
                 continue
             known[value] = found
             if rotation := _as_rotation(x, value, start.labels.size, known):
@@ -241,4 +245,7 @@ def _between(x: Value, y: Value, known: Known) -> tuple[Node, ...]:
         if value is not x and value in known and (node := value.producer) and node not in nodes:
             nodes.add(node)
             pending += node.inputs
+    # TorchScript cuts out what a ScatterND will overwrite, only to learn its shape.
+    measured = [v.producer for v in known if v.producer and not (v.readers or v.escapes)]
+    nodes.update([node for node in measured if node.inputs[0].producer in nodes])
     return tuple(sorted(nodes, key=lambda node: node.position))

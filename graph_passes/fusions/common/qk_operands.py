@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trt_fuse.graph_passes.ir import dtypes
+from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Value
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match.heads import PACKED, Side, Stream
@@ -133,8 +133,9 @@ def _rebuild_shape_readers(writer: Writer, side: Side) -> None:
 def _length(writer: Writer, streams: Side, axis: str) -> Value:
     """Returns the length of the streams' joint axis of that name, as a vector of one."""
     count, size = streams[0].heads or (0, 0)
-    if axis == "d" or (axis in "hc" and isinstance(count, int)):
-        return writer.ints([{"h": count, "d": size, "c": count * size}[axis]])
+    known = {"h": count, "d": size, "c": dims.product([count, size])}.get(axis)
+    if isinstance(known, int):
+        return writer.ints([known])
     first, *others = (
         writer.op("Gather", writer.op("Shape", value), writer.ints([layout.index(axis)]))
         for value, layout in (stream.source for stream in streams[: 1 + (axis == "s")])
