@@ -155,7 +155,11 @@ def _scatter(step: _Step) -> Channels | None:
     data, indices, updates = step.node.inputs
     y = step.known[updates]
     before = step.known.get(data) or _unlabelled(data, y)
-    if before is None or before.axes != y.axes or step.node.attrs.get("reduction", "none") != "none":
+    if (
+        before is None
+        or before.axes != y.axes
+        or step.node.attrs.get("reduction", "none") != "none"
+    ):
         return None
     if (grid := _grid(step.graph, indices)) is None:
         return None

@@ -186,7 +186,9 @@ class HeadWalker:
         for index, source in enumerate(path[:-1]):
             *outer, width = source.shape or (None,)
             is_like = source.dtype == stream.result.value.dtype
-            if len(outer) != 2 or not (isinstance(width, int) and isinstance(count, int) and is_like):
+            if len(outer) != 2 or not (
+                isinstance(width, int) and isinstance(count, int) and is_like
+            ):
                 continue
             known = {source: Channels.of(np.arange(width), (source.shape or ())[:2])}
             for step in path[index + 1 :]:

@@ -57,7 +57,9 @@ def _extents(node: Node, x: Value, side: str) -> Shape:
 
 def _check_table(table: Value, heads: Shape, rotated: int) -> None:
     require(rotated % 2 == 0 and rotated <= int(heads[3]), "an even part of each head to rotate")
-    allowed = [(batch, heads[1], width) for batch in (1, heads[0]) for width in (rotated, rotated // 2)]
+    allowed = [
+        (batch, heads[1], width) for batch in (1, heads[0]) for width in (rotated, rotated // 2)
+    ]
     require(
         table.shape is not None and not all(dims.conflict(table.shape, s) for s in allowed),
         "cos and sin of shape (batch or 1, tokens, rotated channels or half as many)",
@@ -97,7 +99,9 @@ def _unpacked(writer: Writer, node: Node, x: Value, side: str) -> Value:
     return writer.cast(x, dtypes.FP32)
 
 
-def _normalized(writer: Writer, node: Node, x: Value, weight: Value, layout: str, size: int) -> Value:
+def _normalized(
+    writer: Writer, node: Node, x: Value, weight: Value, layout: str, size: int
+) -> Value:
     axes, weight = [3], writer.cast(weight, dtypes.FP32)
     if node.attrs["norm"] == "all":
         axes = [layout.index("h"), 3]
@@ -124,4 +128,6 @@ def _rotated(writer: Writer, node: Node, x: Value, tables: Sequence[Value], size
     first = writer.op("Sub", writer.op("Mul", a, cos_a), writer.op("Mul", b, sin_a))
     second = writer.op("Add", writer.op("Mul", b, cos_b), writer.op("Mul", a, sin_b))
     y = writer.reshape(writer.op("Concat", first, second, axis=axis), [0, 0, 0, rotated])
-    return y if rotated == size else writer.op("Concat", y, _slice(writer, x, rotated, size), axis=3)
+    return (
+        y if rotated == size else writer.op("Concat", y, _slice(writer, x, rotated, size), axis=3)
+    )
