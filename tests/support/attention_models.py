@@ -115,7 +115,8 @@ WAN_SCRIPT = f"""
     $axis3 = Identity([0,2,4,6])
     $axis4 = Identity([1,3,5,7])
     $extent = Shape($a)
-    {" ".join(f"$e{i} = Expand($axis{i}, $extent) $u{i} = Unsqueeze($e{i}, [-1])" for i in range(5))}
+    {" ".join(f"$e{i} = Expand($axis{i}, $extent)" for i in range(5))}
+    {" ".join(f"$u{i} = Unsqueeze($e{i}, [-1])" for i in range(5))}
     $evens = Concat<axis=-1>($u0, $u1, $u2, $u3)
     $odds = Concat<axis=-1>($u0, $u1, $u2, $u4)
     $half = ScatterND($zeros, $evens, $real)
