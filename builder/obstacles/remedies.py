@@ -44,8 +44,8 @@ _BY_OP = {
 }
 _BY_PREFIX = {
     ("Sequence", "SplitToSequence", "ConcatFromSequence"): (
-        "TensorRT has no lists of tensors. Export the model with a list of fixed length, "
-        "or keep the items in one tensor."
+        "TensorRT has no lists of tensors. Keep the items in one tensor, or export the model "
+        "with a list of fixed length that is not itself an output."
     ),
     ("Optional",): "Export the model with that tensor always present, or always absent.",
     ("String", "Regex", "TfIdf"): "Process the text outside the engine, and pass it numbers.",

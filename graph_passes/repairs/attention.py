@@ -44,6 +44,7 @@ def _beyond_the_layer(node: Node) -> list[str]:
     """What no Attention node that TensorRT imports can compute."""
     query_type = node.inputs[0].dtype
     features = {
+        "FP64 inputs": query_type == dtypes.FP64,
         "a softcap": node.attrs["softcap"] != 0,
         "its scores as an output": any(v.outputs or v.escapes for v in node.outputs[3:]),
         "values of another head size than its keys": dims.differ(
@@ -65,6 +66,9 @@ def _beyond_the_parser(node: Node, opset: int) -> list[str]:
         "several outputs": len(node.outputs) > 1 and not has_cache,
         "both a mask and is_causal": mask and node.attrs["is_causal"],
         "a mask of another type than its queries": mask and mask.dtype not in mask_types,
+        "a boolean mask at a head size that is no multiple of 8": mask
+        and mask.dtype == dtypes.BOOL
+        and _needs_float_mask(node),
         "a mask shorter than its keys": not has_cache
         and _is_short(node, _token_count(node.inputs[1]), opset),
         "nonpad_kv_seqlen": node.input(_KEY_LENGTHS),
@@ -72,6 +76,18 @@ def _beyond_the_parser(node: Node, opset: int) -> list[str]:
         "softmax_precision": "softmax_precision" in node.attrs,
     }
     return [feature for feature, is_present in features.items() if is_present]
+
+
+def _needs_float_mask(node: Node) -> bool:
+    """Whether TensorRT's builder fails on a boolean mask at this head size, in FP16 and BF16.
+
+    An FP32 node counts too, since `--precision` may convert it after the repairs.
+    """
+    width = _width(node.inputs[0])
+    heads = node.attrs.get("q_num_heads") if _rank(node) == 3 else 1
+    if not isinstance(width, int) or not heads:
+        return False
+    return width // heads in range(8, 256) and width // heads % 8 != 0
 
 
 def _simplify(writer: Writer, node: Node) -> None:
@@ -96,12 +112,14 @@ def _simplify(writer: Writer, node: Node) -> None:
     may_hide_all_keys = lengths or max(_window(node)) >= 0 or (is_causal and mask)
     if may_hide_all_keys or (is_causal and past_key):
         mask = _combine(writer, mask, _visible_keys(writer, node, query, key, is_causal))
-        result = writer.op("Attention", query, key, value, mask, **attrs)
-        if may_hide_all_keys:
-            result = _zero_masked_rows(writer, result, mask)
     else:
-        operands = [query, key, value, *filter(None, [mask])]
-        result = writer.op("Attention", *operands, is_causal=int(is_causal), **attrs)
+        attrs["is_causal"] = int(is_causal)
+    if mask and mask.dtype == dtypes.BOOL and _needs_float_mask(node):
+        # Not a Where of 0 and minus infinity, which TensorRT turns back into a boolean mask.
+        mask, may_hide_all_keys = writer.op("Log", writer.cast(mask, query.dtype)), True
+    result = writer.op("Attention", query, key, value, *filter(None, [mask]), **attrs)
+    if mask and may_hide_all_keys:
+        result = _zero_masked_rows(writer, result, mask)
     if is_3d:
         result = writer.op("Transpose", result, perm=_SWAP_HEADS_AND_TOKENS)
         result = writer.op("Reshape", result, writer.ints([0, 0, -1]))

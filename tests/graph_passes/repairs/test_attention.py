@@ -5,7 +5,8 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from support.graphs import feed_for, model_of, ops_of
+from support.graphs import assert_same_results, feed_for, model_of, ops_of
+from support.repaired import assert_rtx_builds, repaired_unrun
 from trt_fuse import build
 from trt_fuse.builder.checks.reference import Evaluator
 from trt_fuse.graph_passes.io.model_io import save_model
@@ -146,3 +147,22 @@ def test_a_cache_builds_with_heads_that_no_fused_kernel_has(name, precision, tmp
         backend="rtx",
     )
     assert result.checks[0].status == "passed"
+
+
+def odd_heads(kind, attributes="", cache=""):
+    text = f"""({kind}[2,2,3,12] q, {kind}[2,2,3,12] k, bool[3,3] m) => ({kind}[2,2,3,12] y) {{
+        y{", a, b" * bool(cache)} = Attention {attributes} (q, k, k, {cache or "m"}) }}"""
+    return model_of(text, 23, ir_version=10)
+
+
+def test_a_boolean_mask_at_an_odd_head_size_keeps_its_meaning():
+    model = odd_heads("float")
+    feed = feed_for(model, m=[[1, 0, 1], [0, 0, 0], [0, 1, 1]])
+    assert_same_results(model, repaired_unrun(model, "attention").model, feed)
+
+
+@pytest.mark.rtx
+def test_tensorrt_builds_odd_head_sizes_and_fp64():
+    models = {kind: odd_heads(kind) for kind in ("float16", "bfloat16", "double")}
+    models["cache"] = odd_heads("float16", "<is_causal = 1>", '"", k, k')
+    assert_rtx_builds(models)
