@@ -49,6 +49,7 @@ from trt_fuse.graph_passes.io.model_io import Model, stage_model
 from trt_fuse.graph_passes.precision.convert import Converted, NotMeasured, convert
 from trt_fuse.graph_passes.precision.formats import FORMATS
 from trt_fuse.graph_passes.repairs.driver import Repaired, repair_for_tensorrt
+from trt_fuse.graph_passes.unfused import explain_unfused
 from trt_fuse.graph_passes.user_ops.calls import write_out_calls
 
 _NO_SHAPES = "the model's shapes are dynamic; pass --opt-shapes or --inputs"
@@ -279,6 +280,7 @@ def select(
 def describe_build(maker: EngineMaker, selection: Selection) -> BuildArtifacts:
     """Gathers all that is written beside the plan."""
     made, prepared = selection.made, selection.made.prepared
+    asked_for = starting_fusions(prepared.options.fusions, prepared.kernels)
     result = BuildResult(
         prepared.report,
         maker.warnings(made),
@@ -289,6 +291,9 @@ def describe_build(maker: EngineMaker, selection: Selection) -> BuildArtifacts:
         selection.candidates,
         conversion=prepared.converted.conversion,
         repairs=prepared.repairs,
+        unfused=explain_unfused(
+            prepared.fused, prepared.report, asked_for, was_timed=bool(selection.candidates)
+        ),
     )
     record = new_record(result, made.built, prepared.options, prepared.profiles, prepared.fusions)
     return BuildArtifacts(result, record, maker.timing_cache)
@@ -316,6 +321,7 @@ def fuse_model(
             fused, result = _fuse_and_check(loaded, fusions)
         else:
             fused, result = _fuse_unchecked(loaded, fusions, has_shapes)
+        result = dataclasses.replace(result, unfused=explain_unfused(fused, result.report, fusions))
         stage_model(stored_like(loaded.model, fused), output, stage)
         if report is not None:
             stage(report).write_text(json.dumps(result.report.to_dict(), indent=2) + "\n")

@@ -20,6 +20,8 @@ class FuseResult:
     warnings: tuple[str, ...]
     conversion: Conversion | None = field(default=None, kw_only=True)
     repairs: tuple[Repair, ...] = field(default=(), kw_only=True)
+    # If little was fused, sentences on what was left and why.
+    unfused: tuple[str, ...] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,8 @@ def show_sites(result: trt_fuse.FuseResult) -> None:
     for first, *alike in skipped.values():
         more = f" (and {len(alike)} alike)" if alike else ""
         print(f"Not fused: {first.fusion} at {first.node}{more}: {first.reason}")
+    for line in result.unfused:
+        print(line)
 
 
 def show_checks(checks: Iterable[trt_fuse.Check]) -> None:
