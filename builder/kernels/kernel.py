@@ -26,7 +26,6 @@ from trt_fuse.builder.kernels.onnx_text import FunctionLike, read_function
 from trt_fuse.builder.kernels.operands import FLOATS, RANKS, Operands, numpy_type
 from trt_fuse.builder.kernels.user_code import LocatedError, Text, caller, read_text
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes.fusing import CHOICES
 from trt_fuse.graph_passes.fusions import compiled_node
 from trt_fuse.graph_passes.user_ops import formula
 from trt_fuse.graph_passes.user_ops.agreement import Mismatch, with_defaults
@@ -35,7 +34,12 @@ from trt_fuse.graph_passes.user_ops.fusion import Use, UserOp
 from trt_fuse.graph_passes.user_ops.pattern import FunctionPattern
 from trt_fuse.plugins.jit.program import MAX_TENSORS, Program, kernel_program
 
-_RESERVED = (*CHOICES, "all", "auto", "none")
+# This list never grows: a kernel takes the name of any later fusion, so that it keeps working.
+RESERVED = (
+    *("all", "auto", "none", "pointwise", "pointwise_needed"),
+    *("transpose_layernorm", "softmax_cross_entropy", "groupnorm", "add_layernorm", "geglu"),
+    *("linear_cross_entropy", "softmax", "matmul", "bmm", "transpose"),
+)
 
 
 class Kernel:
@@ -164,7 +168,7 @@ class Kernel:
 def _check_name(name: str) -> None:
     if not isinstance(name, str) or not _is_identifier(name):
         raise InputError(f"A kernel's name must be that of its CUDA function, unlike {name!r}.")
-    if name in _RESERVED:
+    if name in RESERVED:
         raise InputError(f"The name {name!r} is taken by --fusions. Rename the kernel.")
 
 

@@ -19,7 +19,7 @@ def select_fusions(names: Collection[str], kernels: Sequence[Kernel] = ()) -> tu
     if "none" in names:
         raise InputError("--fusions has none beside other names. Pass one or the other.")
     own = [kernel.name for kernel in kernels]
-    known = (*CHOICES, *own)
+    known = (*(name for name in CHOICES if name not in own), *own)
     if unknown := [name for name in names if name not in (*known, "all")]:
         raise InputError(
             f"There is no fusion named {unknown[0]!r}. "

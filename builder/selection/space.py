@@ -12,14 +12,15 @@ from trt_fuse.graph_passes.pointwise import fusion as pointwise
 def search_space(prepared: Prepared) -> SearchSpace:
     """Starts from the fusions of `prepared`, and adds the others that could get a site."""
     start = kinds_with_sites(prepared)
-    supersedes = {fusion.name: fusion.supersedes for fusion in (*ALL, *OPT_IN)}
+    own = {kernel.name for kernel in prepared.kernels}  # these hide our fusions of the same name
+    supersedes = {f.name: set(f.supersedes) - own for f in (*ALL, *OPT_IN) if f.name not in own}
     kinds = list(dict.fromkeys([*prepared.fusions, *_opt_in_kinds()]))
     # A fusion may take every site of those that it supersedes, so look again without it.
     found, remaining = set(start), set(kinds)
     while True:
         present = carried_fusions(apply_fusions(prepared.original, remaining, prepared.kernels)[0])
         found |= present
-        larger = {kind for kind in present & remaining if set(supersedes.get(kind, ())) - found}
+        larger = {kind for kind in present & remaining if supersedes.get(kind, set()) - found}
         if not larger:
             break
         remaining -= larger

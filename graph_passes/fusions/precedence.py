@@ -55,14 +55,19 @@ def decide(graph: Graph, fusions: Sequence[Fusion]) -> Iterator[Decision]:
 
 
 def _taken_by_users(sites: dict[_Candidate, Site]) -> dict[_Candidate, _Candidate]:
-    """Maps each built-in site that would compute the result of a user's site to that site."""
-    users = {value.producer: c for c, site in sites.items() if c.is_users for value in site.outputs}
+    """Maps each built-in site to a user's site, if either computes a result of the other."""
+    users = {c: site for c, site in sites.items() if c.is_users}
+    ends = {value.producer: c for c, site in users.items() for value in site.outputs}
+    inside = {node: c for c, site in users.items() for node in site.nodes}
     return {
-        c: users[node]
+        c: user
         for c, site in sites.items()
         if not c.is_users
-        for node in site.nodes
-        if node in users
+        for user in (
+            *map(ends.get, site.nodes),
+            *(v.producer and inside.get(v.producer) for v in site.outputs),
+        )
+        if user
     }
 
 

@@ -13,7 +13,7 @@ import onnx.parser
 import torch
 
 from trt_fuse.builder.kernels.compile import compile_programs
-from trt_fuse.builder.kernels.kernel import Kernel
+from trt_fuse.builder.kernels.kernel import RESERVED, Kernel
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.ir import definition, dtypes
 from trt_fuse.graph_passes.ir.graph import Fault, Value
@@ -24,7 +24,7 @@ from trt_fuse.plugins.jit.program import Program
 from trt_fuse.plugins.library import COMPILED_OP
 from trt_fuse.plugins.spec import Array
 from trt_fuse.torch.call import FLOATS, INDICES, NUMPY_TYPES, Call, Shape, TensorType
-from trt_fuse.torch.registration import register
+from trt_fuse.torch.registration import is_built_in, register_for_user
 
 _TORCH_TYPES = {dtype.name: torch_type for torch_type, dtype in NUMPY_TYPES.items()}
 _MAX_VARIANTS = 256
@@ -56,14 +56,15 @@ def make_operator(source: Kernel | str, name: str | None = None) -> Any:
         declared = {"fusion": "pointwise", "sources": _sources_of_outputs(function)}
     if not name or not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
         raise InputError(f"The operator needs a name of letters and digits, unlike {name!r}.")
-    if hasattr(torch.ops.trt_fuse, name):
+    if hasattr(torch.ops.trt_fuse, name) and (name in RESERVED or not is_built_in(name)):
         raise InputError(f"torch.ops.trt_fuse.{name} exists already. Pass another name.")
 
     fields: list[Any] = [(_argument_name(given), torch.Tensor) for given in function.input]
     fields += [(_argument_name(key), type(n), n) for key, n in defaults_of(function).items()]
     declared |= {"name": name, "function": function, "output_count": len(function.output)}
-    register(dataclasses.make_dataclass(name, fields, bases=(base,), namespace=declared))
-    return getattr(torch.ops.trt_fuse, name)
+    return register_for_user(
+        dataclasses.make_dataclass(name, fields, bases=(base,), namespace=declared)
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -26,14 +27,41 @@ _SCHEMA_TYPES: dict[Any, str] = {
     list[int]: "int[]",
 }
 
+# Our own operators by name, even if a user's has taken that name in `torch.ops.trt_fuse`.
+built_in = SimpleNamespace()
+_BUILT_IN_CALLS: dict[str, type[Call]] = {}
+
 
 def register(declared: _Declared) -> _Declared:
+    """Registers one of our own operators."""
+    _BUILT_IN_CALLS[declared.name] = declared
+    setattr(built_in, declared.name, _define(declared, declared.name))
+    return declared
+
+
+def is_built_in(name: str) -> bool:
+    """Whether `torch.ops.trt_fuse.NAME` is one of our own operators."""
+    return name in _BUILT_IN_CALLS
+
+
+def register_for_user(declared: type[Call]) -> Any:
+    """Registers and returns a user's operator, which takes the name of ours if they share one."""
+    name = declared.name
+    if (ours := _BUILT_IN_CALLS.pop(name, None)) is None:
+        return _define(declared, name)
+    # PyTorch can't redefine an operator, and traced graphs look theirs up by name. So both get
+    # a name of their own, and the shared one becomes an alias.
+    setattr(built_in, name, _define(ours, f"_built_in_{name}"))
+    theirs = _define(declared, f"_user_{name}")
+    setattr(torch.ops.trt_fuse, name, theirs)
+    return theirs
+
+
+def _define(declared: type[Call], name: str) -> Any:
     fields = dataclasses.fields(declared)
     declared.tensor_names = tuple(f.name for f in fields if "Tensor" in _SCHEMA_TYPES[f.type])
     arguments, results = map(_argument, fields), ["Tensor"] * declared.output_count
-    _LIBRARY.define(
-        f"{declared.name}({', '.join(arguments)}) -> ({', '.join(results)})", tags=_TAGS
-    )
+    _LIBRARY.define(f"{name}({', '.join(arguments)}) -> ({', '.join(results)})", tags=_TAGS)
 
     def kernel(outputs_of: Callable[[Call], list[torch.Tensor]]) -> Callable[..., Any]:
         def compute(*args: Any, **kwargs: Any) -> Any:
@@ -42,15 +70,15 @@ def register(declared: _Declared) -> _Declared:
 
         return compute
 
-    qualified = f"{PLUGIN_NAMESPACE}::{declared.name}"
-    _LIBRARY.impl(declared.name, kernel(launch.run), "CompositeExplicitAutograd")
+    qualified = f"{PLUGIN_NAMESPACE}::{name}"
+    _LIBRARY.impl(name, kernel(launch.run), "CompositeExplicitAutograd")
     torch.library.register_fake(qualified, kernel(launch.checked_outputs), lib=_LIBRARY)
     backward = functools.partial(_backward, declared.name)
     torch.library.register_autograd(
         qualified, backward, setup_context=_save_input_types, lib=_LIBRARY
     )
     export.register(qualified, declared)
-    return declared
+    return getattr(torch.ops.trt_fuse, name)
 
 
 def _argument(field: dataclasses.Field[Any]) -> str:

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from trt_fuse.plugins.spec import MAX_RANK
+from trt_fuse.torch import registration
 from trt_fuse.torch.call import FLOATS
 from trt_fuse.torch.swaps.swap import Fusions, Rule, Swapper, is_plain
 
-ops = torch.ops.trt_fuse
+ops = registration.built_in
 
 
 def is_eligible(x: Tensor, min_rank: int) -> bool:
