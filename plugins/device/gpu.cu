@@ -42,6 +42,7 @@ Gpu describe(int device) {
           device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) - kStaticSharedBytes,
       .runs_sm90_code = code.ptxVersion >= 90,
       .arch = arch,
+      .code_arch = code.ptxVersion,
   };
 }
 

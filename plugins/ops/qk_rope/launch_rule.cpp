@@ -3,10 +3,8 @@
 #include "device/launch_sizes.h"
 
 namespace trt_fuse {
-namespace {
 
-bool has_whole_vectors(QkRopeArguments const& args) {
-  int const width = vector_width(args.type);
+bool has_whole_vectors(QkRopeArguments const& args, int width) {
   auto const aligned = [&](HeadTensor const& tensor) {
     return vector_aligned(tensor.data) &&
            (tensor.batch_stride | tensor.token_stride | tensor.head_stride) % width == 0;
@@ -20,14 +18,12 @@ bool has_whole_vectors(QkRopeArguments const& args) {
          vector_aligned(args.cos, args.sin) && std::ranges::all_of(args.sides, side_aligned);
 }
 
-}  // namespace
-
 QkRopePlan plan_launch(QkRopeArguments const& args) {
   int64_t const tokens = int64_t{args.batch} * args.tokens;
   int64_t const lanes = ceil_power_of_two(ceil_div(args.head_size, vector_width(args.type)));
   int const query_layers = ceil_div(args.sides[0].heads, kHeadsPerThread);
   int const needed = query_layers + ceil_div(args.sides[1].heads, kHeadsPerThread);
-  if (has_whole_vectors(args) && lanes <= kWarpSize) {
+  if (has_whole_vectors(args, vector_width(args.type)) && lanes <= kWarpSize) {
     int const teams = floor_power_of_two(kSmallBlockThreads / (lanes * needed));
     int const layers = round_up(needed, ceil_div(kWarpSize, lanes * teams));  // whole warps
     BlockShape const block{int(lanes), teams, layers};

@@ -15,6 +15,9 @@ struct QkRopePlan {
   bool in_registers;  // false if a token is too large for that, or is not whole aligned vectors
 };
 
+// Whether every tensor can be read and written in aligned pieces of `width` elements.
+bool has_whole_vectors(QkRopeArguments const& args, int width);
+
 QkRopePlan plan_launch(QkRopeArguments const& args);
 
 }  // namespace trt_fuse

@@ -1,0 +1,66 @@
+"""The kernels' arithmetic in NumPy, which measures their error on a machine with no GPU."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+
+from trt_fuse.plugins.spec import Array
+
+TILE = 128  # keys that share a scale
+MEAN_SAMPLES = 32
+_FP8 = ml_dtypes.float8_e4m3fn
+_FP8_BY_CODE = np.arange(127, dtype=np.uint8).view(_FP8).astype(np.float32)
+_LARGEST_VALUE = 256
+
+
+def attend(q: Array, k: Array, v: Array, keep: Array, scale: float, fp8: bool = True) -> Array:
+    """Returns the attention of one head. Q, K and V are (tokens, size), and `keep` is (keys,)."""
+    q, k, v = (np.asarray(x, np.float32) for x in (q, k, v))
+    sums = np.zeros((len(q), v.shape[1] + 1), np.float32)  # the last column is the denominator
+    if not keep.any():
+        return sums[:, :-1]
+    queries, query_scales = _to_int8(q * (scale * math.log2(math.e)), axis=1)
+    centred = k - _sampled_mean(k, keep)
+    reference = np.full((len(q), 1), -np.inf, np.float32)
+    for tile in np.split(np.arange(len(k)), range(TILE, len(k), TILE)):
+        kept = tile[keep[tile]]
+        if not len(kept):
+            continue
+        keys, key_scale = _to_int8(centred[kept], axis=None)
+        scores, unit = queries @ keys.T, query_scales * key_scale
+        best = scores.max(1, keepdims=True)
+        weights = _exp2((scores - best) * unit, fp8)
+        raised = np.maximum(reference, best * unit)
+        sums *= np.exp2(reference - raised)
+        sums += np.exp2(best * unit - raised) * (weights @ _rounded_values(v[kept], fp8))
+        reference = raised
+    return sums[:, :-1] / sums[:, -1:]
+
+
+def _sampled_mean(k: Array, keep: Array) -> Array:
+    samples = (2 * np.arange(MEAN_SAMPLES) + 1) * len(k) // (2 * MEAN_SAMPLES)
+    samples = samples[keep[samples]]
+    return np.asarray(k[samples].sum(0) / max(len(samples), 1))
+
+
+def _scale(x: Array, axis: int | None, largest: float) -> Array:
+    return np.asarray(np.maximum(np.abs(x).max(axis, keepdims=True), 1e-30) / largest)
+
+
+def _to_int8(x: Array, axis: int | None) -> tuple[Array, Array]:
+    scale = _scale(x, axis, 127)
+    return np.rint(x / scale), scale
+
+
+def _exp2(exponents: Array, fp8: bool) -> Array:
+    if not fp8:
+        return np.asarray(np.exp2(exponents).astype(np.float16), np.float32)
+    codes = np.fmax(np.rint(126 + 8 * exponents), 0)
+    return np.asarray(_FP8_BY_CODE[codes.astype(np.uint8)])
+
+
+def _rounded_values(v: Array, fp8: bool) -> Array:
+    scale = _scale(v, None, _LARGEST_VALUE)
+    rounded = (v / scale).astype(_FP8 if fp8 else np.float16).astype(np.float32) * scale
+    return np.pad(rounded, [(0, 0), (0, 1)], constant_values=1)

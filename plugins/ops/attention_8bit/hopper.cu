@@ -1,0 +1,331 @@
+// The main loop for sm_90a: INT8 QK and FP8 PV with wgmma.
+//
+// A block stays on its multiprocessor and takes query tile after query tile. One thread keeps a
+// ring of key tiles filled by TMA, loading half of each for both blocks of the cluster. Two
+// warpgroups of 64 queries take turns on the tensor cores. In its turn each starts one tile's scores
+// and the previous tile's output, so its softmax overlaps its own PV and the other's products.
+#include "device/launch.cuh"
+#include "gemm/hopper.cuh"
+#include "ops/attention_8bit/running_output.cuh"
+
+namespace trt_fuse::attention {
+namespace {
+
+using cute::SM90::GMMA::ScaleOut;
+
+constexpr int kAttendingWarps = kTileTokens / kFragmentRows;
+constexpr int kThreads = (kAttendingWarps + 4) * kWarpSize;
+constexpr int kStepDepth = 32;  // of an 8-bit wgmma
+
+template <int kSize>
+constexpr TileLayout kLayout{kSize, 1};
+
+template <int kVectors, int kStages>
+struct TileRing {
+  using Cursor = hopper::Cursor<kStages>;
+
+  alignas(128) uint4 tiles[kStages][kVectors];
+  cutlass::arch::ClusterTransactionBarrier filled[kStages];
+  cutlass::arch::ClusterBarrier emptied[kStages];
+
+  __device__ void init(int blocks) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      filled[stage].init(1);
+      emptied[stage].init(kAttendingWarps * blocks);
+    }
+  }
+
+  // Loads the next tile. With several blocks, each loads its part for all.
+  template <int kBlocks>
+  __device__ void fill(Cursor& cursor, uint4 const* source) {
+    constexpr int kPart = kVectors / kBlocks;
+    auto& barrier = filled[cursor.stage];
+    emptied[cursor.stage].wait(cursor.parity);
+    barrier.arrive_and_expect_tx(sizeof(tiles[0]));
+    if constexpr (kBlocks == 1) {
+      cute::SM90_BULK_COPY_G2S::copy(source, reinterpret_cast<uint64_t*>(&barrier),
+                                     tiles[cursor.stage], sizeof(tiles[0]));
+    } else {
+      int const start = Cluster::rank() * kPart;
+      asm volatile(
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+          "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(tiles[cursor.stage] + start)),
+          "l"(source + start), "n"(kPart * kVectorBytes), "r"(shared_address(&barrier)),
+          "h"(uint16_t{(1 << kBlocks) - 1})
+          : "memory");
+    }
+    cursor.advance();
+  }
+
+  // Waits for the next tile, and returns its stage.
+  __device__ int take(Cursor& cursor) {
+    int const stage = cursor.stage;
+    filled[stage].wait(cursor.parity);
+    asm volatile("" ::: "memory");
+    cursor.advance();
+    return stage;
+  }
+};
+
+template <int kSize>
+struct Shared {
+  using Queries = TileRing<kLayout<kSize>.query_tile(), 2>;
+  using Keys = TileRing<kLayout<kSize>.key_tile(), 5>;
+
+  Queries queries;
+  Keys keys;
+};
+
+// Tells wgmma of an array [chunk][row] of vectors.
+__device__ uint64_t descriptor(uint4 const* matrix, int rows) {
+  return uint64_t{8} << 32 | uint64_t(rows) << 16 | (shared_address(matrix) & 0x3FFFF) / 16;
+}
+
+template <class Register, int kCount>
+__device__ void fence_registers(Register (&registers)[kCount]) {
+#pragma unroll
+  for (Register& value : registers) cute::warpgroup_fence_operand(value);
+}
+
+// A warp's 16 queries against one key tile at a time.
+template <int kSize>
+class Attender {
+  static constexpr int kValueRows = kLayout<kSize>.value_rows();
+
+ public:
+  RunningOutput<kSize> output;
+
+  __device__ Attender(uint4 const* query_tile, int warp)
+      : queries_(descriptor(query_tile + warp / 4 * kWarpgroupRows, kTileTokens)) {
+    auto const* const scales = as<float>(query_tile + kLayout<kSize>.int8_matrix());
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      query_scales_[half] = scales[warp * kFragmentRows + output.sums.row(half)];
+    }
+  }
+
+  __device__ void start_scores(uint4 const* key_tile) {
+    uint64_t const keys = descriptor(key_tile, kTileTokens);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int step = 0; step < kSize / kStepDepth; ++step) {
+      int const offset = 2 * step * kTileTokens;
+      [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+        cute::SM90::GMMA::MMA_64x128x32_S32S8S8_SS_TN::fma(queries_ + offset, keys + offset,
+                                                           scores_[kIndex]...,
+                                                           step ? ScaleOut::One : ScaleOut::Zero);
+      }(std::make_index_sequence<kTileTokens / 2>{});
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+  // Turns the scores into the bit patterns of their FP8 probabilities, with no exponential. E4M3
+  // has eight patterns to each power of two, so the pattern of 2^x is close to 8x plus a constant.
+  // That is off by 1.8% RMS, which adds little to the 2.6% of rounding to the format at all. And
+  // the best score's pattern, 448, is too large by just as much as the average one is.
+  __device__ void exponentiate(uint4 const* key_tile) {
+    constexpr int kBestPattern = 126;
+    KeyScales const scales = *as<KeyScales>(key_tile + kLayout<kSize>.key_scales());
+    next_.value_scale = scales.value;
+    fence_registers(scores_);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      int const best = best_score(scores_, half);
+      float const unit = query_scales_[half] * scales.key;
+      next_.tops[half] = fmaf(best, unit, scales.bias);
+#pragma unroll
+      for (int i = 0; i < kTileTokens / 4; ++i) {
+        uint32_t& score = scores_[i / 2 * 4 + 2 * half + i % 2];
+        // Read as floats, integers below 2^23 are subnormals, which fma scales and rounds without
+        // any conversion. A result below zero has its sign bit set, and is packed as 0.
+        asm("fma.rn.f32 %0, %1, %2, %3;"
+            : "=r"(score)
+            : "r"(best - score), "f"(-8 * unit), "r"(kBestPattern));
+      }
+    }
+    fence_registers(scores_);
+  }
+
+  // The last product must have finished with the probabilities, and been accumulated.
+  __device__ void pack_probabilities() {
+    current_ = next_;
+#pragma unroll
+    for (int i = 0; i < kTileTokens / 8; ++i) {
+      uint32_t const* const first = scores_ + i / 2 * 8 + i % 2 * 2;  // see fp8_key()
+      asm("{ .reg .b32 high; cvt.pack.sat.u8.s32.b32 high, %4, %3, 0;"
+          "cvt.pack.sat.u8.s32.b32 %0, %2, %1, high; }"
+          : "=r"(probabilities_[i])
+          : "r"(first[0]), "r"(first[1]), "r"(first[4]), "r"(first[5]));
+    }
+    fence_registers(probabilities_);
+  }
+
+  __device__ void start_product(uint4 const* key_tile) {
+    using Shape = cute::Shape<cute::_64, cute::Int<kValueRows>, cute::Int<kStepDepth>>;
+    using Fp8 = cute::float_e4m3_t;
+    using Instruction = decltype(cute::SM90::GMMA::rs_op_selector<Fp8, Fp8, float, Shape>());
+    uint64_t const values = descriptor(key_tile + kLayout<kSize>.int8_matrix(), kValueRows);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int step = 0; step < kTileTokens / kStepDepth; ++step) {
+      uint32_t const* const a = probabilities_ + 4 * step;
+      [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+        Instruction::fma(a[0], a[1], a[2], a[3], values + 2 * step * kValueRows,
+                         product_.values[kIndex]..., step ? ScaleOut::One : ScaleOut::Zero);
+      }(std::make_index_sequence<kValueRows / 2>{});
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+  __device__ void accumulate() {
+    fence_registers(product_.values);
+    Floats<2> const weights = output.weigh(current_.tops);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float const weight = weights[half] * current_.value_scale;
+      output.denominators[half] += weights[half] * product_.at(half, kSize / 8, 0);
+#pragma unroll
+      for (int i = 0; i < kSize / 4; ++i) {
+        output.sums.at(half, i / 2, i % 2) += weight * product_.at(half, i / 2, i % 2);
+      }
+    }
+    fence_registers(output.sums.values);
+  }
+
+ private:
+  struct Weighting {
+    Floats<2> tops;
+    float value_scale;
+  };
+
+  uint64_t queries_;
+  Floats<2> query_scales_;
+  uint32_t scores_[kTileTokens / 2];
+  uint32_t probabilities_[kTileTokens / 8];
+  Fragment<kValueRows> product_;
+  Weighting current_, next_;  // of the probabilities, and of the scores
+};
+
+// Makes the two warpgroups start their products in turn.
+class Turns {
+  static constexpr int kThreads = kAttendingWarps * kWarpSize;
+  int group_;
+
+ public:
+  __device__ explicit Turns(int warp) : group_(warp / 4) {
+    if (group_ == 1) pass();
+  }
+#ifdef NO_TURNS
+  __device__ void await() const {}
+  __device__ void pass() const {}
+#else
+  __device__ void await() const { cutlass::arch::NamedBarrier::sync(kThreads, group_); }
+  __device__ void pass() const { cutlass::arch::NamedBarrier::arrive(kThreads, 1 - group_); }
+#endif
+  __device__ void finish() const {
+    if (group_ == 0) await();
+  }
+};
+
+template <int kSize>
+__device__ void load_tiles(Tiles const& tiles, Shared<kSize>& shared) {
+  // Start at parity 1, so that the first waits return at once.
+  typename Shared<kSize>::Queries::Cursor queries{.parity = 1};
+  typename Shared<kSize>::Keys::Cursor keys{.parity = 1};
+#pragma unroll 1
+  for (int tile = blockIdx.x; tile < tiles.all_query_tiles(); tile += gridDim.x) {
+    shared.queries.template fill<1>(queries, tiles.query_tile(tile));
+    uint4 const* source = tiles.keys_of(tile);
+#pragma unroll 1
+    for (int i = 0; i < tiles.key_tiles; ++i, source += kLayout<kSize>.key_tile()) {
+      shared.keys.template fill<kClusterBlocks>(keys, source);
+    }
+  }
+}
+
+template <int kSize>
+__device__ void attend_tiles(Tiles const& tiles, Output const& output, Shared<kSize>& shared,
+                             int warp) {
+  typename Shared<kSize>::Queries::Cursor queries;
+  typename Shared<kSize>::Keys::Cursor keys;
+  auto& ring = shared.keys;
+  auto const release = [&](int stage) { ring.emptied[stage].arrive(lane(), lane() < kClusterBlocks); };
+  Turns const turns(warp);
+#pragma unroll 1
+  for (int tile = blockIdx.x; tile < tiles.all_query_tiles(); tile += gridDim.x) {
+    int const query_stage = shared.queries.take(queries);
+    Attender<kSize> attender(shared.queries.tiles[query_stage], warp);
+
+    int stage = ring.take(keys);
+    turns.await();
+    attender.start_scores(ring.tiles[stage]);
+    turns.pass();
+    cute::warpgroup_wait<0>();
+    attender.exponentiate(ring.tiles[stage]);
+    attender.pack_probabilities();
+#pragma unroll 1
+    for (int i = 1; i < tiles.key_tiles; ++i) {
+      int const previous = stage;
+      stage = ring.take(keys);
+      turns.await();
+      attender.start_scores(ring.tiles[stage]);
+      attender.start_product(ring.tiles[previous]);
+      turns.pass();
+      cute::warpgroup_wait<1>();
+      attender.exponentiate(ring.tiles[stage]);
+      cute::warpgroup_wait<0>();
+      release(previous);
+      attender.accumulate();
+      attender.pack_probabilities();
+    }
+    attender.start_product(ring.tiles[stage]);
+    if (lane() == 0) shared.queries.emptied[query_stage].arrive();
+    cute::warpgroup_wait<0>();
+    release(stage);
+    attender.accumulate();
+    attender.output.store(output, tiles, tile, warp * kFragmentRows);
+  }
+  turns.finish();
+}
+
+template <int kSize>
+__global__ void __launch_bounds__(kThreads, 1)
+    attend_in_fp8(__grid_constant__ Tiles const tiles, __grid_constant__ Output const output) {
+  extern __shared__ __align__(128) char bytes[];
+  auto& shared = *reinterpret_cast<Shared<kSize>*>(bytes);
+  int const warp = __shfl_sync(~0u, threadIdx.y / kWarpSize, 0);  // now known to be uniform
+  bool const loads = threadIdx.y == kAttendingWarps * kWarpSize;
+  if (loads) {
+    shared.queries.init(1);
+    shared.keys.init(kClusterBlocks);
+    cutlass::arch::fence_barrier_init();
+  }
+  __syncthreads();
+  hopper::meet_cluster();
+  await_previous_kernel();
+
+  if (warp < kAttendingWarps) {
+    cutlass::arch::warpgroup_reg_alloc<240>();
+    attend_tiles(tiles, output, shared, warp);
+  } else {
+    cutlass::arch::warpgroup_reg_dealloc<24>();
+    if (loads) load_tiles(tiles, shared);
+    __syncwarp();
+  }
+  hopper::meet_cluster();  // no block may leave while the other can still signal its barriers
+}
+
+}  // namespace
+
+void attend_on_hopper(Tiles const& tiles, Output const& output, cudaStream_t stream) {
+  int64_t const resident = current_gpu().multiprocessors / kClusterBlocks * kClusterBlocks;
+  with_one_of<kPaddedSizes>(tiles.layout.size, [&]<int kSize>() {
+    LaunchShape const shape{.blocks = std::min(tiles.all_query_tiles(), resident),
+                            .block = {.teams = kThreads},
+                            .shared_bytes = sizeof(Shared<kSize>),
+                            .cluster_blocks = kClusterBlocks};
+    launch(attend_in_fp8<kSize>, shape, stream, tiles, output);
+  });
+}
+
+}  // namespace trt_fuse::attention
