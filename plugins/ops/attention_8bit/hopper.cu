@@ -263,16 +263,18 @@ __device__ void attend_tiles(Tiles const& tiles, Output const& output, Shared<kS
     cute::warpgroup_wait<0>();
     attender.exponentiate(ring.tiles[stage]);
     attender.pack_probabilities();
+    int next = tiles.key_tiles > 1 ? ring.take(keys) : 0;
 #pragma unroll 1
-    for (int i = 1; i < tiles.key_tiles; ++i) {
-      int const previous = stage;
-      stage = ring.take(keys);
+    for (int left = tiles.key_tiles - 1; left > 0; --left) {
+      int const previous = std::exchange(stage, next);
       turns.await();
       attender.start_scores(ring.tiles[stage]);
       attender.start_product(ring.tiles[previous]);
       turns.pass();
       cute::warpgroup_wait<1>();
       attender.exponentiate(ring.tiles[stage]);
+      // Without a branch here, ptxas would move the wait for PV above the softmax that hides it.
+      if (left > 1) next = ring.take(keys);
       cute::warpgroup_wait<0>();
       release(previous);
       attender.accumulate();
