@@ -13,7 +13,7 @@ struct Gpu {
   int dynamic_shared_bytes;  // the most that one block may ask for
   // Whether kernels can use clusters. False on a new GPU that runs code compiled for an older one.
   bool runs_sm90_code;
-  int arch = 0;  // 90 for sm_90
+  int arch = 0;       // 90 for sm_90
   int code_arch = 0;  // what the code that it runs was compiled for
 
   int64_t resident_threads() const { return int64_t{multiprocessors} * threads_per_multiprocessor; }

@@ -2,8 +2,9 @@
 //
 // A block stays on its multiprocessor and takes query tile after query tile. One thread keeps a
 // ring of key tiles filled by TMA, loading half of each for both blocks of the cluster. Two
-// warpgroups of 64 queries take turns on the tensor cores. In its turn each starts one tile's scores
-// and the previous tile's output, so its softmax overlaps its own PV and the other's products.
+// warpgroups take 64 queries each. A warpgroup starts one tile's scores and the previous tile's PV
+// together, so its softmax overlaps its own PV and the other's products. The two fall out of step
+// by themselves: barriers to make them take turns gained nothing.
 #include "device/launch.cuh"
 #include "gemm/hopper.cuh"
 #include "ops/attention_8bit/running_output.cuh"
@@ -206,27 +207,6 @@ class Attender {
   Weighting current_, next_;  // of the probabilities, and of the scores
 };
 
-// Makes the two warpgroups start their products in turn.
-class Turns {
-  static constexpr int kThreads = kAttendingWarps * kWarpSize;
-  int group_;
-
- public:
-  __device__ explicit Turns(int warp) : group_(warp / 4) {
-    if (group_ == 1) pass();
-  }
-#ifdef NO_TURNS
-  __device__ void await() const {}
-  __device__ void pass() const {}
-#else
-  __device__ void await() const { cutlass::arch::NamedBarrier::sync(kThreads, group_); }
-  __device__ void pass() const { cutlass::arch::NamedBarrier::arrive(kThreads, 1 - group_); }
-#endif
-  __device__ void finish() const {
-    if (group_ == 0) await();
-  }
-};
-
 template <int kSize>
 __device__ void load_tiles(Tiles const& tiles, Shared<kSize>& shared) {
   // Start at parity 1, so that the first waits return at once.
@@ -249,17 +229,16 @@ __device__ void attend_tiles(Tiles const& tiles, Output const& output, Shared<kS
   typename Shared<kSize>::Queries::Cursor queries;
   typename Shared<kSize>::Keys::Cursor keys;
   auto& ring = shared.keys;
-  auto const release = [&](int stage) { ring.emptied[stage].arrive(lane(), lane() < kClusterBlocks); };
-  Turns const turns(warp);
+  auto const release = [&](int stage) {
+    ring.emptied[stage].arrive(lane(), lane() < kClusterBlocks);
+  };
 #pragma unroll 1
   for (int tile = blockIdx.x; tile < tiles.all_query_tiles(); tile += gridDim.x) {
     int const query_stage = shared.queries.take(queries);
     Attender<kSize> attender(shared.queries.tiles[query_stage], warp);
 
     int stage = ring.take(keys);
-    turns.await();
     attender.start_scores(ring.tiles[stage]);
-    turns.pass();
     cute::warpgroup_wait<0>();
     attender.exponentiate(ring.tiles[stage]);
     attender.pack_probabilities();
@@ -267,10 +246,8 @@ __device__ void attend_tiles(Tiles const& tiles, Output const& output, Shared<kS
 #pragma unroll 1
     for (int left = tiles.key_tiles - 1; left > 0; --left) {
       int const previous = std::exchange(stage, next);
-      turns.await();
       attender.start_scores(ring.tiles[stage]);
       attender.start_product(ring.tiles[previous]);
-      turns.pass();
       cute::warpgroup_wait<1>();
       attender.exponentiate(ring.tiles[stage]);
       // Without a branch here, ptxas would move the wait for PV above the softmax that hides it.
@@ -287,7 +264,6 @@ __device__ void attend_tiles(Tiles const& tiles, Output const& output, Shared<kS
     attender.accumulate();
     attender.output.store(output, tiles, tile, warp * kFragmentRows);
   }
-  turns.finish();
 }
 
 template <int kSize>

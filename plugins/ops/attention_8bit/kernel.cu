@@ -96,7 +96,8 @@ void attention_8bit(AttentionArguments const& args, void* memory, cudaStream_t s
     if (fp8) return attend_on_hopper(tiles, output, stream);
   }
   with_one_of<kPaddedSizes>(tiles.layout.size, [&]<int kSize>() {
-    LaunchShape const shape{tiles.all_query_tiles(), {.teams = portable::kThreads}};
+    LaunchShape const shape{
+        tiles.all_query_tiles(), {.teams = portable::kThreads}, sizeof(portable::Shared<kSize>)};
     launch(portable::attend_in_fp16<kSize>, shape, stream, tiles, output);
   });
 }

@@ -1,5 +1,5 @@
 // The main loop for sm_80 and later: INT8 QK and FP16 PV with mma.sync. Each warp takes 32 queries
-// through half a key tile at a time. V loads during the scores, and the next K during PV.
+// through half a key tile at a time. Its V and the next K load during the scores and softmax.
 //
 // A step's PV is summed in FP16, which GeForce cards do twice as fast as in FP32.
 #pragma once
@@ -51,12 +51,13 @@ struct Operand {
   }
 };
 
+// Two blocks just fit in the 100 KiB of a GeForce card's multiprocessor.
 template <int kSize>
 struct Shared {
-  Operand<kSize / kVectorBytes, kTileTokens> queries;
-  Operand<kSize / kVectorBytes, kStepKeys> keys;
+  // It is first, since as_b() reads past the counting rows, for a result that is dropped.
   Operand<kStepKeys / 8, kSize + kCountingRows> values;
-  uint4 spare[kCountingRows];  // as_b() reads past the counting rows, for a result that is dropped
+  Operand<kSize / kVectorBytes, kTileTokens> queries;
+  Operand<kSize / kVectorBytes, kStepKeys> keys[2];
 };
 
 // Added to an integer below 2^22, these bits make it the float 1.5 * 2^23 + that integer. mma adds
@@ -64,7 +65,7 @@ struct Shared {
 constexpr uint32_t kFloatBias = 0x4B400000;
 
 template <int kSize>
-__device__ void compute_scores(Scores& scores, Shared<kSize> const& shared, int top) {
+__device__ void compute_scores(Scores& scores, Shared<kSize> const& shared, int buffer, int top) {
 #pragma unroll
   for (int i = 0; i < kWarpFragments * kStepKeys / 2; ++i) (&scores[0][0])[i] = kFloatBias;
 #pragma unroll
@@ -76,7 +77,7 @@ __device__ void compute_scores(Scores& scores, Shared<kSize> const& shared, int 
     }
 #pragma unroll
     for (int key = 0; key < kStepKeys; key += 16) {
-      auto const b = shared.keys.as_b(chunk, key);
+      auto const b = shared.keys[buffer].as_b(chunk, key);
 #pragma unroll
       for (int i = 0; i < 2 * kWarpFragments; ++i) {
         auto const& a = queries[i / 2];
@@ -98,11 +99,15 @@ __device__ inline Floats<2> exponentiate(uint32_t (&probabilities)[kStepKeys / 4
   for (int half = 0; half < 2; ++half) {
     float const best = __int_as_float(best_score(scores, half));
     float const unit = query_scales[half] * scales.key;
-    tops[half] = fmaf(best - __uint_as_float(kFloatBias), unit, scales.bias);
+    // The offset is rounded by up to the slope, which `tops` makes up for. A slope is cut short
+    // only where rounding Q and K has already changed the scores by far more.
+    float const slope = fminf(unit, 1), offset = __fmul_rn(-best, slope);
+    tops[half] =
+        fmaf(best - __uint_as_float(kFloatBias), unit, scales.bias) - fmaf(best, slope, offset);
 #pragma unroll
     for (int pair = 0; pair < kStepKeys / 8; ++pair) {
       auto const probability = [&](int i) {
-        return fast_exp2((__uint_as_float(scores[4 * pair + 2 * half + i]) - best) * unit);
+        return fast_exp2(fmaf(__uint_as_float(scores[4 * pair + 2 * half + i]), slope, offset));
       };
       probabilities[2 * pair + half] =
           bit_cast<uint32_t>(__floats2half2_rn(probability(0), probability(1)));
@@ -149,11 +154,12 @@ __device__ void accumulate(RunningOutput<kSize> (&outputs)[kWarpFragments],
 }
 
 template <int kSize>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kSize == 64 ? 3 : 2)
     attend_in_fp16(__grid_constant__ Tiles const tiles, __grid_constant__ Output const output) {
 #if __CUDA_ARCH__ >= 800
   constexpr TileLayout kLayout{kSize, sizeof(__half)};
-  __shared__ Shared<kSize> shared;
+  extern __shared__ __align__(kVectorBytes) char bytes[];
+  auto& shared = *reinterpret_cast<Shared<kSize>*>(bytes);
   int const top = threadIdx.y / kWarpSize * kWarpFragments * kFragmentRows;
   if (blockIdx.x % tiles.query_tiles * kTileTokens >= output.tokens) return;
   uint4 const* const query_tile = tiles.query_tile(blockIdx.x);
@@ -161,7 +167,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   await_previous_kernel();
 
   shared.queries.start_copy(query_tile);
-  shared.keys.start_copy(key_tile, kTileTokens);
+  shared.keys[0].start_copy(key_tile, kTileTokens);
   RunningOutput<kSize> outputs[kWarpFragments];
   Floats<2> query_scales[kWarpFragments];
 #pragma unroll
@@ -170,21 +176,20 @@ __global__ void __launch_bounds__(kThreads, 2)
         as<float>(query_tile + kLayout.int8_matrix())[top + Fragment<kSize>::row(i)];
   }
 
+  await_block_copies();
+
 #pragma unroll 1
   for (int step = 0; step < 2 * tiles.key_tiles; ++step) {
-    bool const ends_tile = step % 2;
+    int const half = step % 2;
     KeyScales const scales = *as<KeyScales>(key_tile + kLayout.key_scales());
-    await_block_copies();
     shared.values.start_copy(key_tile + kLayout.int8_matrix() +
-                             ends_tile * sizeof(shared.values) / kVectorBytes);
-    Scores scores;
-    compute_scores(scores, shared, top);
-
-    await_block_copies();
-    if (ends_tile) key_tile += kLayout.key_tile();
+                             half * sizeof(shared.values) / kVectorBytes);
+    key_tile += half * kLayout.key_tile();
     if (step + 1 < 2 * tiles.key_tiles) {
-      shared.keys.start_copy(key_tile + !ends_tile * kStepKeys, kTileTokens);
+      shared.keys[1 - half].start_copy(key_tile + (1 - half) * kStepKeys, kTileTokens);
     }
+    Scores scores;
+    compute_scores(scores, shared, half, top);
     Probabilities probabilities;
     Floats<2> weights[kWarpFragments];
 #pragma unroll
@@ -193,7 +198,9 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
 #pragma unroll
     for (int f = 0; f < kWarpFragments; ++f) weights[f] = outputs[f].weigh(weights[f]);
+    await_block_copies();
     accumulate(outputs, probabilities, shared, weights, scales.value);
+    __syncthreads();
   }
 #pragma unroll
   for (int f = 0; f < kWarpFragments; ++f) {

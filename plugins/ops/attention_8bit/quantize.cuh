@@ -80,7 +80,9 @@ __device__ void write_queries(Slab const& slab, uint4* tile, TileLayout const& l
                               float softmax_scale) {
   float const scale = write_int8(
       tile, layout, [&](int chunk) { return slab.template read<16>(int8_row(), 16 * chunk); },
-      [](Magnitude own) { return larger_magnitude(own.largest, __shfl_xor_sync(~0u, own.largest, 16)); });
+      [](Magnitude own) {
+        return larger_magnitude(own.largest, __shfl_xor_sync(~0u, own.largest, 16));
+      });
   if (block_rank() % kWarpSize >= 16) return;
   as<float>(tile + layout.int8_matrix())[int8_row()] = scale * softmax_scale * kLog2OfE;
 }
@@ -105,7 +107,8 @@ __device__ void write_keys(Slab const& slab, uint4* tile, TileLayout const& layo
     return slab.template read<16>(row, 16 * chunk) +
            Packed<float, 16>::load(offsets + 16 * chunk).floats();
   };
-  float const scale = write_int8(tile, layout, centred, [](Magnitude own) { return own.of_block(); });
+  float const scale =
+      write_int8(tile, layout, centred, [](Magnitude own) { return own.of_block(); });
   if (block_rank() != 0) return;
   auto& scales = *as<KeyScales>(tile + layout.key_scales());
   scales.key = scale;
@@ -154,8 +157,9 @@ __device__ void transpose_values(Slab const& slab, uint4* matrix, TileLayout con
 template <class Slab>
 __device__ void write_values(Slab const& slab, uint4* tile, TileLayout const& layout) {
   Magnitude magnitude;
-  for_int8_chunks(layout,
-                  [&](int chunk) { magnitude.include(slab.template read<16>(int8_row(), 16 * chunk)); });
+  for_int8_chunks(layout, [&](int chunk) {
+    magnitude.include(slab.template read<16>(int8_row(), 16 * chunk));
+  });
   float const scale = magnitude.of_block() * (1 / kLargestValue);
   uint4* const matrix = tile + layout.int8_matrix();
   layout.value_bytes == 1 ? transpose_values<16>(slab, matrix, layout, fast_reciprocal(scale))
@@ -176,7 +180,8 @@ __global__ void __launch_bounds__(kSlabThreads, 4)
   Role const role = blockIdx.x < key_blocks ? kKeys : blockIdx.x < first_value ? kQueries : kValues;
   int const block = blockIdx.x - (role == kKeys ? 0 : role == kQueries ? key_blocks : first_value);
   QkRopeArguments const& args = attention.inputs[role];
-  int const heads = args.sides[0].heads, count = role == kQueries ? tiles.query_tiles : tiles.key_tiles;
+  int const heads = args.sides[0].heads,
+            count = role == kQueries ? tiles.query_tiles : tiles.key_tiles;
   // Neighbouring blocks take neighbouring heads, which share their tokens' rows of memory.
   int const head = block % heads, tile = block / heads % count, sample = block / heads / count;
   int const rows = role == kKeys ? kSlabRows : kTileTokens, row = block_rank();

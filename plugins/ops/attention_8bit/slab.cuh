@@ -40,8 +40,8 @@ __global__ void measure_tokens(__grid_constant__ QkRopeArguments const args, flo
   if (threadIdx.x == 0) inverse_rmss[index] = inverse_rms(args, total, heads);
 }
 
-// A team of lanes takes a row, and each lane N channels at a time: 8, or 1 if anything is unaligned.
-// Padding, and a row with no token, are zeros.
+// A team of lanes takes a row, and each lane N channels at a time: 8, or 1 if anything is
+// unaligned. Padding, and a row with no token, are zeros.
 template <class T, int N>
 struct Slab {
   QkRopeArguments const& args;
@@ -111,6 +111,7 @@ struct Slab {
   }
 
  private:
+  static constexpr int kRowsAtOnce = 2;
   static constexpr int kPairs = (N + 1) / 2;
   using Pairs = Array<Floats<kPairs>, 2>;  // the first channels of some pairs, and the second
 
@@ -126,35 +127,50 @@ struct Slab {
 
   template <class Table>
   __device__ void rotate_by() const {
-#pragma unroll 2
-    for (int r = threadIdx.y; r < rows; r += blockDim.y) {
-      if (tokens[r] == kNoToken) continue;
-      int64_t const entry = sample * args.table_batch_stride + int64_t{tokens[r]} * args.table_width;
-      for_pieces<kPairs>(args.rotary_size / 2, [&](int pair) {
-        Pairs const cos = load_pairs(as<Table>(args.cos) + entry, pair, args.table_width);
-        Pairs const sin = load_pairs(as<Table>(args.sin) + entry, pair, args.table_width);
-        Pairs const x = load_pairs(row(r), pair, args.rotary_size);
-        Pairs y;
+    if (args.tokens == 0) return;
+    for_pieces<kPairs>(args.rotary_size / 2, [&](int pair) {
+    // With no branch inside, several rows' tables load at once. Zeros stay zeros at any angle.
+#pragma unroll 1
+      for (int first = threadIdx.y; first < rows; first += kRowsAtOnce * blockDim.y) {
+        Pairs cos[kRowsAtOnce], sin[kRowsAtOnce];
 #pragma unroll
-        for (int i = 0; i < kPairs; ++i) {
-          y[0][i] = x[0][i] * cos[0][i] - x[1][i] * sin[0][i];
-          y[1][i] = x[1][i] * cos[1][i] + x[0][i] * sin[1][i];
+        for (int j = 0; j < kRowsAtOnce; ++j) {
+          int const token = max(tokens[min(first + j * blockDim.y, rows - 1)], 0);
+          int64_t const entry =
+              sample * args.table_batch_stride + int64_t{token} * args.table_width;
+          cos[j] = load_pairs(as<Table>(args.cos) + entry, pair, args.table_width);
+          sin[j] = load_pairs(as<Table>(args.sin) + entry, pair, args.table_width);
         }
-        store_pairs(row(r), pair, y);
-      });
-    }
+#pragma unroll
+        for (int j = 0; j < kRowsAtOnce; ++j) {
+          int const r = first + j * blockDim.y;
+          if (r >= rows) break;
+          Pairs const x = load_pairs(row(r), pair, args.rotary_size);
+          Pairs y;
+#pragma unroll
+          for (int i = 0; i < kPairs; ++i) {
+            y[0][i] = x[0][i] * cos[j][0][i] - x[1][i] * sin[j][0][i];
+            y[1][i] = x[1][i] * cos[j][1][i] + x[0][i] * sin[j][1][i];
+          }
+          store_pairs(row(r), pair, y);
+        }
+      }
+    });
   }
 
   // `width` is rotary_size, or half that if both channels of a pair share an entry.
   template <class Element>
   __device__ Pairs load_pairs(Element const* source, int pair, int width) const {
     auto const load = [&](int at) { return Packed<Element, kPairs>::load(source + at).floats(); };
-    if (width != args.rotary_size) return {load(pair), load(pair)};
-    if (args.rotation == Rotation::kHalves) return {load(pair), load(width / 2 + pair)};
-    Pairs const stored{load(2 * pair), load(2 * pair + kPairs)};
+    bool const shared = width != args.rotary_size;
+    bool const interleaved = !shared && args.rotation == Rotation::kInterleaved;
+    int const first = interleaved ? 2 * pair : pair;
+    Pairs const stored{load(first), load(first + (shared ? 0 : interleaved ? kPairs : width / 2))};
     Pairs pairs;
 #pragma unroll
-    for (int i = 0; i < 2 * kPairs; ++i) pairs[i % 2][i / 2] = stored[i / kPairs][i % kPairs];
+    for (int i = 0; i < 2 * kPairs; ++i) {
+      pairs[i % 2][i / 2] = interleaved ? stored[i / kPairs][i % kPairs] : stored[i % 2][i / 2];
+    }
     return pairs;
   }
 

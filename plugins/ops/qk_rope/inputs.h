@@ -84,8 +84,9 @@ class QkInputs : public Op {
   Extents extents(Shape shape, Packing const& packing) const {
     if (packing.layout == Layout::kBshd) return {shape[0], shape[1], shape[2], shape[3]};
     if (packing.layout == Layout::kBhsd) return {shape[0], shape[2], shape[1], shape[3]};
-    require(shape[2] == kDynamic || packing.offset + int64_t{packing.heads} * head_size_ <= shape[2],
-            "the heads must lie within the packed input");
+    require(
+        shape[2] == kDynamic || packing.offset + int64_t{packing.heads} * head_size_ <= shape[2],
+        "the heads must lie within the packed input");
     return {shape[0], shape[1], packing.heads, head_size_};
   }
 
@@ -111,7 +112,8 @@ class QkInputs : public Op {
       tokens =
           builder.operation(trt::DimensionOperation::kSUM, *tokens, *inputs[2 + side][token_axis]);
     }
-    if (input_layout_ != Layout::kPacked) return {first[0], tokens, first[3 - token_axis], first[3]};
+    if (input_layout_ != Layout::kPacked)
+      return {first[0], tokens, first[3 - token_axis], first[3]};
     return {first[0], tokens, builder.constant(heads_[side]), builder.constant(head_size_)};
   }
 
