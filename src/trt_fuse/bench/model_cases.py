@@ -103,7 +103,7 @@ def _unet_case(name: str, config: Mapping[str, Any], batch: int, device: str) ->
             width -= crop.shape[1] * config["addition_time_embed_dim"]
             inputs += [torch.randn(batch, width).half(), crop.half()]
 
-    def call(model: nn.Module, *inputs: torch.Tensor) -> torch.Tensor:
+    def call(model: nn.Module, *inputs: torch.Tensor) -> Any:
         added = dict(zip(("text_embeds", "time_ids"), inputs[3:], strict=False))
         return model(*inputs[:3], added_cond_kwargs=added or None, return_dict=False)[0]
 

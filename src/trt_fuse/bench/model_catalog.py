@@ -1,7 +1,7 @@
 """The models that `bench models` times. Reading the list imports no PyTorch."""
 
 import importlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 if TYPE_CHECKING:
     from trt_fuse.bench.model_cases import ModelCase
@@ -20,4 +20,5 @@ def needs_diffusers(name: str) -> bool:
 
 
 def make_case(name: str) -> "ModelCase":
-    return getattr(importlib.import_module(f"trt_fuse.bench.{MODELS[name]}"), name)()
+    module = importlib.import_module(f"trt_fuse.bench.{MODELS[name]}")
+    return cast("ModelCase", getattr(module, name)())

@@ -76,7 +76,7 @@ class _GraphTimer:
                 event.device_time_total / _PROFILED_REPLAYS / 1000,
             )
             for event in profile.key_averages()
-            if event.device_type == torch.autograd.DeviceType.CUDA
+            if event.device_type == torch.profiler.DeviceType.CUDA
         ]
 
 
