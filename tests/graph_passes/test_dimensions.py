@@ -23,6 +23,13 @@ CASES = {
     "expand": (f"a = Mul(x, row) {EXPAND.replace('row', 'x')}", True),
     "expand a row": (f"a = ReduceMean<axes=[2,3]>(x) {EXPAND}", True),
     "range": (f"a = Neg(x) {RANGE.format('origin')} b = Add(x, f)", True),
+    "concats in either order": ("a = Concat<axis=0>(x, z) b = Concat<axis=0>(z, x)", True),
+    "concats of other terms": ("a = Concat<axis=0>(x, z) b = Concat<axis=0>(x, x)", False),
+    "a concat and the sum of its lengths": (
+        """a = Concat<axis=0>(x, z) n = Shape<end=1>(x) m = Shape<end=1>(z) k = Add(m, n)
+        rest = Shape<start=1>(x) to = Concat<axis=0>(k, rest) b = ConstantOfShape(to)""",
+        True,
+    ),
     "resize": ("a = Resize(x, , doubled) b = Resize(x, , doubled)", True),
     "padded convolution": ("a = Neg(x) b = Conv<pads=[1,1,1,1]>(x, kernel)", True),
     "same convolution": ('a = Neg(x) b = Conv<auto_pad="SAME_UPPER">(x, kernel)', True),
