@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from onnx import TensorProto
 
+from trt_fuse.graph_passes.io.proto_walk import nested_nodes
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.precision.formats import Format
@@ -21,6 +22,7 @@ from trt_fuse.graph_passes.precision.weights import ConstantStats
 
 _FIT_IN_16_BITS = (dtypes.BOOL, TensorProto.INT8, TensorProto.UINT8)
 _COUNTERS = PRODUCTS | op_set("CumSum Loop ReduceSum Scan")
+_TALLIES = op_set("CumSum Loop Range Scan")
 _KEEP_A_COUNT = op_set("Abs Add Clip If Max Min Neg Sub")
 
 
@@ -60,7 +62,9 @@ class Origins:
         reads_data = any(v not in self._fixed and v not in self.positions for v in floats)
         is_embedding = node.op == "Gather" and node.inputs[0] in self._weights
         is_position = not (reads_data or is_learned or is_embedding)
-        if self._gives_a_count(node, is_position):
+        # What looks like data before any learned layer may be a mask, or be read for its shape.
+        is_tally = depth == 0 and _may_tally(node)
+        if is_tally or self._gives_a_count(node, is_position):
             self.counts.update(results)
         elif self._fixed.issuperset(values_read(node)) and self.positions.isdisjoint(floats):
             if node.op not in ("Shape", "Size"):
@@ -68,7 +72,7 @@ class Origins:
             if not self._weights.isdisjoint(floats):
                 self._weights.update(results)
             return
-        if is_position:
+        if is_position or is_tally:
             self.positions.update(results)
 
     def _counts(self, layer: Node) -> bool:
@@ -94,6 +98,12 @@ def _is_table(constant: ConstantStats, target: Format) -> bool:
     """Whether it lists whole numbers past those that `target` holds, as saved positions do."""
     is_varied = constant.lowest < constant.highest
     return constant.is_whole and is_varied and constant.highest > target.largest_exact_integer
+
+
+def _may_tally(node: Node) -> bool:
+    """Whether it is a running sum, or control flow with no layer in it that may count."""
+    ops = {inner.op_type for inner in nested_nodes([node.proto])}
+    return not ops.isdisjoint(_TALLIES) and ops.isdisjoint(PRODUCTS)
 
 
 def _is_outer_product(node: Node) -> bool:

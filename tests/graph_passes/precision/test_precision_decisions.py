@@ -68,6 +68,12 @@ POSITIONS = {
     "a branch": f"""p = If(yes) <
         then_branch = a () => (float[{TOKENS}] q) {{ q = Range(zero, length, one) }},
         else_branch = b () => (float[{TOKENS}] r) {{ r = Neg(table) }}>""",
+    "a running sum of ones made from data": """z = Mul(given, zero) m = Add(z, one)
+        p = CumSum(m, axis)""",
+    "a branch that reads a shape": f"""p = If(yes) <
+        then_branch = a () => (float[{TOKENS}] q) {{
+            n = Shape(given) m = Expand(one, n) q = CumSum(m, axis) }},
+        else_branch = b () => (float[{TOKENS}] r) {{ r = Neg(table) }}>""",
 }
 
 
