@@ -74,7 +74,7 @@ def check(
     ] = False,
     verbose: Verbose = False,
 ) -> None:
-    """Compare the rewrite, the plugins and an engine with the original model."""
+    """Compare the rewrite, plugins and engine with the model."""
     with summary.checks_shown_on_failure(), shown_progress(verbose) as progress:
         result = trt_fuse.check(
             model, engine, allow_host_code=allow_host_code, progress=progress, **keywords

@@ -26,7 +26,7 @@ def inspect(
     file: Annotated[Path, typer.Argument(metavar="ENGINE|MODEL", help="An engine or a model.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
 ) -> None:
-    """Show what an engine or a model holds, and whether it can run here. Needs no GPU."""
+    """Describe an engine or a model. Says whether it can run here, and needs no GPU."""
     from trt_fuse.builder.runtime.inspection import inspect_file
 
     found = inspect_file(file)
