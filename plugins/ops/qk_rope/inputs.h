@@ -73,7 +73,7 @@ class QkInputs : public Op {
   void check_packing(Packing const& packing) const {
     require(packing.layout != Layout::kPacked || (head_size_ > 0 && packing.heads > 0),
             "packed inputs need head_size, query_heads and key_heads");
-    require(packing.offset >= 0, "an offset must not be negative");
+    require(packing.offset >= 0, "query_offset, key_offset and value_offset must not be negative");
   }
 
   static void check_rank(size_t rank, Layout layout) {
