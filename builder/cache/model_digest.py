@@ -42,15 +42,11 @@ def digest_model(path: Path, options: BuildOptions, file_digest: str) -> ModelDi
 
 
 def _without_file_names(model: Path) -> tuple[str | None, list[str]]:
-    import onnx
+    from trt_fuse.graph_passes.io.external_data import extent_of, refer_to, stored_tensors
 
-    from trt_fuse.graph_passes.io.external_data import extent_of, is_external, refer_to
-    from trt_fuse.graph_passes.io.proto_walk import all_tensors
-
-    # From the file, because a loaded model forgets the files of its smallest tensors.
-    proto = onnx.ModelProto.FromString(model.read_bytes())
+    proto, tensors = stored_tensors(model)
     numbers: dict[str, int] = {}
-    for tensor in filter(is_external, all_tensors(proto)):
+    for tensor in tensors:
         extent = extent_of(tensor, Path())
         refer_to(tensor, str(numbers.setdefault(str(extent.file), len(numbers))), extent.offset)
     if not numbers:

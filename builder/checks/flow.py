@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 import onnx
 
-from trt_fuse.graph_passes.ir.order import names_read
+from trt_fuse.graph_passes.ir.order import names_read, producers_of
 
 _REARRANGE = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
@@ -27,7 +27,7 @@ def downstream(
 
 def joined_into(graph: onnx.GraphProto, outputs: Iterable[str]) -> dict[str, list[str]]:
     """Maps each output to the computed tensors that Concat nodes put into it unchanged."""
-    producers = {name: node for node in graph.node for name in node.output}
+    producers = producers_of(graph.node)
 
     def parts(output: str) -> list[str]:
         found: dict[str, None] = {}

@@ -3,7 +3,7 @@
 import onnx
 import onnx.parser
 
-from trt_fuse.graph_passes.io.proto_walk import model_nodes, subgraphs
+from trt_fuse.graph_passes.io.proto_walk import model_bodies, model_nodes
 from trt_fuse.graph_passes.ir.load import standard_opset
 from trt_fuse.graph_passes.ir.order import arrange
 from trt_fuse.graph_passes.ir.quantize_ops import TRT_DEQUANTIZE, TRT_DOMAIN, TRT_QUANTIZE
@@ -58,16 +58,14 @@ _BODIES = {
 
 def define_fp8_ops(proto: onnx.ModelProto) -> None:
     """Adds a local function for each operator, to a model that has been widened to FP32."""
-    nodes = list(model_nodes(proto))
-    calls = [node for node in nodes if node.domain == TRT_DOMAIN and node.op_type in _BODIES]
+    calls = [n for n in model_nodes(proto) if n.domain == TRT_DOMAIN and n.op_type in _BODIES]
     if not calls:
         return
     for call in calls:
         del call.input[2:]  # a zero point, which in FP8 can only be zero
     # ModelOpt declares them as UINT8.
     quantized = {call.output[0] for call in calls if call.op_type == TRT_QUANTIZE}
-    bodies = [body for node in nodes for body in subgraphs(node.attribute)]
-    for owner in (proto.graph, *proto.functions, *bodies):
+    for owner in (proto.graph, *proto.functions, *model_bodies(proto)):
         arrange(owner.value_info, [v for v in owner.value_info if v.name not in quantized])
 
     defined = {function.name for function in proto.functions if function.domain == TRT_DOMAIN}

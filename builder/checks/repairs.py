@@ -1,7 +1,7 @@
 """The part of the graph check that compares the repaired model with the one that the user gave."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import onnx
 
@@ -12,8 +12,15 @@ from trt_fuse.builder.common.check_result import Check
 from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.io.proto_walk import nested_nodes
 from trt_fuse.graph_passes.ir import dtypes
-from trt_fuse.graph_passes.ir.graph import callee_of, id_of, label_of
-from trt_fuse.graph_passes.ir.order import arrange, given_names, names_read, with_dependencies
+from trt_fuse.graph_passes.ir.graph import label_of
+from trt_fuse.graph_passes.ir.inline import called_functions
+from trt_fuse.graph_passes.ir.order import (
+    arrange,
+    given_names,
+    names_read,
+    producers_of,
+    with_dependencies,
+)
 from trt_fuse.graph_passes.view import copy_of, open_view
 
 
@@ -95,7 +102,7 @@ def _repaired_together(
     replaced: Sequence[onnx.NodeProto], is_chosen: Sequence[bool], repaired: Model
 ) -> list[onnx.NodeProto]:
     """The chosen nodes, with the readers of any result of theirs that the repairs did away with."""
-    computed = _producers(repaired.proto.graph.node)
+    computed = producers_of(repaired.proto.graph.node)
     nodes: list[onnx.NodeProto] = []
     gone: set[str] = set()
     for node, chosen in zip(replaced, is_chosen, strict=True):
@@ -107,14 +114,8 @@ def _repaired_together(
 
 def _ops_in(node: onnx.NodeProto, model: onnx.ModelProto) -> set[str]:
     """The node's op, and those in its bodies and in the local functions that it calls."""
-    functions = {id_of(function): function for function in model.functions}
-    ops, pending = set(), [node]
-    while pending:
-        for inner in nested_nodes([pending.pop()]):
-            ops.add(inner.op_type)
-            if function := functions.pop(callee_of(inner), None):
-                pending += function.node
-    return ops
+    called = (inner for f in called_functions([node], model.functions).values() for inner in f.node)
+    return {inner.op_type for inner in nested_nodes([node, *called])}
 
 
 def _blamed_ops(error: str, ops: set[str]) -> set[str]:
@@ -130,18 +131,14 @@ def _with_repairs_of(nodes: Sequence[onnx.NodeProto], reference: Model, repaired
     model, donor = copy_of(reference), repaired.proto.graph
     graph, dropped = model.proto.graph, {tuple(node.output) for node in nodes}
     kept = [node for node in graph.node if tuple(node.output) not in dropped]
-    present = {*given_names(graph), *_producers(kept)}
-    offered = {name: node for name, node in _producers(donor.node).items() if name not in present}
+    present = {*given_names(graph), *producers_of(kept)}
+    offered = {name: node for name, node in producers_of(donor.node).items() if name not in present}
     lost = (offered[name] for node in nodes for name in node.output if name in offered)
     added = with_dependencies(lost, offered)
     read = {name for node in added for name in names_read(node)} - present
     graph.initializer.extend(tensor for tensor in donor.initializer if tensor.name in read)
     # What fed only the dropped nodes is left, and does no harm.
-    arrange(graph.node, with_dependencies([*kept, *added], _producers([*kept, *added])))
+    arrange(graph.node, with_dependencies([*kept, *added], producers_of([*kept, *added])))
     versions = {o.domain: o for o in (*repaired.proto.opset_import, *model.proto.opset_import)}
     arrange(model.proto.opset_import, list(versions.values()))
     return model
-
-
-def _producers(nodes: Iterable[onnx.NodeProto]) -> dict[str, onnx.NodeProto]:
-    return {name: node for node in nodes for name in node.output if name}

@@ -19,6 +19,8 @@ from trt_fuse.errors import TrtFuseError
 from trt_fuse.graph_passes import DOMAIN, expand
 from trt_fuse.graph_passes.fusions import compiled_node
 from trt_fuse.graph_passes.io.model_io import Model, read_tensor
+from trt_fuse.graph_passes.ir.inference import attribute_value
+from trt_fuse.graph_passes.view import copy_of
 
 Attributes = dict[str, int | float | str]
 Arrays = list[NDArray[Any]]
@@ -76,11 +78,9 @@ class _Activations:
         }
         self._computed = sorted(needed - self._weights.keys())
         # As outputs, they are sure to outlive the expansion under their own names.
-        observed = onnx.ModelProto()
-        observed.CopyFrom(fused.proto)
-        outputs = {value.name for value in graph.output}
-        observed.graph.output.extend(declared[n] for n in self._computed if n not in outputs)
-        self._evaluate = Evaluator(expand(Model(observed, fused.folder)))
+        observed, outputs = copy_of(fused), {value.name for value in graph.output}
+        observed.proto.graph.output.extend(declared[n] for n in self._computed if n not in outputs)
+        self._evaluate = Evaluator(expand(observed))
 
     def __call__(self, feed: Tensors) -> Tensors:
         results = self._evaluate(feed)
@@ -148,9 +148,5 @@ def _compare_site(
 
 
 def plugin_attributes(node: onnx.NodeProto) -> Attributes:
-    values = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
-    return {
-        name: value.decode() if isinstance(value, bytes) else value
-        for name, value in values.items()
-        if name not in ("plugin_namespace", "plugin_version", *compiled_node.ATTRIBUTES)
-    }
+    for_others = ("plugin_namespace", "plugin_version", *compiled_node.ATTRIBUTES)
+    return {a.name: attribute_value(a) for a in node.attribute if a.name not in for_others}

@@ -11,8 +11,9 @@ import onnx
 
 from trt_fuse.graph_passes.io.external_data import is_external
 from trt_fuse.graph_passes.io.model_io import Model, read_tensor
-from trt_fuse.graph_passes.io.proto_walk import model_nodes, nested_nodes, subgraphs
+from trt_fuse.graph_passes.io.proto_walk import model_bodies, model_nodes, nested_nodes, subgraphs
 from trt_fuse.graph_passes.ir.order import arrange
+from trt_fuse.graph_passes.view import copy_of
 
 _FLOAT = onnx.TensorProto.FLOAT
 _NARROW = {onnx.TensorProto.BFLOAT16: "bfloat16", onnx.TensorProto.FLOAT16: "float16"}
@@ -29,12 +30,11 @@ _TYPE_ATTRIBUTES = {
 
 def widen(model: Model) -> tuple[Model, str]:
     """Returns the FP32 model, and the name of the coarsest float type that was in it."""
-    proto = onnx.ModelProto()
-    proto.CopyFrom(model.proto)
+    proto = copy_of(model).proto
     _constants_to_initializers(proto.graph)
     found: set[int] = set()
-    nodes = list(model_nodes(proto))
-    for graph in [proto.graph, *(g for node in nodes for g in subgraphs(node.attribute))]:
+    nodes, bodies = list(model_nodes(proto)), model_bodies(proto)
+    for graph in (proto.graph, *bodies):
         found.update(_widen_declarations([*graph.input, *graph.output, *graph.value_info]))
     for function in proto.functions:
         found.update(_widen_declarations(function.value_info))
@@ -46,7 +46,7 @@ def widen(model: Model) -> tuple[Model, str]:
             found.add(attribute.t.data_type)
             values = read_tensor(attribute.t, model.folder).astype(np.float32)
             attribute.t.CopyFrom(onnx.numpy_helper.from_array(values, attribute.t.name))
-    for graph in [*(g for node in reversed(nodes) for g in subgraphs(node.attribute)), proto.graph]:
+    for graph in (*reversed(bodies), proto.graph):
         found.update(_cast_initializers(graph), _cast_constants(graph))
     for function in proto.functions:
         found.update(_cast_constants(function))

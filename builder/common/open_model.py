@@ -11,23 +11,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import onnx
-from onnx.numpy_helper import from_array, to_array
 
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes.io.external_data import (
-    byte_size,
-    extent_of,
-    inline,
-    is_external,
-    refer_to,
-)
-from trt_fuse.graph_passes.io.model_io import Model, load_model
-from trt_fuse.graph_passes.io.proto_walk import all_tensors, model_nodes, subgraphs
+from trt_fuse.graph_passes.io import external_data
+from trt_fuse.graph_passes.io.external_data import byte_size, extent_of, is_external
+from trt_fuse.graph_passes.io.model_io import Model, load_model, raw_bytes
+from trt_fuse.graph_passes.io.proto_walk import all_tensors, model_bodies, model_nodes
 from trt_fuse.graph_passes.ir.pruning import keep_outputs
 from trt_fuse.graph_passes.view import copy_of
 
 _WORTH_A_FILE_BYTES = 32 << 20
-_PAGE_BYTES = 4096  # ONNX Runtime maps a tensor that starts on a page
 _FILE_NAME = "weights"
 
 
@@ -62,7 +55,7 @@ def stored_like(opened: Model, rewritten: Model) -> Model:
         return rewritten
     model = copy_of(rewritten)
     for tensor in filter(is_external, all_tensors(model.proto)):
-        inline(tensor, extent_of(tensor, model.folder))
+        external_data.inline(tensor, extent_of(tensor, model.folder))
     return model
 
 
@@ -90,13 +83,11 @@ def _is_worth_moving(proto: onnx.ModelProto) -> bool:
 
 
 def _large_weights(proto: onnx.ModelProto) -> list[onnx.TensorProto]:
-    nodes = list(model_nodes(proto))
-    graphs = [proto.graph, *(body for node in nodes for body in subgraphs(node.attribute))]
-    tensors = [tensor for graph in graphs for tensor in graph.initializer]
-    constants = (node for node in nodes if node.op_type == "Constant")
+    tensors = [t for graph in (proto.graph, *model_bodies(proto)) for t in graph.initializer]
+    constants = (node for node in model_nodes(proto) if node.op_type == "Constant")
     tensors += [a.t for node in constants for a in node.attribute if a.HasField("t")]
     numbers = (tensor for tensor in tensors if tensor.data_type != onnx.TensorProto.STRING)
-    return [tensor for tensor in numbers if byte_size(tensor) > _PAGE_BYTES]
+    return [tensor for tensor in numbers if byte_size(tensor) > external_data.PAGE_BYTES]
 
 
 def _moved_to(folder: Path, proto: onnx.ModelProto) -> Model:
@@ -104,13 +95,12 @@ def _moved_to(folder: Path, proto: onnx.ModelProto) -> Model:
     try:
         with (folder / _FILE_NAME).open("wb") as file:
             for tensor in weights:
-                offsets.append(file.seek(file.tell() + -file.tell() % _PAGE_BYTES))
-                is_raw = tensor.HasField("raw_data")
-                file.write((tensor if is_raw else from_array(to_array(tensor))).raw_data)
+                offsets.append(external_data.next_page(file))
+                file.write(raw_bytes(tensor, folder))
     except OSError:
         (folder / _FILE_NAME).unlink(missing_ok=True)  # the engine may need the room
         raise
     for tensor, offset in zip(weights, offsets, strict=True):
-        refer_to(tensor, _FILE_NAME, offset)
+        external_data.refer_to(tensor, _FILE_NAME, offset)
     # Protobuf frees a message's memory only all at once.
     return _Moved(onnx.ModelProto.FromString(proto.SerializeToString()), folder)

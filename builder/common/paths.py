@@ -52,7 +52,9 @@ def protect_inputs(
     if not existing:
         return
     if data is None:
-        data = _data_files(model)
+        from trt_fuse.graph_passes.io.external_data import data_files
+
+        data = data_files(model)
     roles = {
         **{file: "an input" for other in others for file in input_files(other)},
         **dict.fromkeys(data, "the input model's external data"),
@@ -63,14 +65,3 @@ def protect_inputs(
             with suppress(OSError):  # an input may be missing, and another writer moves outputs
                 if output.samefile(file):
                     raise InputError(f"Cannot write {output}: it is {role}. Choose another path.")
-
-
-def _data_files(model: Path) -> set[Path]:
-    import onnx
-
-    from trt_fuse.graph_passes.io.external_data import extent_of, is_external
-    from trt_fuse.graph_passes.io.proto_walk import all_tensors
-
-    # From the file, because a loaded model forgets the files of its smallest tensors.
-    proto = onnx.ModelProto.FromString(model.read_bytes())
-    return {extent_of(t, model.parent).file for t in all_tensors(proto) if is_external(t)}

@@ -11,7 +11,7 @@ from trt_fuse.builder.common.backends import Backend
 from trt_fuse.builder.common.child import ChildFailed, run_in_child
 from trt_fuse.builder.obstacles.survey import Survey
 from trt_fuse.builder.trt.parse import ParserError, first_errors
-from trt_fuse.graph_passes.io.proto_walk import subgraphs
+from trt_fuse.graph_passes.ir.evaluation import has_fixed_shape
 from trt_fuse.graph_passes.ir.graph import Node, Value
 
 # A lone node's inputs are network inputs, where the real ones may be computed from shapes.
@@ -25,7 +25,7 @@ def refused_nodes(
 ) -> list[tuple[Node, ParserError]]:
     """Returns the nodes that the parser refuses. `known` are its errors for the whole model."""
     outputs = {value.name for value in survey.graph.proto.output}
-    nodes = [node for node in survey.nodes if not any(subgraphs(node.proto.attribute))]
+    nodes = [node for node in survey.nodes if not node.bodies]
     numbers: dict[bytes, int] = {}  # most nodes of a model are alike
     asked = [numbers.setdefault(_alone(survey, node, outputs), len(numbers)) for node in nodes]
     try:
@@ -51,15 +51,11 @@ def _holds_in_the_model(survey: Survey, node: Node, error: ParserError) -> bool:
         return False
     if not all(value.dtype and value.shape is not None for value in inputs):
         return False
-    if _ABOUT_SIZES.search(error.description) and not _are_static(inputs):
+    if _ABOUT_SIZES.search(error.description) and not all(map(has_fixed_shape, inputs)):
         return False
     # The parser may know the values of a tensor that is computed from constants and shapes.
     are_known_alike = all(_tensor_of(survey, v) is not None or survey.sources(v) for v in inputs)
     return are_known_alike or not _ABOUT_CONSTANTS.search(error.description)
-
-
-def _are_static(values: Sequence[Value]) -> bool:
-    return all(isinstance(size, int) for value in values for size in value.shape or ())
 
 
 def _alone(survey: Survey, node: Node, model_outputs: set[str]) -> bytes:

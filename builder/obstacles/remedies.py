@@ -63,8 +63,7 @@ def parses_but_never_builds(node: onnx.NodeProto, backend: Backend) -> bool:
 
 def scatter_reduction(node: Node) -> str | None:
     reduction = node.attrs.get("reduction", "none") if node.op in _SCATTERS else "none"
-    text = reduction.decode() if isinstance(reduction, bytes) else str(reduction)
-    return None if text == "none" else text
+    return None if reduction == "none" else str(reduction)
 
 
 def for_missing_op(node: Node, backend: Backend) -> str:

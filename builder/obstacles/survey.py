@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Iterator, Mapping
 
 import onnx
@@ -10,9 +9,10 @@ import onnx
 from trt_fuse.builder.common.shapes import Shape
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.io.model_io import Model
-from trt_fuse.graph_passes.io.proto_walk import subgraphs
+from trt_fuse.graph_passes.ir.evaluation import has_at_most
 from trt_fuse.graph_passes.ir.graph import DOMAIN, Graph, Node, Value, callee_of
 from trt_fuse.graph_passes.ir.inline import inline
+from trt_fuse.graph_passes.repairs.profile_shapes import fix_input_sizes
 from trt_fuse.graph_passes.view import copy_of, open_view
 
 MAX_SHAPE_TENSOR_VALUES = 64  # TensorRT's limits
@@ -87,7 +87,9 @@ class Survey:
         """Returns the K of each TopK, by label, that is over the limit at these input shapes."""
         if not any(node.op == "TopK" for node in self.nodes):
             return {}
-        graph = open_view(_with_shapes(self.model, shapes))
+        fixed = copy_of(self.model)
+        fix_input_sizes(fixed.proto.graph, (shapes, shapes))
+        graph = open_view(fixed)
         sorts = (node for part in graph.walk() for node in part.nodes if node.op == "TopK")
         sizes = {
             node.label: k.scalar if (k := node.input(1)) else node.attrs.get("k") for node in sorts
@@ -96,11 +98,9 @@ class Survey:
 
     def uneven_branches(self) -> Iterator[Node]:
         """Yields each If that the inputs' values decide, and whose branches differ in rank."""
-        bodies = {id(part.proto): part for part in self.graph.walk()}
         for node in self.nodes:
             if node.op == "If" and self.sources(node.inputs[0]):
-                branches = (bodies[id(proto)] for proto in subgraphs(node.proto.attribute))
-                ranks = ([b.values[out.name].rank for out in b.proto.output] for b in branches)
+                ranks = ([value.rank for value in body.results] for body in node.bodies)
                 if any(len(set(pair) - {None}) > 1 for pair in zip(*ranks, strict=False)):
                     yield node
 
@@ -114,10 +114,11 @@ class Survey:
             if node.op not in _SIZE_READERS:
                 self._follow(node)
         for body in graph.bodies:
-            for name in (body.values.keys() & graph.values.keys()) - _given(body):
+            for value in body.captured:
+                outer = graph.values[value.name]
                 for facts in (self._weights, self._sources, self._near_sources):
-                    if graph.values[name] in facts:
-                        facts[body.values[name]] = facts[graph.values[name]]  # type: ignore[assignment]
+                    if outer in facts:
+                        facts[value] = facts[outer]  # type: ignore[assignment]
             self._visit(body)
 
     def _follow(self, node: Node) -> None:
@@ -130,12 +131,6 @@ class Survey:
                 self._near_sources[value] = near
 
 
-def _given(body: Graph) -> set[str]:
-    """The names that a body defines, which hide those of the graphs around it."""
-    made = (value.name for node in body.nodes for value in node.outputs)
-    return {*made, *(value.name for value in (*body.proto.input, *body.proto.initializer))}
-
-
 def _shape_inputs(node: Node) -> Iterator[Value]:
     given = map(node.input, _SHAPE_INPUTS.get(node.op, ()))
     return (value for value in given if value is not None)
@@ -143,14 +138,4 @@ def _shape_inputs(node: Node) -> Iterator[Value]:
 
 def is_small(value: Value) -> bool:
     """Whether the tensor has a fixed shape, and few enough values for a shape tensor."""
-    sizes = [size for size in value.shape or () if isinstance(size, int)]
-    return len(sizes) == value.rank and math.prod(sizes) <= MAX_SHAPE_TENSOR_VALUES
-
-
-def _with_shapes(model: Model, shapes: Mapping[str, Shape]) -> Model:
-    fixed = copy_of(model)
-    for value in fixed.proto.graph.input:
-        dims = value.type.tensor_type.shape.dim
-        for dim, size in zip(dims, shapes.get(value.name, ()), strict=False):
-            dim.dim_value = size
-    return fixed
+    return has_at_most(value, MAX_SHAPE_TENSOR_VALUES)

@@ -4,14 +4,12 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-import onnx
-
 from trt_fuse.builder.cache.model_digest import digest_model
 from trt_fuse.builder.common.paths import StrPath, file_digest
 from trt_fuse.builder.options import BuildOptions
 from trt_fuse.builder.parallel.paths import absolute
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes.io.external_data import byte_size, extent_of, is_external
+from trt_fuse.graph_passes.io.external_data import byte_size, extent_of, stored_tensors
 from trt_fuse.graph_passes.io.proto_walk import all_tensors
 
 
@@ -20,11 +18,9 @@ class BuildRequest:
 
     def __init__(self, name: str, model: StrPath, options: BuildOptions) -> None:
         self.name, self.model, self.options = name, absolute(model), options
-        # From the file, because a loaded model forgets the files of its smallest tensors.
-        tensors = list(all_tensors(onnx.ModelProto.FromString(self.model.read_bytes())))
-        data = {extent_of(t, self.model.parent).file for t in tensors if is_external(t)}
-        self.files = [self.model, *sorted(data)]
-        self.weight_bytes = sum(map(byte_size, tensors))
+        proto, external = stored_tensors(self.model)
+        self.files = [self.model, *sorted({extent_of(t, self.model.parent).file for t in external})]
+        self.weight_bytes = sum(map(byte_size, all_tensors(proto)))
 
 
 def group_duplicates(requests: Iterable[BuildRequest]) -> list[list[BuildRequest]]:

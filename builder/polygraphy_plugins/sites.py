@@ -5,8 +5,6 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import onnx
-
 from trt_fuse import graph_passes
 from trt_fuse.graph_passes import Skipped
 from trt_fuse.graph_passes.fusions.base import Fusion
@@ -57,7 +55,7 @@ def fuse_sites(
             sites[site_id] = FusedSite(
                 [value.name for value in site.inputs],
                 [value.name for value in (*site.outputs, *site.optional[:with_optional])],
-                {a.name: _plain(a) for a in plugin.proto.attribute if a.name in fusion.attributes},
+                {name: value for name, value in plugin.attrs.items() if name in fusion.attributes},
             )
             return plugin
 
@@ -83,8 +81,3 @@ def fuse_sites(
 def _scope(graph: Graph) -> str:
     """The branches of an If may use the same names."""
     return "" if graph.parent is None else f"{_scope(graph.parent)}{graph.proto.name}/"
-
-
-def _plain(attribute: onnx.AttributeProto) -> Any:
-    value = onnx.helper.get_attribute_value(attribute)
-    return value.decode() if isinstance(value, bytes) else value

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import onnx
 
-from trt_fuse.graph_passes.io.proto_walk import model_nodes, subgraphs
+from trt_fuse.graph_passes.io.proto_walk import model_bodies
 
 _PLACEHOLDER = re.compile(
     r"[\W_]*(-\d+|none|null|nil|nan|n/a|unk|unknown|undefined|dyn|dynamic|any)?[\W_]*",
@@ -35,8 +35,7 @@ def clear_placeholders(model: onnx.ModelProto) -> None:
 
 
 def _declared_values(model: onnx.ModelProto) -> Iterator[onnx.ValueInfoProto]:
-    nested = (graph for node in model_nodes(model) for graph in subgraphs(node.attribute))
-    for graph in (model.graph, *nested):
+    for graph in (model.graph, *model_bodies(model)):
         yield from (*graph.input, *graph.output, *graph.value_info)
     for function in model.functions:
         yield from function.value_info

@@ -11,7 +11,9 @@ import onnx
 
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.io.file_formats import HEAD_BYTES, LFS_POINTER, LFS_REMEDY
+from trt_fuse.graph_passes.io.proto_walk import all_tensors
 
+PAGE_BYTES = 4096
 _COPY_CHUNK_BYTES = 16 << 20
 _NO_KERNEL_COPY = (errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
 _PACKED_BITS = {
@@ -81,6 +83,21 @@ def extent_of(tensor: onnx.TensorProto, folder: Path) -> Extent:
     if length := number("length"):  # optional, and ONNX Runtime reads 0 as not given
         check_length(tensor, length)
     return Extent(folder / relative, number("offset"), byte_size(tensor))
+
+
+def stored_tensors(model: Path) -> tuple[onnx.ModelProto, list[onnx.TensorProto]]:
+    """Parses a model, and lists its external tensors. `load_model` would inline the smallest."""
+    proto = onnx.ModelProto.FromString(model.read_bytes())
+    return proto, list(filter(is_external, all_tensors(proto)))
+
+
+def data_files(model: Path) -> set[Path]:
+    return {extent_of(tensor, model.parent).file for tensor in stored_tensors(model)[1]}
+
+
+def next_page(file: BinaryIO) -> int:
+    """Seeks to a page boundary, where runtimes can map a tensor and copies can share its blocks."""
+    return file.seek(-file.tell() % PAGE_BYTES, os.SEEK_CUR)
 
 
 def outside_folder(location: str) -> InputError:

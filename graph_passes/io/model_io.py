@@ -23,8 +23,6 @@ from trt_fuse.graph_passes.io.proto_walk import all_tensors, all_text, nested_no
 
 # Shape inference and the matchers read shapes, axes and scalars, so those stay in the proto.
 _INLINE_BYTES = 1024
-# A page: runtimes can map such tensors, and file systems can share their blocks between copies.
-_ALIGNMENT = 4096
 _COPY_AGAIN = "Download, copy or export it again."
 
 
@@ -249,9 +247,6 @@ def _write_data(model: Model, sources: list[Path], final: Path, draft: Path) -> 
             # Whatever else reads this file, `model` included, still finds its bytes in place.
             external_data.append(Extent(final, 0, final.stat().st_size), data)
 
-        def next_offset() -> int:
-            return data.seek(-data.tell() % _ALIGNMENT, os.SEEK_CUR)
-
         for tensor in all_tensors(proto):
             if is_external(tensor):
                 extent = extent_of(tensor, model.folder)
@@ -261,17 +256,17 @@ def _write_data(model: Model, sources: list[Path], final: Path, draft: Path) -> 
                 if extent.file in replaced:
                     offsets[extent] = extent.offset
                 elif extent not in offsets:
-                    offsets[extent] = next_offset()
+                    offsets[extent] = external_data.next_page(data)
                     external_data.append(extent, data)
                 external_data.refer_to(tensor, final.name, offsets[extent])
             elif tensor.data_type != onnx.TensorProto.STRING and byte_size(tensor) > _INLINE_BYTES:
-                offset = next_offset()
-                data.write(_raw_bytes(tensor, model.folder))
+                offset = external_data.next_page(data)
+                data.write(raw_bytes(tensor, model.folder))
                 external_data.refer_to(tensor, final.name, offset)
     return proto
 
 
-def _raw_bytes(tensor: onnx.TensorProto, folder: Path) -> bytes:
+def raw_bytes(tensor: onnx.TensorProto, folder: Path) -> bytes:
     if not tensor.HasField("raw_data"):
         tensor = onnx.numpy_helper.from_array(read_tensor(tensor, folder))
     return bytes(tensor.raw_data)

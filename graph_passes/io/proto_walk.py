@@ -27,6 +27,11 @@ def model_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
         yield from nested_nodes(owner.node)
 
 
+def model_bodies(model: onnx.ModelProto) -> list[onnx.GraphProto]:
+    """Lists the subgraphs of the graph and of the local functions, each before those in it."""
+    return [body for node in model_nodes(model) for body in subgraphs(node.attribute)]
+
+
 def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Yields every tensor, including the sparse ones and functions' defaults that onnx skips."""
     yield from _graph_tensors(model.graph)

@@ -211,6 +211,11 @@ class Graph:
         for body in self.bodies:
             yield from body.walk()
 
+    def initializer(self, value: Value) -> onnx.TensorProto | None:
+        """Returns the initializer that holds `value`, perhaps in an outer graph, if one does."""
+        stored = () if value.producer else self.origin(value)[0].proto.initializer
+        return next((tensor for tensor in stored if tensor.name == value.name), None)
+
     def origin(self, value: Value) -> tuple[Graph, Value]:
         """Returns the graph that defines `value`, perhaps an outer one, and its value there."""
         if self.parent is None or value not in self.captured:

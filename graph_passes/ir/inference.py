@@ -45,8 +45,8 @@ def schema_of(op: str, opset: int) -> onnx.defs.OpSchema | None:
 def infer(node: Node, context: Context) -> None:
     """Fills in the node's attributes and outputs, or else its fault."""
     schema = schema_of(node.op, context.opset)
-    node.attrs = _defaults(node.op, context.opset) | {
-        attribute.name: _plain(attribute) for attribute in node.proto.attribute
+    node.attrs = default_attributes(node.op, context.opset) | {
+        attribute.name: attribute_value(attribute) for attribute in node.proto.attribute
     }
     try:
         if schema is not None:
@@ -89,13 +89,16 @@ def read_type(value: Value, proto: onnx.TypeProto, symbol: Callable[[str], dims.
 
 
 @functools.cache
-def _defaults(op: str, opset: int) -> dict[str, Any]:
+def default_attributes(op: str, opset: int) -> dict[str, Any]:
     schema = schema_of(op, opset)
     attributes = schema.attributes.items() if schema else ()
-    return {name: _plain(a.default_value) for name, a in attributes if a.default_value.type}
+    return {
+        name: attribute_value(a.default_value) for name, a in attributes if a.default_value.type
+    }
 
 
-def _plain(attribute: AttributeProto) -> Any:
+def attribute_value(attribute: AttributeProto) -> Any:
+    """Returns text for a string, and None for a reference to a function's attribute."""
     if attribute.type == AttributeProto.STRING:
         return attribute.s.decode(errors="replace")
     return None if attribute.ref_attr_name else onnx.helper.get_attribute_value(attribute)

@@ -35,14 +35,27 @@ def inline(
     if not model.functions:
         return {}
     inliner = _Inliner(model, holding, also, keep)
-    called_before = inliner.reached(model.graph.node)
+    functions = inliner.functions.values()
+    called_before = called_functions(model.graph.node, functions)
     inliner.flatten(model.graph, (), ())
-    spare = [f for key, f in inliner.functions.items() if key not in called_before]
-    kept = {id_of(f) for f in spare if not inliner.holds(id_of(f))}
-    kept |= inliner.reached(model.graph.node)
-    kept |= inliner.reached(node for key in tuple(kept) for node in inliner.functions[key].node)
+    spare = [f for f in functions if id_of(f) not in called_before and not inliner.holds(id_of(f))]
+    callers = [node for owner in (model.graph, *spare) for node in owner.node]
+    kept = {*map(id_of, spare), *called_functions(callers, functions)}
     arrange(model.functions, [function for function in model.functions if id_of(function) in kept])
     return inliner.origins
+
+
+def called_functions(
+    nodes: Iterable[onnx.NodeProto], functions: Iterable[onnx.FunctionProto]
+) -> dict[FunctionId, onnx.FunctionProto]:
+    """Returns those of `functions` that `nodes` call, directly or through one another."""
+    known, found, pending = {id_of(function): function for function in functions}, {}, [nodes]
+    while pending:
+        for key in map(callee_of, nested_nodes(pending.pop())):
+            if key in known and key not in found:
+                found[key] = known[key]
+                pending.append(known[key].node)
+    return found
 
 
 class _Inliner:
@@ -59,16 +72,6 @@ class _Inliner:
         self.holds = functools.cache(self._holds)
         self._model, self._holding, self._also, self._keep = model, holding, also, keep
         self._names = Names(all_names(model.graph))
-
-    def reached(self, nodes: Iterable[onnx.NodeProto]) -> set[FunctionId]:
-        found: set[FunctionId] = set()
-        pending = [nodes]
-        while pending:
-            for key in map(callee_of, nested_nodes(pending.pop())):
-                if key in self.functions and key not in found:
-                    found.add(key)
-                    pending.append(self.functions[key].node)
-        return found
 
     def flatten(self, graph: onnx.GraphProto, place: Call, calls: tuple[Call, ...]) -> None:
         arrange(graph.node, list(self._flattened(list(graph.node), place, calls)))

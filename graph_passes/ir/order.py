@@ -40,6 +40,10 @@ def names_read(node: onnx.NodeProto) -> Iterator[str]:
         yield from (name for name in read if name not in local)
 
 
+def producers_of(nodes: Iterable[onnx.NodeProto]) -> dict[str, onnx.NodeProto]:
+    return {name: node for node in nodes for name in node.output if name}
+
+
 def with_dependencies(
     nodes: Iterable[onnx.NodeProto], producers: Mapping[str, onnx.NodeProto]
 ) -> list[onnx.NodeProto]:

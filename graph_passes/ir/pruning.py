@@ -6,9 +6,9 @@ from collections.abc import Collection
 import onnx
 
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes.io.proto_walk import nested_nodes
-from trt_fuse.graph_passes.ir.graph import callee_of, id_of
-from trt_fuse.graph_passes.ir.order import arrange, names_read, with_dependencies
+from trt_fuse.graph_passes.ir.graph import id_of
+from trt_fuse.graph_passes.ir.inline import called_functions
+from trt_fuse.graph_passes.ir.order import arrange, names_read, producers_of, with_dependencies
 
 
 def keep_outputs(model: onnx.ModelProto, names: Collection[str] | None) -> None:
@@ -25,7 +25,7 @@ def keep_outputs(model: onnx.ModelProto, names: Collection[str] | None) -> None:
         )
     if names is None or set(names) == set(real):
         return
-    producers = {name: node for node in graph.node for name in node.output if name}
+    producers = producers_of(graph.node)
     # A tensor with two writers keeps both, so that the model is refused and not given one meaning.
     writers = Counter(name for node in graph.node for name in node.output if name)
     wanted = {*names, *(name for name, count in writers.items() if count > 1)}
@@ -44,13 +44,5 @@ def keep_outputs(model: onnx.ModelProto, names: Collection[str] | None) -> None:
         arrange(field, [item for item in field if item.name not in gone])
     sparse = graph.sparse_initializer
     arrange(sparse, [tensor for tensor in sparse if tensor.values.name not in gone])
-    _drop_uncalled_functions(model)
-
-
-def _drop_uncalled_functions(model: onnx.ModelProto) -> None:
-    uncalled = {id_of(function): function for function in model.functions}
-    pending = list(nested_nodes(model.graph.node))
-    while pending:
-        if (function := uncalled.pop(callee_of(pending.pop()), None)) is not None:
-            pending += nested_nodes(function.node)
-    arrange(model.functions, [f for f in model.functions if id_of(f) not in uncalled])
+    called = called_functions(graph.node, model.functions)
+    arrange(model.functions, [f for f in model.functions if id_of(f) in called])

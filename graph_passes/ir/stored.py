@@ -10,20 +10,12 @@ from trt_fuse.graph_passes.ir.graph import Graph, Value
 
 def stored_values(graph: Graph, value: Value) -> NDArray[Any] | None:
     """The contents of an initializer or Constant node, also of an outer graph, else None."""
+    graph, value = graph.origin(value)
     if value.constant is not None:
         return value.constant
     if copy := value.made_by("Identity"):
         return stored_values(graph, copy.inputs[0])
-    if constant := value.made_by("Constant"):
-        tensor = constant.attrs.get("value")
-        return None if tensor is None else read_tensor(tensor, graph.context.folder)
-    if value.producer is not None:
-        return None
+    constant = value.made_by("Constant")
     # An engine has no input for an initializer, even if the model lists it as one.
-    for tensor in graph.proto.initializer:
-        if tensor.name == value.name:
-            return read_tensor(tensor, graph.context.folder)
-    if graph.parent is None or any(given.name == value.name for given in graph.proto.input):
-        return None
-    outer = graph.parent.values.get(value.name)
-    return None if outer is None else stored_values(graph.parent, outer)
+    tensor = constant.attrs.get("value") if constant else graph.initializer(value)
+    return None if tensor is None else read_tensor(tensor, graph.context.folder)

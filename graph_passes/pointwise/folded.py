@@ -4,7 +4,6 @@ import math
 
 from trt_fuse.graph_passes.ir.folding import MAX_ELEMENTS
 from trt_fuse.graph_passes.ir.graph import DOMAIN, Graph, Node, Value
-from trt_fuse.graph_passes.ir.order import given_names
 from trt_fuse.graph_passes.pointwise import ops
 
 # The inputs whose values TensorRT needs on the host, where no plugin's output can be.
@@ -23,10 +22,7 @@ _SHAPE_OPERANDS = {
 def constant_tensors(graph: Graph) -> set[Value]:
     """Returns the weights, and every tensor that is computed from weights alone."""
     found = {graph.values[tensor.name] for tensor in graph.proto.initializer}
-    if graph.parent is not None:
-        own = set(given_names(graph.proto))
-        outer = (v for name, v in graph.values.items() if not v.producer and name not in own)
-        found.update(value for value in outer if _is_outer_weight(graph.parent, value.name))
+    found.update(value for value in graph.captured if _is_weight(*graph.origin(value)))
     for node in graph.nodes:
         given = [value for value in (*ops.operands(node), *node.captures) if value.name]
         if _can_fold(node) and all(value in found or value.constant is not None for value in given):
@@ -38,13 +34,10 @@ def _can_fold(node: Node) -> bool:
     return not (node.domain == DOMAIN or node.op in ops.UNPARSABLE or node.op.startswith("Random"))
 
 
-def _is_outer_weight(graph: Graph, name: str) -> bool:
-    if producer := graph.values[name].producer:
-        return producer.op == "Constant"
-    if any(value.name == name for value in graph.proto.input):
-        return False
-    is_own = graph.parent is None or name in given_names(graph.proto)
-    return is_own or (graph.parent is not None and _is_outer_weight(graph.parent, name))
+def _is_weight(graph: Graph, value: Value) -> bool:
+    if value.producer:
+        return value.producer.op == "Constant"
+    return all(given.name != value.name for given in graph.proto.input)
 
 
 def shape_tensors(graph: Graph) -> set[Value]:

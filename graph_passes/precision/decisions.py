@@ -3,12 +3,10 @@
 A decision is a node whose result jumps: a comparison, an index, an integer or a rounding.
 """
 
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
-from trt_fuse.graph_passes.io.proto_walk import subgraphs
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.ir.quantize_ops import QUANTIZE
 from trt_fuse.graph_passes.precision.ops import (
@@ -37,7 +35,7 @@ def exact_values(graph: Graph, origins: Origins) -> set[Value]:
     """
     exact: set[Value] = set()
     scores: set[Value] = set()
-    for node, bodies in reversed(list(_with_bodies(graph))):
+    for node in reversed(graph.nodes):
         floats = floats_read(node)
         if node in origins.learned_layers:
             if scores.isdisjoint(node.outputs):
@@ -45,7 +43,7 @@ def exact_values(graph: Graph, origins: Origins) -> set[Value]:
             else:
                 exact.update(value for value in floats if not origins.depth(value))
             continue
-        inside = [node, *(n for body in bodies for part in body.walk() for n in part.nodes)]
+        inside = [node, *node.nested_nodes()]
         if any(map(_is_sensitive, inside)) or not exact.isdisjoint(node.outputs):
             exact.update(floats)
         exact.update(filter(None, map(node.input, COORDINATES.get(node.op, ()))))
@@ -54,12 +52,6 @@ def exact_values(graph: Graph, origins: Origins) -> set[Value]:
         elif not scores.isdisjoint(node.outputs):
             scores.update(_without_skip_connection(node, origins))
     return exact
-
-
-def _with_bodies(graph: Graph) -> Iterator[tuple[Node, list[Graph]]]:
-    bodies = iter(graph.bodies)
-    for node in graph.nodes:
-        yield node, list(itertools.islice(bodies, len(list(subgraphs(node.proto.attribute)))))
 
 
 def _is_sensitive(node: Node) -> bool:

@@ -1,6 +1,5 @@
 """Reads and converts constants one at a time, so that no model has to fit in memory."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +20,6 @@ from trt_fuse.graph_passes.precision.formats import Format
 
 _FILE_NAME = "converted_weights"
 _CHUNK = 1 << 16
-_PAGE_BYTES = 4096  # ONNX Runtime maps a tensor that starts on a page
 
 
 @dataclass(frozen=True)
@@ -83,7 +81,7 @@ def store(model: Model, tensors: Sequence[onnx.TensorProto], target: Format, fol
         with (folder / _FILE_NAME).open("wb") as file:
             for tensor in all_tensors(model.proto):
                 if is_external(tensor):
-                    offset = file.seek(-file.tell() % _PAGE_BYTES, os.SEEK_CUR)
+                    offset = external_data.next_page(file)
                     if id(tensor) in chosen:
                         file.write(_converted(tensor, model.folder, target))
                         tensor.data_type = target.onnx_type

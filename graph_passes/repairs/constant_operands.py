@@ -76,7 +76,5 @@ def constant_operands(graph: Graph, node: Node, profile: ProfileShapes) -> Fix |
 
 
 def _is_constant(graph: Graph, value: Value) -> bool:
-    owner, value = graph.origin(value)
-    if value.producer is not None:
-        return value.producer.op == "Constant"
-    return any(tensor.name == value.name for tensor in owner.proto.initializer)
+    producer = graph.origin(value)[1].producer
+    return producer.op == "Constant" if producer else graph.initializer(value) is not None

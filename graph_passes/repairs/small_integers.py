@@ -86,11 +86,10 @@ def _needs_repair(graph: Graph, node: Node) -> bool:
         if value.dtype not in _WIDE:
             continue
         owner, source = graph.origin(value)
-        is_stored = any(tensor.name == source.name for tensor in owner.proto.initializer)
         constant = source.made_by("Constant")
         if constant and "value" not in constant.attrs:
             continue  # a sparse one, which no rewrite here can read
-        if is_stored or constant:
+        if constant or graph.initializer(value):
             is_taken = value.dtype == TensorProto.UINT8 and node.op in ("Cast", *_BITWISE)
         else:
             is_binding = owner.parent is None and (not source.producer or source in owner.results)

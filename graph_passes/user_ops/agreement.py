@@ -11,6 +11,7 @@ import onnx
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.definition import OLD_SOFTMAXES, is_redefined
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
+from trt_fuse.graph_passes.ir.inference import default_attributes
 from trt_fuse.graph_passes.match.patterns import Match, has_axes
 from trt_fuse.graph_passes.match.site import Code
 from trt_fuse.graph_passes.match.walks import CASTS, origin
@@ -120,24 +121,15 @@ def _compare_nodes(ours: Node, theirs: Node, opsets: tuple[int, int]) -> None:
     wanted_attrs, given_attrs = _attributes(ours, opsets[0]), _attributes(theirs, opsets[1])
     for name in sorted(wanted_attrs.keys() | given_attrs.keys()):
         wanted, given = wanted_attrs.get(name), given_attrs.get(name)
-        is_new_default = None in (wanted, given) and not any(
-            attribute.name == name and not _is_default(attribute, node, opset)
+        is_new_default = None in (wanted, given) and all(
+            node.attrs.get(name) == default_attributes(node.op, opset).get(name)
             for node, opset in zip((ours, theirs), opsets, strict=True)
-            for attribute in node.proto.attribute
         )
         if wanted != given and not is_new_default:
             reason = (
                 f"its {ours.op} has {name} {_spell(given)} where the kernel has {_spell(wanted)}"
             )
             raise Mismatch("axis" if name == "axis" else "operand", reason)
-
-
-def _is_default(attribute: onnx.AttributeProto, node: Node, opset: int) -> bool:
-    formal = onnx.defs.get_schema(node.op, opset).attributes.get(attribute.name)
-    if formal is None or not formal.default_value.type:
-        return False
-    values = map(onnx.helper.get_attribute_value, (attribute, formal.default_value))
-    return bool(next(values) == next(values))
 
 
 def _attributes(node: Node, opset: int) -> dict[str, Any]:
