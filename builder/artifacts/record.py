@@ -17,7 +17,7 @@ from trt_fuse.builder.common.typed_json import from_json
 from trt_fuse.builder.common.versions import package_versions
 from trt_fuse.builder.options import OPTIONS, BuildOptions
 from trt_fuse.builder.trt.build_plan import Binding, PlanInfo
-from trt_fuse.errors import InputError
+from trt_fuse.errors import InputError, on_os_error
 from trt_fuse.graph_passes.precision.result import Conversion
 from trt_fuse.graph_passes.report import Fused, Repair, Skipped
 from trt_fuse.plugins.gpu import Gpu
@@ -127,11 +127,8 @@ def _candidate_record(candidate: Candidate, candidates: Sequence[Candidate]) -> 
 
 def plan_backend(engine: Path) -> Backend:
     """Returns the backend that built a plan, going by the plan's first bytes."""
-    try:
-        with engine.open("rb") as plan:
-            magic = plan.read(4)
-    except OSError as error:
-        raise InputError(f"Cannot read {engine}: {error.strerror}. Check the path.") from error
+    with on_os_error(f"Cannot read {engine}", "Check the path."), engine.open("rb") as plan:
+        magic = plan.read(4)
     backend = next((b for b in BACKENDS.values() if b.plan_magic == magic), None)
     if backend is None:
         raise InputError(f"{engine} is not a TensorRT engine. Pass one from `trt-fuse build`.")

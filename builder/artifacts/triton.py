@@ -1,13 +1,12 @@
 """Lays an engine out as a model repository of Triton Inference Server."""
 
-import os
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from trt_fuse.errors import InputError
+from trt_fuse.errors import InputError, on_os_error
+from trt_fuse.files import made_folder
 from trt_fuse.plugins.library import library_path
 
 _VERSION = 1
@@ -32,25 +31,12 @@ class TritonModel:
         plan = folder / str(_VERSION) / "model.plan"
         return folder / "config.pbtxt", plan, _library_in(self.repository)
 
-    @contextmanager
-    def folders(self) -> Iterator[None]:
-        """Makes the missing folders, and removes them again if the block fails."""
-        missing = [folder for folder in self.files[1].parents if not os.path.lexists(folder)]
-        try:
-            try:
-                self._require_servable_place()
-                self.files[1].parent.mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise InputError(
-                    f"Cannot write a Triton repository in {self.repository}: {error.strerror}. "
-                    "Choose another folder."
-                ) from error
-            yield
-        except BaseException:
-            for folder in missing:
-                with suppress(OSError):
-                    folder.rmdir()
-            raise
+    def folders(self) -> AbstractContextManager[None]:
+        """Makes the missing folders, and removes them again if the block leaves them empty."""
+        failure = f"Cannot write a Triton repository in {self.repository}"
+        with on_os_error(failure, "Choose another folder."):
+            self._require_servable_place()
+        return made_folder(self.files[1].parent, failure)
 
     def _require_servable_place(self) -> None:
         if not self.name or self.name.startswith(".") or not self.name.isprintable():

@@ -13,7 +13,7 @@ from trt_fuse.builder.artifacts.triton_config import config_text
 from trt_fuse.builder.common.backends import BACKENDS
 from trt_fuse.builder.common.paths import record_path
 from trt_fuse.builder.common.results import BuildResult
-from trt_fuse.errors import InputError
+from trt_fuse.errors import on_os_error
 from trt_fuse.files import staged_files
 from trt_fuse.plugins.library import library_path
 
@@ -60,14 +60,10 @@ class Destination:
             raise _DryRun
 
     def read_timing_cache(self) -> bytes:
-        try:
+        failure = f"Cannot read {self.timing_cache}"
+        with on_os_error(failure, "Choose another path."), suppress(FileNotFoundError):
             return b"" if self.timing_cache is None else self.timing_cache.read_bytes()
-        except FileNotFoundError:
-            return b""
-        except OSError as error:
-            raise InputError(
-                f"Cannot read {self.timing_cache}: {error.strerror}. Choose another path."
-            ) from error
+        return b""
 
 
 @dataclass(frozen=True)

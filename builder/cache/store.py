@@ -5,7 +5,6 @@ Compile workers import this module, so it imports nothing heavy.
 """
 
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from trt_fuse.builder.cache.manifest import FILES, JSON, Key, holds, write_manif
 from trt_fuse.builder.cache.settings import SIZE_VARIABLE, cache_folder, size_cap
 from trt_fuse.builder.common.sizes import spell_size
 from trt_fuse.errors import TrtFuseError
+from trt_fuse.files import temporary_folder
 
 __all__ = ["JSON", "Cache", "Claim", "Entry", "open_cache"]
 
@@ -50,7 +50,7 @@ class Cache:
         with self.claim(kind, description) as claim, ExitStack() as cleanup:
             files = claim.found or claim.store(make, label)
             if files is None:
-                files = _temporary_folder(cleanup)
+                files = temporary_folder(cleanup, TrtFuseError)
                 make(files)
             yield Entry(files, claim.found is not None, claim.warnings)
 
@@ -165,12 +165,3 @@ def _find(entry: Path, key: Key, held: ExitStack) -> Path | None:
         held.push(pin.pop_all())
     folder.mark_used(entry)
     return entry / FILES
-
-
-def _temporary_folder(cleanup: ExitStack) -> Path:
-    try:
-        return Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="trt-fuse-")))
-    except OSError as error:
-        raise TrtFuseError(
-            f"Cannot make a temporary folder: {error.strerror}. Set TMPDIR to another."
-        ) from error

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import onnx
 
-from trt_fuse.errors import InputError
+from trt_fuse.files import temporary_folder
 from trt_fuse.graph_passes.io import external_data
 from trt_fuse.graph_passes.io.external_data import byte_size, extent_of, is_external
 from trt_fuse.graph_passes.io.model_io import Model, load_model, raw_bytes
@@ -63,17 +63,7 @@ def stored_like(opened: Model, rewritten: Model) -> Model:
 def scratch_folder() -> Iterator[Callable[[], Path]]:
     """Yields a function that makes a temporary folder on first use. Most commands need none."""
     with ExitStack() as cleanup:
-
-        @functools.cache
-        def folder() -> Path:
-            try:
-                return Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="trt-fuse-")))
-            except OSError as error:
-                raise InputError(
-                    f"Cannot make a temporary folder: {error.strerror}. Set TMPDIR to another."
-                ) from error
-
-        yield folder
+        yield functools.cache(lambda: temporary_folder(cleanup))
 
 
 def _is_worth_moving(proto: onnx.ModelProto) -> bool:

@@ -17,7 +17,7 @@ from trt_fuse.builder.common.child import (
     Progress,
     Returned,
 )
-from trt_fuse.errors import InputError, TrtFuseError
+from trt_fuse.errors import TrtFuseError, on_os_error
 
 T = TypeVar("T")
 
@@ -91,15 +91,11 @@ class _Worker:
 
     def child(self) -> Child:
         if self._child is None:
-            try:
+            with on_os_error("Cannot start a worker", "Check TMPDIR, or run fewer at once."):
                 scratch = self._opened.enter_context(
                     tempfile.TemporaryDirectory(prefix="trt-fuse-", ignore_cleanup_errors=True)
                 )
                 self._child = Child({"TMPDIR": scratch, **self._environment})
-            except OSError as error:
-                raise InputError(
-                    f"Cannot start a worker: {error.strerror}. Check TMPDIR, or run fewer at once."
-                ) from error
             self._opened.callback(self._child.close)
         return self._child
 

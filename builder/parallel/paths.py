@@ -4,12 +4,13 @@ import dataclasses
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from trt_fuse.builder.common.paths import StrPath
 from trt_fuse.builder.options import BuildOptions
-from trt_fuse.errors import InputError, TrtFuseError
+from trt_fuse.errors import on_os_error, on_write_error
+from trt_fuse.files import made_folder
 
 ROOT = Path("/")
 
@@ -37,27 +38,14 @@ def scratch_in(folder: Path) -> Iterator[Path]:
 
     Creates `folder` if it is missing, and then removes it again if it stays empty.
     """
-    missing = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
-    try:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
+    failure = f"Cannot write in {folder}"
+    with made_folder(folder, failure):
+        with on_os_error(failure, "Choose another folder."):
             scratch = tempfile.TemporaryDirectory(prefix=".trt-fuse-", dir=folder)
-        except OSError as error:
-            raise InputError(
-                f"Cannot write in {folder}: {error.strerror}. Choose another folder."
-            ) from error
         with scratch as name:
             yield absolute(name)
-    finally:
-        for path in missing:
-            with suppress(OSError):
-                path.rmdir()
 
 
 def new_folder(scratch: Path) -> Path:
-    try:
+    with on_write_error(f"in {scratch}"):
         return absolute(tempfile.mkdtemp(dir=scratch))
-    except OSError as error:
-        raise TrtFuseError(
-            f"Cannot write in {scratch}: {error.strerror}. Free some space or write elsewhere."
-        ) from error

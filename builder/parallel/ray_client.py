@@ -26,7 +26,7 @@ from trt_fuse.builder.common.child import (
 from trt_fuse.builder.parallel import ray_node
 from trt_fuse.builder.parallel.jobs import Job
 from trt_fuse.builder.parallel.placement import Node, Placement, require_same_code
-from trt_fuse.errors import InputError, TrtFuseError
+from trt_fuse.errors import InputError, TrtFuseError, on_os_error
 from trt_fuse.install import install_command
 
 T = TypeVar("T")
@@ -181,13 +181,10 @@ class OnCluster(Generic[T]):
 
 def _chunks(path: Path, size: int) -> Iterator[bytes]:
     """Yields a file's content in chunks. An empty file gives one empty chunk."""
-    try:
-        with path.open("rb") as file:
-            yield file.read(size)
-            while chunk := file.read(size):
-                yield chunk
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    with on_os_error(f"Cannot read {path}", "Check the path."), path.open("rb") as file:
+        yield file.read(size)
+        while chunk := file.read(size):
+            yield chunk
 
 
 def _connect(address: str, timeout: float) -> Any:

@@ -17,7 +17,7 @@ from trt_fuse.builder.trt.logger import logger_of
 from trt_fuse.builder.trt.parse import Parsed, Refused, parse, require_plugin_layers
 from trt_fuse.builder.trt.phases import FirstStepOnly, progress_monitor
 from trt_fuse.builder.trt.profiles import Range, Ranges
-from trt_fuse.errors import InputError, TrtFuseError
+from trt_fuse.errors import InputError, on_write_error
 
 _NUMPY_NAMES = {
     "FLOAT": "float32",
@@ -84,12 +84,8 @@ class BuildJob:
         if faults := [warning for warning in warnings if _CANNOT_RUN.search(warning)]:
             raise JobFailed("\n".join(_PROFILE_END.sub(_spell_end, fault) for fault in faults))
         progress("Writing the engine", None)
-        try:
+        with on_write_error("the engine"):
             self.plan.write_bytes(plan)
-        except OSError as error:
-            raise TrtFuseError(
-                f"Cannot write the engine: {error.strerror}. Free some space or write elsewhere."
-            ) from None
         quoted = tuple(f"{self.backend.title} warns: {warning}." for warning in warnings)
         timings = bytes(cache.serialize())
         return PlanInfo(str(trt.__version__), plugin_layers, timings, bindings, quoted)

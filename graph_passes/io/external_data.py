@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 import onnx
 
-from trt_fuse.errors import InputError
+from trt_fuse.errors import InputError, on_os_error
 from trt_fuse.graph_passes.io.file_formats import HEAD_BYTES, LFS_POINTER, LFS_REMEDY
 from trt_fuse.graph_passes.io.proto_walk import all_tensors
 
@@ -109,22 +109,18 @@ def outside_folder(location: str) -> InputError:
 
 def check_file(file: Path, needed_bytes: int) -> None:
     """Raises InputError unless `file` is readable data of at least `needed_bytes`."""
-    try:
+    subject = f"its external data file {file}"
+    with on_os_error(f"{subject} can't be read", "Check its name and permissions."):
         if not file.is_file():
             raise InputError(
-                f"its external data file {file} is missing. Copy it there from where the model "
-                "came from, under that name."
+                f"{subject} is missing. Copy it there from where the model came from, "
+                "under that name."
             )
         size = file.stat().st_size
         with file.open("rb") as data:
             head = data.read(HEAD_BYTES)
-    except OSError as error:
-        raise InputError(
-            f"its external data file {file} can't be read: {error.strerror}. "
-            "Check its name and permissions."
-        ) from error
     if head.startswith(LFS_POINTER):
-        raise InputError(f"its external data file {file} is a Git LFS pointer. {LFS_REMEDY}.")
+        raise InputError(f"{subject} is a Git LFS pointer. {LFS_REMEDY}.")
     if size < needed_bytes:
         raise _too_short(file, size, needed_bytes)
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from trt_fuse.errors import TrtFuseError
+from trt_fuse.errors import TrtFuseError, on_os_error
 from trt_fuse.graph_passes.io import external_data
 from trt_fuse.graph_passes.io.external_data import extent_of, is_external
 from trt_fuse.graph_passes.io.model_io import Model, read_tensor
@@ -77,7 +77,8 @@ def store(model: Model, tensors: Sequence[onnx.TensorProto], target: Format, fol
     """Converts `tensors`, which are part of `model`. A model has one folder, so all of its
     external data goes to a file in `folder`."""
     chosen = {id(tensor) for tensor in tensors}
-    try:
+    failure = f"Cannot keep the converted weights in {folder.parent}"
+    with on_os_error(failure, "Free some space, or set TMPDIR to another folder.", TrtFuseError):
         with (folder / _FILE_NAME).open("wb") as file:
             for tensor in all_tensors(model.proto):
                 if is_external(tensor):
@@ -92,11 +93,6 @@ def store(model: Model, tensors: Sequence[onnx.TensorProto], target: Format, fol
                     tensor.raw_data = _converted(tensor, model.folder, target)
                     tensor.ClearField("float_data")
                     tensor.data_type = target.onnx_type
-    except OSError as error:
-        raise TrtFuseError(
-            f"Cannot keep the converted weights in {folder.parent}: {error.strerror}. "
-            "Free some space, or set TMPDIR to another folder."
-        ) from error
     return Model(model.proto, folder)
 
 

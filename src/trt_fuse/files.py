@@ -6,12 +6,13 @@ import os
 import secrets
 import shutil
 import stat
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from trt_fuse.errors import InputError, TrtFuseError
+from trt_fuse.errors import InputError, TrtFuseError, on_os_error
 from trt_fuse.locks import turn
 
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -39,7 +40,7 @@ def staged_files() -> Iterator[Callable[[Path], Path]]:
     staged: list[_StagedFile] = []
 
     def stage(path: Path) -> Path:
-        try:
+        with on_os_error(f"Cannot write {path}", "Choose another path."):
             final = Path(os.path.realpath(path.parent)) / path.name
             if obstacle := _obstacle(final, staged):
                 raise InputError(f"Cannot write {path}: {obstacle}.")
@@ -47,10 +48,6 @@ def staged_files() -> Iterator[Callable[[Path], Path]]:
             draft = final.with_name(f".trt-fuse-{secrets.token_hex(6)}{final.suffix[:16]}")
             staged.append(_StagedFile(final, draft, draft.with_name(f"{draft.name}.old")))
             draft.touch(exist_ok=False)
-        except OSError as error:
-            raise InputError(
-                f"Cannot write {path}: {error.strerror}. Choose another path."
-            ) from error
         return draft
 
     committed, locks = False, ExitStack()
@@ -73,6 +70,26 @@ def staged_files() -> Iterator[Callable[[Path], Path]]:
             except KeyboardInterrupt:  # removing gigabytes takes long enough to be interrupted
                 _tidy(staged, committed)
                 raise
+
+
+@contextmanager
+def made_folder(folder: Path, failure: str) -> Iterator[None]:
+    """Makes the missing folders down to `folder`, and afterwards removes those left empty."""
+    missing = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
+    try:
+        with on_os_error(failure, "Choose another folder."):
+            folder.mkdir(parents=True, exist_ok=True)
+        yield
+    finally:
+        for path in missing:
+            with suppress(OSError):
+                path.rmdir()
+
+
+def temporary_folder(cleanup: ExitStack, kind: type[TrtFuseError] = InputError) -> Path:
+    """Makes a folder in TMPDIR that lasts until `cleanup` closes. A failure raises `kind`."""
+    with on_os_error("Cannot make a temporary folder", "Set TMPDIR to another.", kind):
+        return Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="trt-fuse-")))
 
 
 def _tidy(staged: list[_StagedFile], committed: bool) -> None:

@@ -12,7 +12,7 @@ from trt_fuse.builder.cache.folder import Stored
 from trt_fuse.builder.cache.manifest import FORMAT_VERSION, read_manifest
 from trt_fuse.builder.cache.settings import cache_folder, size_cap
 from trt_fuse.builder.common.sizes import spell_size
-from trt_fuse.errors import InputError
+from trt_fuse.errors import InputError, on_os_error
 
 app = typer.Typer(
     help="Show or empty the cache of engines and compiled kernels.",
@@ -57,13 +57,9 @@ def _opened(action: str) -> Iterator[Path]:
     root = cache_folder()
     if root is None:
         raise InputError("There is no home folder to keep a cache in. Set XDG_CACHE_HOME.")
-    try:
+    remedy = "Check its permissions, or set XDG_CACHE_HOME to another folder."
+    with on_os_error(f"Cannot {action} the cache in {root}", remedy):
         yield root
-    except OSError as error:
-        raise InputError(
-            f"Cannot {action} the cache in {root}: {error.strerror}. "
-            "Check its permissions, or set XDG_CACHE_HOME to another folder."
-        ) from error
 
 
 def _about(entry: Stored) -> str:
