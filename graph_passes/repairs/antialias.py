@@ -18,9 +18,8 @@ from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.evaluation import evaluate
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.ir.writer import Writer
-from trt_fuse.graph_passes.repairs.known import known_size, known_values
 from trt_fuse.graph_passes.repairs.profile_shapes import ProfileShapes
-from trt_fuse.graph_passes.repairs.rule import Decline, Fix, rule
+from trt_fuse.graph_passes.repairs.rule import Decline, Fix, rewrite, rule
 
 Floats = NDArray[np.float64]
 
@@ -70,31 +69,22 @@ def antialias(graph: Graph, node: Node, profile: ProfileShapes) -> Fix | Decline
             "sizes; give the resized axes equal min and max shapes, or export with antialias=False"
         )
 
-    def apply() -> None:
-        writer, x = Writer(graph, node), node.inputs[0]
+    def write(writer: Writer) -> list[Value]:
+        x = node.inputs[0]
         y = writer.cast(x, dtypes.FP64 if x.dtype == dtypes.FP64 else dtypes.FP32)
         for axis in sorted(axes, key=lambda axis: axis.scale):  # shrink first, to move less data
             y = _resample(writer, y, axis, node.attrs)
         if coordinates == _CROP:
             y = _extrapolate(writer, y, axes, node.attrs["extrapolation_value"])
-        writer.replace(node.output, writer.cast(y, x.dtype))
+        return [writer.cast(y, x.dtype)]
 
-    description = (
-        f"Node {node.label!r} (Resize) has antialias=1, which TensorRT lacks. "
-        f"Wrote out its {mode} filter as weighted sums."
-    )
-    return Fix(description, apply)
+    outcome = f"Wrote out its {mode} filter as weighted sums."
+    return rewrite(graph, node, f"has antialias=1, which TensorRT lacks. {outcome}", write)
 
 
 def _without_antialias(graph: Graph, node: Node, case: str) -> Fix:
-    def apply() -> None:
-        writer = Writer(graph, node)
-        writer.replace_outputs(node, writer.copy(node, node.inputs, antialias=0).outputs)
-
-    text = (
-        f"Node {node.label!r} (Resize) has antialias=1, which does nothing in {case}. Cleared it."
-    )
-    return Fix(text, apply)
+    summary = f"has antialias=1, which does nothing in {case}. Cleared it."
+    return rewrite(graph, node, summary, lambda w: w.copy(node, node.inputs, antialias=0).outputs)
 
 
 def _resampled_axes(graph: Graph, node: Node, profile: ProfileShapes) -> list[_Axis] | None:
@@ -105,7 +95,7 @@ def _resampled_axes(graph: Graph, node: Node, profile: ProfileShapes) -> list[_A
     listed = [axis % x.rank for axis in node.attrs.get("axes", range(x.rank))]
     regions = dict.fromkeys(listed, (0.0, 1.0))
     if node.attrs["coordinate_transformation_mode"] == _CROP:
-        ends = None if roi is None else known_values(graph, roi, profile)
+        ends = None if roi is None else profile.values(graph, roi)
         if ends is None or ends.size != 2 * len(listed):
             return None
         regions = dict(zip(listed, map(tuple, ends.reshape(2, -1).T.tolist()), strict=True))
@@ -116,14 +106,14 @@ def _resampled_axes(graph: Graph, node: Node, profile: ProfileShapes) -> list[_A
         found = _from_sizes(x, sizes, regions, policy) or _from_sizes(
             profile.settled(graph, x), profile.settled(graph, sizes), regions, policy
         )
-    elif scales is not None and (factors := known_values(graph, scales, profile)) is not None:
+    elif scales is not None and (factors := profile.values(graph, scales)) is not None:
         if factors.shape != (len(listed),):
             return None
         found = []
         for (axis, region), scale in zip(regions.items(), factors, strict=True):
             if scale == 1 and region == (0, 1):
                 continue
-            if (size := known_size(graph, x, axis, profile)) is None:
+            if (size := profile.size(graph, x, axis)) is None:
                 return None
             # In FP32, as shape inference and runtimes compute it.
             found.append(_Axis(axis, size, int(np.float32(size) * scale), float(scale), *region))

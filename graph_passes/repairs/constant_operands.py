@@ -3,9 +3,8 @@
 from trt_fuse.graph_passes.ir.evaluation import Array, evaluate
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.ir.writer import Writer
-from trt_fuse.graph_passes.repairs.known import known_values
 from trt_fuse.graph_passes.repairs.profile_shapes import ProfileShapes
-from trt_fuse.graph_passes.repairs.rule import Decline, Fix, rule
+from trt_fuse.graph_passes.repairs.rule import Decline, Fix, rewrite, rule
 
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
 # The parser refuses these unless they are constants.
@@ -51,7 +50,7 @@ def constant_operands(graph: Graph, node: Node, profile: ProfileShapes) -> Fix |
         value = node.input(index)
         if value is None or _is_constant(graph, value):
             continue
-        array = known_values(graph, value, profile) if index in needed else evaluate(graph, value)
+        array = profile.values(graph, value) if index in needed else evaluate(graph, value)
         if array is not None:
             folded[index] = array
         elif is_required:
@@ -62,17 +61,15 @@ def constant_operands(graph: Graph, node: Node, profile: ProfileShapes) -> Fix |
     if not folded:
         return None
 
-    def apply() -> None:
+    def write(writer: Writer) -> list[Value]:
         # A new node leaves the operand's other readers as they are.
-        writer, inputs = Writer(graph, node), list(node.inputs)
+        inputs = list(node.inputs)
         for index, array in folded.items():
             inputs[index] = writer.constant(array, inputs[index].dtype)
-        writer.replace_outputs(node, writer.copy(node, inputs).outputs)
+        return writer.copy(node, inputs).outputs
 
     names = " and ".join(roles[index] for index in folded)
-    return Fix(
-        f"Node {node.label!r} ({node.op}) has computed {names}. Folded to a constant.", apply
-    )
+    return rewrite(graph, node, f"has computed {names}. Folded to a constant.", write)
 
 
 def _is_constant(graph: Graph, value: Value) -> bool:

@@ -1,19 +1,20 @@
 """Replaces a standard operator that TensorRT's parser lacks by ONNX's own function body for it."""
 
-from collections.abc import Mapping
+from collections import ChainMap
 
 import onnx
 
 from trt_fuse.graph_passes.io.proto_walk import subgraphs
 from trt_fuse.graph_passes.ir.commit import value_info
-from trt_fuse.graph_passes.ir.graph import Graph, Names, Node, Value
+from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.ir.inference import schema_of
-from trt_fuse.graph_passes.ir.load import all_names, function_body
+from trt_fuse.graph_passes.ir.inline import rename
+from trt_fuse.graph_passes.ir.load import function_body
 from trt_fuse.graph_passes.ir.loss_nodes import LOSS_OPS
 from trt_fuse.graph_passes.ir.order import names_read
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.repairs.profile_shapes import ProfileShapes
-from trt_fuse.graph_passes.repairs.rule import Decline, Fix, rule
+from trt_fuse.graph_passes.repairs.rule import Decline, Fix, rewrite, rule
 
 # The operators with a function body that the parser imports. Any that ONNX adds later is inlined.
 _IMPORTED = (
@@ -47,10 +48,8 @@ def inline_body(graph: Graph, node: Node, cause: str) -> Fix | Decline:
             f"it {cause}, and ONNX has no function body for it with these inputs at opset "
             f"{graph.context.opset}"
         )
-    return Fix(
-        f"Node {node.label!r} ({node.op}) {cause}. Replaced it with its ONNX function body.",
-        lambda: _write_body(graph, node, function),
-    )
+    summary = f"{cause}. Replaced it with its ONNX function body."
+    return rewrite(graph, node, summary, lambda writer: _write_body(writer, graph, node, function))
 
 
 def _function_of(node: Node, opset: int) -> onnx.FunctionProto | None:
@@ -81,8 +80,9 @@ def _type_of(value: Value) -> onnx.TypeProto:
     return onnx.helper.make_tensor_type_proto(value.dtype, value.shape)
 
 
-def _write_body(graph: Graph, node: Node, function: onnx.FunctionProto) -> None:
-    writer = Writer(graph, node)
+def _write_body(
+    writer: Writer, graph: Graph, node: Node, function: onnx.FunctionProto
+) -> list[Value]:
     values = dict.fromkeys(("", *function.input), Value(""))
     values.update(zip(function.input, node.inputs, strict=False))
 
@@ -98,8 +98,8 @@ def _write_body(graph: Graph, node: Node, function: onnx.FunctionProto) -> None:
             inputs = [writer.reshape(value, ()) for value in inputs]
         captured = [values[name] for name in dict.fromkeys(names_read(inner))]
         for body in subgraphs(inner.attribute):
-            outer = {name: value.name for name, value in values.items()}
-            _rename(body, outer | _fresh_names(body, node, graph.context.names))
+            outer = ChainMap({}, {name: value.name for name, value in values.items()})
+            rename(body, outer, node.label, graph.context.names)
             # ONNX infers the node alone, and needs the types of what its body reads from outside.
             body.value_info.extend(value_info(v) for v in captured if v.dtype and v not in inputs)
         return writer.node(inner.op_type, inputs, len(inner.output), **attrs).outputs
@@ -109,20 +109,5 @@ def _write_body(graph: Graph, node: Node, function: onnx.FunctionProto) -> None:
             values.update(pair for pair in zip(inner.output, write(inner), strict=True) if pair[0])
 
     write_all(function_body(function, node.proto))
-    for name, output in zip(function.output, node.outputs, strict=False):
-        if output.name:
-            writer.replace(output, values[name])
-
-
-def _fresh_names(body: onnx.GraphProto, node: Node, names: Names) -> dict[str, str]:
-    return {name: names.fresh(f"{node.label}/{name}") for name in all_names(body) if name}
-
-
-def _rename(body: onnx.GraphProto, names: Mapping[str, str]) -> None:
-    for item in (*body.input, *body.initializer, *body.value_info, *body.output, *body.node):
-        item.name = names[item.name]
-    for node in body.node:
-        node.input[:] = [names[name] for name in node.input]
-        node.output[:] = [names[name] for name in node.output]
-        for nested in subgraphs(node.attribute):
-            _rename(nested, names)
+    outputs = zip(function.output, node.outputs, strict=False)
+    return [values[name] if output.name else output for name, output in outputs]

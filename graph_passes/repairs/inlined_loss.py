@@ -6,7 +6,7 @@ The body builds as it is, but the loss fusions don't match it.
 import numpy as np
 
 from trt_fuse.graph_passes.ir import dtypes
-from trt_fuse.graph_passes.ir.graph import Graph, Node
+from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.ir.loss_nodes import SOFTMAX_LOSS
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match.patterns import (
@@ -20,7 +20,7 @@ from trt_fuse.graph_passes.match.patterns import (
     tensor,
 )
 from trt_fuse.graph_passes.repairs.profile_shapes import ProfileShapes
-from trt_fuse.graph_passes.repairs.rule import Fix, rule
+from trt_fuse.graph_passes.repairs.rule import Fix, rewrite, rule
 
 _FIRST_OPSET_WITH_BODY = 13
 
@@ -59,12 +59,8 @@ def inlined_loss(graph: Graph, node: Node, _: ProfileShapes) -> Fix | None:
     if scores.dtype != node.output.dtype or labels.dtype not in dtypes.INDICES:
         return None
 
-    def apply() -> None:
-        writer = Writer(graph, node)
-        writer.replace(node.output, writer.op(SOFTMAX_LOSS, scores, labels, ignore_index=ignored))
+    def write(writer: Writer) -> list[Value]:
+        return [writer.op(SOFTMAX_LOSS, scores, labels, ignore_index=ignored)]
 
-    description = (
-        f"Node {node.label!r} (Div) ends the function body of a {SOFTMAX_LOSS}. "
-        "Restored that node, so that it can be fused."
-    )
-    return Fix(description, apply)
+    found = f"ends the function body of a {SOFTMAX_LOSS}"
+    return rewrite(graph, node, f"{found}. Restored that node, so that it can be fused.", write)

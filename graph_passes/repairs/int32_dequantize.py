@@ -11,7 +11,7 @@ from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.ir.stored import stored_values
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.repairs.profile_shapes import ProfileShapes
-from trt_fuse.graph_passes.repairs.rule import Decline, Fix, rule
+from trt_fuse.graph_passes.repairs.rule import Decline, Fix, rewrite, rule
 
 
 @rule("int32_dequantize", ["DequantizeLinear"])
@@ -23,15 +23,13 @@ def int32_dequantize(graph: Graph, node: Node, _: ProfileShapes) -> Fix | Declin
         return Decline("it dequantizes INT32 in blocks; store that tensor as floats")
     if quantized.rank is None or scale.shape is None:
         return Decline("it dequantizes INT32 of an unknown rank; store that tensor as floats")
-    return Fix(
-        f"Node {node.label!r} (DequantizeLinear) reads INT32, which TensorRT can't dequantize. "
-        "Replaced it with the same values as floats.",
-        lambda: _rewrite(graph, node),
+    summary = (
+        "reads INT32, which TensorRT can't dequantize. Replaced it with the same values as floats."
     )
+    return rewrite(graph, node, summary, lambda writer: [_as_floats(writer, graph, node)])
 
 
-def _rewrite(graph: Graph, node: Node) -> None:
-    writer = Writer(graph, node)
+def _as_floats(writer: Writer, graph: Graph, node: Node) -> Value:
     quantized, scale = node.inputs[:2]
     dtype = node.output.dtype or scale.dtype
     zero_point = node.input(2) or writer.constant(0, dtypes.INT32)
@@ -45,9 +43,8 @@ def _rewrite(graph: Graph, node: Node) -> None:
     if values is not None and scales is not None and zeros is not None:
         steps = values.astype(np.int64) - zeros.reshape(broadcastable(zero_point))
         floats = steps.astype(np.float32) * scales.astype(np.float32).reshape(broadcastable(scale))
-        result = writer.constant(floats, dtype)
-    else:  # in FP32, since the integers pass FP16's range
-        shift, factor = (writer.reshape(v, broadcastable(v)) for v in (zero_point, scale))
-        difference = writer.cast(writer.op("Sub", quantized, shift), dtypes.FP32)
-        result = writer.cast(writer.op("Mul", difference, writer.cast(factor, dtypes.FP32)), dtype)
-    writer.replace(node.output, result)
+        return writer.constant(floats, dtype)
+    # In FP32, since the integers pass FP16's range.
+    shift, factor = (writer.reshape(v, broadcastable(v)) for v in (zero_point, scale))
+    difference = writer.cast(writer.op("Sub", quantized, shift), dtypes.FP32)
+    return writer.cast(writer.op("Mul", difference, writer.cast(factor, dtypes.FP32)), dtype)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import onnx
 
 from trt_fuse.graph_passes.io.model_io import Model
+from trt_fuse.graph_passes.ir.evaluation import Array, evaluate
 from trt_fuse.graph_passes.ir.graph import Graph, Value
 from trt_fuse.graph_passes.view import open_view, without_weights
 
@@ -32,6 +33,21 @@ class ProfileShapes:
         """Returns `value` as it is at the min shapes and at the max shapes."""
         return self._inferred(graph, value, 0, 0), self._inferred(graph, value, 1, 1)
 
+    def values(self, graph: Graph, value: Value) -> Array | None:
+        """Returns a tensor's contents if they follow from constants and fixed sizes."""
+        array = evaluate(graph, value)
+        return self.settled(graph, value).constant if array is None else array
+
+    def number(self, graph: Graph, value: Value) -> int | None:
+        """Returns a count, a position or a condition, if it is known."""
+        array = self.values(graph, value)
+        return int(array.item()) if array is not None and array.size == 1 else None
+
+    def size(self, graph: Graph, value: Value, axis: int) -> int | None:
+        """Returns the length of an axis, if it is fixed."""
+        size = _size(value, axis)
+        return _size(self.settled(graph, value), axis) if size is None else size
+
     def _inferred(self, graph: Graph, value: Value, low: int, high: int) -> Value:
         if self._shapes is None:
             return value
@@ -53,6 +69,11 @@ def fix_input_sizes(graph: onnx.GraphProto, shapes: ShapeRange) -> None:
         for dim, (low, high) in zip(declared.type.tensor_type.shape.dim, sizes, strict=False):
             if low == high:
                 dim.dim_value = low
+
+
+def _size(value: Value, axis: int) -> int | None:
+    size = value.shape[axis] if value.shape else None
+    return size if isinstance(size, int) else None
 
 
 def _known(value: Value) -> object:

@@ -1,10 +1,12 @@
 """The interface between a repair and the driver."""
 
 import enum
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from trt_fuse.graph_passes.ir.graph import Graph, Node
+from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
+from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.repairs.profile_shapes import ProfileShapes
 
 
@@ -30,6 +32,7 @@ class Decline:
     reason: str
 
 
+Write = Callable[[Writer], Sequence[Value]]
 NodeCheck = Callable[[Graph, Node, ProfileShapes], Fix | Decline | None]
 
 
@@ -62,3 +65,16 @@ def rule(
 ) -> Callable[[NodeCheck], Rule]:
     """Decorates a function as the `check` of a `Rule`."""
     return lambda check: Rule(kind, ops, check, stage, takes_invalid_nodes)
+
+
+def rewrite(graph: Graph, node: Node, summary: str, write: Write, **options: Any) -> Fix:
+    """Returns the usual fix, which replaces the outputs of `node` by what `write` returns.
+
+    `summary` follows the node's name in the description, and `options` are other fields of `Fix`.
+    """
+
+    def apply() -> None:
+        writer = Writer(graph, node)
+        writer.replace_outputs(node, write(writer))
+
+    return Fix(f"Node {node.label!r} ({node.op}) {summary}", apply, **options)

@@ -10,9 +10,8 @@ from collections.abc import Sequence
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.ir.writer import Writer
-from trt_fuse.graph_passes.repairs.known import known_number, known_size, known_values
 from trt_fuse.graph_passes.repairs.profile_shapes import ProfileShapes
-from trt_fuse.graph_passes.repairs.rule import Decline, Fix, rule
+from trt_fuse.graph_passes.repairs.rule import Decline, Fix, rewrite, rule
 
 _KIND = "sequences"
 _LONGEST = 1024  # each tensor or iteration becomes nodes of its own
@@ -33,12 +32,7 @@ def sequence_length(graph: Graph, node: Node, profile: ProfileShapes) -> Fix | D
     items = _items(graph, node.inputs[0], profile)
     if items is None:
         return _NOT_FIXED
-
-    def apply() -> None:
-        writer = Writer(graph, node)
-        writer.replace(node.output, writer.ints(len(items)))
-
-    return Fix(_described(node, len(items)), apply)
+    return rewrite(graph, node, _summary(len(items)), lambda writer: [writer.ints(len(items))])
 
 
 @rule(_KIND, ["SequenceAt"])
@@ -46,7 +40,7 @@ def sequence_at(graph: Graph, node: Node, profile: ProfileShapes) -> Fix | Decli
     items = _items(graph, node.inputs[0], profile)
     if not items:
         return _NOT_FIXED
-    position = known_number(graph, node.inputs[1], profile)
+    position = profile.number(graph, node.inputs[1])
     if position is None and not all(
         x.shape is not None and x.shape == items[0].shape for x in items
     ):
@@ -57,15 +51,13 @@ def sequence_at(graph: Graph, node: Node, profile: ProfileShapes) -> Fix | Decli
     if position is not None and not -len(items) <= position < len(items):
         return Decline(f"its position {position} is outside a sequence of {len(items)} tensors")
 
-    def apply() -> None:
-        writer = Writer(graph, node)
-        if position is None:
-            index = writer.reshape(node.inputs[1], [])
-            writer.replace(node.output, writer.op("Gather", _stack(writer, items, 0), index))
-        else:
-            writer.replace(node.output, items[position])
+    def write(writer: Writer) -> list[Value]:
+        if position is not None:
+            return [items[position]]
+        index = writer.reshape(node.inputs[1], [])
+        return [writer.op("Gather", _stack(writer, items, 0), index)]
 
-    return Fix(_described(node, len(items)), apply)
+    return rewrite(graph, node, _summary(len(items)), write)
 
 
 @rule(_KIND, ["ConcatFromSequence"])
@@ -74,14 +66,12 @@ def concat_from_sequence(graph: Graph, node: Node, profile: ProfileShapes) -> Fi
     if not items:
         return _NOT_FIXED
 
-    def apply() -> None:
-        writer, axis = Writer(graph, node), node.attrs["axis"]
+    def write(writer: Writer) -> list[Value]:
         if node.attrs["new_axis"]:
-            writer.replace(node.output, _stack(writer, items, axis))
-        else:
-            writer.replace(node.output, writer.op("Concat", *items, axis=axis))
+            return [_stack(writer, items, node.attrs["axis"])]
+        return [writer.op("Concat", *items, axis=node.attrs["axis"])]
 
-    return Fix(_described(node, len(items)), apply)
+    return rewrite(graph, node, _summary(len(items)), write)
 
 
 @rule(_KIND, ["SplitToSequence"])
@@ -89,12 +79,12 @@ def split_to_sequence(graph: Graph, node: Node, profile: ProfileShapes) -> Fix |
     x, split, axis = node.inputs[0], node.input(1), node.attrs["axis"]
     lengths: list[int] | Value
     if split is not None and split.rank != 0:
-        lengths, count = split, known_size(graph, split, 0, profile) or 0
-        if (listed := known_values(graph, split, profile)) is not None:
+        lengths, count = split, profile.size(graph, split, 0) or 0
+        if (listed := profile.values(graph, split)) is not None:
             lengths = listed.tolist()
     else:
-        step = 1 if split is None else known_number(graph, split, profile)
-        size = known_size(graph, x, axis, profile)
+        step = 1 if split is None else profile.number(graph, split)
+        size = profile.size(graph, x, axis)
         if step is None or size is None or step < 1:
             return _NOT_FIXED
         starts = range(0, size, step)
@@ -102,8 +92,7 @@ def split_to_sequence(graph: Graph, node: Node, profile: ProfileShapes) -> Fix |
     if not 0 < count <= _LONGEST:
         return _TOO_LONG if count else _NOT_FIXED
 
-    def apply() -> None:
-        writer = Writer(graph, node)
+    def write(writer: Writer) -> list[Value]:
         if isinstance(lengths, Value):
             made = writer.node("Split", [x, writer.cast(lengths, dtypes.INT64)], count, axis=axis)
         elif writer.opset < _SPLIT_INPUT_OPSET:
@@ -113,10 +102,10 @@ def split_to_sequence(graph: Graph, node: Node, profile: ProfileShapes) -> Fix |
         parts = list(made.outputs)
         if split is None and not node.attrs["keepdims"]:
             parts = [writer.along("Squeeze", part, [axis]) for part in parts]
-        writer.replace(node.output, writer.op("SequenceConstruct", *parts))
+        return [writer.op("SequenceConstruct", *parts)]
 
     min_opset = _SPLIT_INPUT_OPSET if isinstance(lengths, Value) else 0
-    return Fix(_described(node, count), apply, min_opset=min_opset)
+    return rewrite(graph, node, _summary(count), write, min_opset=min_opset)
 
 
 @rule(_KIND, ["SequenceMap"])
@@ -131,16 +120,15 @@ def sequence_map(graph: Graph, node: Node, profile: ProfileShapes) -> Fix | Decl
     if any(len(column) != len(first) for column in columns):
         return _NOT_FIXED
 
-    def apply() -> None:
-        writer, body = Writer(graph, node), node.bodies[0]
+    def write(writer: Writer) -> list[Value]:
+        body = node.bodies[0]
         shared = writer.initializers(body)
         rows = [
             writer.inline(body, shared | _bound(body, row)) for row in zip(*columns, strict=True)
         ]
-        results = [writer.op("SequenceConstruct", *column) for column in zip(*rows, strict=True)]
-        writer.replace_outputs(node, results)
+        return [writer.op("SequenceConstruct", *column) for column in zip(*rows, strict=True)]
 
-    return Fix(_described(node, len(first)), apply, also=node.nested_nodes())
+    return rewrite(graph, node, _summary(len(first)), write, also=node.nested_nodes())
 
 
 @rule(_KIND, ["Loop"])
@@ -153,19 +141,18 @@ def loop_over_sequence(graph: Graph, node: Node, profile: ProfileShapes) -> Fix 
         # One that only reads a sequence may still be repaired from inside.
         return (_NOT_FIXED if count is None else _TOO_LONG) if carries else None
 
-    def apply() -> None:
-        writer, body, state = Writer(graph, node), node.bodies[0], list(node.inputs[2:])
+    def write(writer: Writer) -> list[Value]:
+        body, state = node.bodies[0], list(node.inputs[2:])
         shared, true, scanned = writer.initializers(body), writer.constant(True, dtypes.BOOL), []
         for iteration in range(count):
             arguments = _bound(body, [writer.ints(iteration), true, *state])
             _, *results = writer.inline(body, shared | arguments)
             state = results[: len(state)]
             scanned.append(results[len(state) :])
-        stacks = [_stack(writer, column, 0) for column in zip(*scanned, strict=True)]
-        writer.replace_outputs(node, [*state, *stacks])
+        return [*state, *(_stack(writer, column, 0) for column in zip(*scanned, strict=True))]
 
-    description = f"Node {node.label!r} (Loop) uses a sequence. Unrolled its {count} iterations."
-    return Fix(description, apply, also=node.nested_nodes())
+    summary = f"uses a sequence. Unrolled its {count} iterations."
+    return rewrite(graph, node, summary, write, also=node.nested_nodes())
 
 
 def _items(graph: Graph, sequence: Value, profile: ProfileShapes) -> list[Value] | None:
@@ -185,7 +172,7 @@ def _items(graph: Graph, sequence: Value, profile: ProfileShapes) -> list[Value]
         inserts = edit.op == "SequenceInsert"
         last = len(items) if inserts else len(items) - 1
         given = edit.input(2 if inserts else 1)
-        position = last if given is None else known_number(owner, given, profile)
+        position = last if given is None else profile.number(owner, given)
         if position is None or not -len(items) <= position <= last:
             return None
         if inserts:
@@ -203,14 +190,14 @@ def _trip_count(graph: Graph, loop: Node, profile: ProfileShapes) -> int | None:
     body = loop.bodies[0]
     if len(body.proto.input) != len(loop.inputs) or len(body.results) != len(loop.outputs) + 1:
         return None
-    if condition is not None and not known_number(graph, condition, profile):
+    if condition is not None and not profile.number(graph, condition):
         return None
     goes_on = body.results[0]
     while (copy := goes_on.made_by("Identity", "Cast")) is not None:
         goes_on = copy.inputs[0]
-    if goes_on.name != body.proto.input[1].name and not known_number(body, goes_on, profile):
+    if goes_on.name != body.proto.input[1].name and not profile.number(body, goes_on):
         return None
-    count = known_number(graph, limit, profile)
+    count = profile.number(graph, limit)
     has_scan_outputs = len(loop.outputs) > len(loop.inputs) - 2
     return None if count is None or (count < 1 and has_scan_outputs) else max(count, 0)
 
@@ -227,8 +214,6 @@ def _stack(writer: Writer, items: Sequence[Value], axis: int) -> Value:
     return writer.op("Concat", *(writer.along("Unsqueeze", x, [axis]) for x in items), axis=axis)
 
 
-def _described(node: Node, length: int) -> str:
-    return (
-        f"Node {node.label!r} ({node.op}) uses a sequence, which TensorRT lacks. "
-        f"Replaced that by its {length} tensor{'s' * (length != 1)}."
-    )
+def _summary(length: int) -> str:
+    tensors = f"{length} tensor{'s' * (length != 1)}"
+    return f"uses a sequence, which TensorRT lacks. Replaced that by its {tensors}."

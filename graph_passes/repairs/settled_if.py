@@ -5,11 +5,10 @@ shapes, which TensorRT's conditionals don't allow.
 """
 
 from trt_fuse.graph_passes.ir import dims
-from trt_fuse.graph_passes.ir.graph import Graph, Node
+from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.ir.writer import Writer
-from trt_fuse.graph_passes.repairs.known import known_number
 from trt_fuse.graph_passes.repairs.profile_shapes import ProfileShapes
-from trt_fuse.graph_passes.repairs.rule import Fix, rule
+from trt_fuse.graph_passes.repairs.rule import Fix, rewrite, rule
 
 
 @rule("settled_if", ["If"])
@@ -27,14 +26,13 @@ def settled_if(graph: Graph, node: Node, profile: ProfileShapes) -> Fix | None:
     )
     if has_one_shape and not any(inner.fault for inner in inside):
         return None
-    condition = known_number(graph, node.inputs[0], profile)
+    condition = profile.number(graph, node.inputs[0])
     if condition is None:
         return None
     taken = "then_branch" if condition else "else_branch"
 
-    def apply() -> None:
-        writer, body = Writer(graph, node), branches[taken]
-        writer.replace_outputs(node, writer.inline(body, writer.initializers(body)))
+    def write(writer: Writer) -> list[Value]:
+        return writer.inline(branches[taken], writer.initializers(branches[taken]))
 
-    description = f"Node {node.label!r} (If) always takes its {taken}. Replaced it by that branch."
-    return Fix(description, apply, also=inside)
+    summary = f"always takes its {taken}. Replaced it by that branch."
+    return rewrite(graph, node, summary, write, also=inside)

@@ -4,23 +4,18 @@ from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.repairs.profile_shapes import ProfileShapes
-from trt_fuse.graph_passes.repairs.rule import Fix, rule
+from trt_fuse.graph_passes.repairs.rule import Fix, rewrite, rule
 
 
 @rule("single_group_norm", ["GroupNormalization"])
 def single_group_norm(graph: Graph, node: Node, profile: ProfileShapes) -> Fix | None:
     if node.attrs.get("num_groups") != 1 or len(node.inputs) != 3:
         return None
-
-    def apply() -> None:
-        writer = Writer(graph, node)
-        writer.replace(node.output, _write_out(writer, node))
-
-    description = (
-        f"Node {node.label!r} (GroupNormalization) has one group, which TensorRT imports as one "
-        "group a channel. Wrote it as an InstanceNormalization between two Reshapes."
+    summary = (
+        "has one group, which TensorRT imports as one group a channel. "
+        "Wrote it as an InstanceNormalization between two Reshapes."
     )
-    return Fix(description, apply)
+    return rewrite(graph, node, summary, lambda writer: [_write_out(writer, node)])
 
 
 def _write_out(writer: Writer, node: Node) -> Value:

@@ -1,9 +1,9 @@
 """Names the axes of a Slice that has fewer bounds than its input has axes."""
 
-from trt_fuse.graph_passes.ir.graph import Graph, Node
+from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.repairs.profile_shapes import ProfileShapes
-from trt_fuse.graph_passes.repairs.rule import Fix, rule
+from trt_fuse.graph_passes.repairs.rule import Fix, rewrite, rule
 
 
 @rule("slice_axes", ["Slice"])
@@ -17,9 +17,8 @@ def slice_axes(graph: Graph, node: Node, _: ProfileShapes) -> Fix | None:
         return None
     axes = list(range(count))
 
-    def apply() -> None:
-        writer = Writer(graph, node)
-        operands = [*node.inputs[:3], writer.constant(axes, starts.dtype), *node.inputs[4:]]
-        writer.replace(node.output, writer.op("Slice", *operands))
+    def write(writer: Writer) -> list[Value]:
+        given = writer.constant(axes, starts.dtype)
+        return [writer.op("Slice", *node.inputs[:3], given, *node.inputs[4:])]
 
-    return Fix(f"Node {node.label!r} (Slice) has no axes. Gave it axes {axes}.", apply)
+    return rewrite(graph, node, f"has no axes. Gave it axes {axes}.", write)

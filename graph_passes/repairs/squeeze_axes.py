@@ -2,9 +2,8 @@
 
 from trt_fuse.graph_passes.ir.evaluation import has_fixed_shape
 from trt_fuse.graph_passes.ir.graph import Graph, Node
-from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.repairs.profile_shapes import ProfileShapes
-from trt_fuse.graph_passes.repairs.rule import Decline, Fix, rule
+from trt_fuse.graph_passes.repairs.rule import Decline, Fix, rewrite, rule
 
 _REMEDY = "export it with axes, as `squeeze(dim)` does"
 
@@ -26,12 +25,11 @@ def squeeze_axes(graph: Graph, node: Node, profile: ProfileShapes) -> Fix | Decl
             f"max shapes; raise the min shapes above 1, or {_REMEDY}"
         )
 
-    def apply() -> None:
-        writer = Writer(graph, node)
-        writer.replace(node.output, writer.along("Squeeze", x, axes) if axes else x)
-
-    outcome = f"Gave it the axes {axes}" if axes else "Removed it, as no axis has length 1"
-    return Fix(f"Node {node.label!r} (Squeeze) has no axes. {outcome}.", apply)
+    if not axes:
+        summary = "has no axes. Removed it, as no axis has length 1."
+        return rewrite(graph, node, summary, lambda _: [x])
+    summary = f"has no axes. Gave it the axes {axes}."
+    return rewrite(graph, node, summary, lambda writer: [writer.along("Squeeze", x, axes)])
 
 
 def _has_dynamic_input(graph: Graph) -> bool:
