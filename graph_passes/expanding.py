@@ -28,8 +28,7 @@ def expand(model: Model) -> Model:
         for node in part.nodes:
             if fusion := PLUGINS.get(node.op):
                 writer = Writer(part, node)
-                for old, new in zip(node.outputs, fusion.define(writer, node), strict=True):
-                    writer.replace(old, new)
+                writer.replace_outputs(node, fusion.define(writer, node))
     commit(graph)
     imports = model.proto.opset_import
     arrange(imports, [opset for opset in imports if opset.domain != DOMAIN])

@@ -1,4 +1,4 @@
-"""Reports of what the graph passes repaired, fused and left alone."""
+"""Reports of what the graph passes did and left alone. A cached build reads them: no onnx here."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -24,6 +24,16 @@ class Unrepaired:
     node: str
     op: str
     reason: str
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What `--precision` did."""
+
+    precision: str
+    converted: int  # nodes
+    kept: int  # nodes that still compute in FP32
+    out_of_range: tuple[str, ...]  # the activations that were measured not to fit
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,7 @@ from trt_fuse.builder.common.versions import package_versions
 from trt_fuse.builder.options import OPTIONS, BuildOptions
 from trt_fuse.builder.trt.build_plan import Binding, PlanInfo
 from trt_fuse.errors import InputError, on_os_error
-from trt_fuse.graph_passes.precision.result import Conversion
-from trt_fuse.graph_passes.report import Fused, Repair, Skipped
+from trt_fuse.graph_passes.report import Conversion, Fused, Repair, Skipped
 from trt_fuse.plugins.gpu import Gpu
 
 FORMAT_VERSION = 1

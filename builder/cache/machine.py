@@ -6,6 +6,7 @@ import hashlib
 import importlib.util
 import os
 import platform
+from collections.abc import Collection
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -48,7 +49,7 @@ def machine(backend: Backend) -> dict[str, JSON]:
     }
 
 
-def code_on_disk() -> str:
+def code_on_disk(suffixes: Collection[str] = _CODE_SUFFIXES) -> str:
     """A digest of trt-fuse's source. In a checkout, the version stays as the code changes."""
     digest = hashlib.sha256()
     for package in _CODE_PACKAGES:
@@ -58,7 +59,7 @@ def code_on_disk() -> str:
             f"{package}/{path.relative_to(folder)}": path
             for folder in folders
             for path in folder.rglob("*")
-            if path.suffix in _CODE_SUFFIXES and path.is_file()
+            if path.suffix in suffixes and path.is_file()
         }
         for name, path in sorted(files.items()):
             digest.update(f"{name}\0{file_digest(path)}\0".encode(errors="surrogateescape"))

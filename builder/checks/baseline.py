@@ -5,12 +5,16 @@ import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from trt_fuse.builder.checks.compare import ACCUMULATED, QUANTIZED, SMALLEST_ATOL, Defaults
+from trt_fuse.builder.checks.compare import (
+    ACCUMULATED,
+    QUANTIZED,
+    SMALLEST_ATOL,
+    Comparison,
+    Defaults,
+)
 from trt_fuse.builder.checks.flow import downstream, joined_into
 from trt_fuse.builder.checks.generated_inputs import InputGenerator
 from trt_fuse.builder.checks.reference import EndlessLoop, EvaluationError, Evaluator
@@ -73,9 +77,12 @@ class Baseline:
         least = QUANTIZED.get(self.quantization or "", 0)
         return {name: max(rtol, least) for name, rtol in ACCUMULATED.items()}
 
-    def parts(self, case: Case, output: str) -> list[NDArray[Any]]:
-        """The values that were concatenated into an output."""
-        return [case.expected[name] for name in self.joined.get(output, ())]
+    def compare_output(
+        self, comparison: Comparison, what: str, actual: Tensors, case: Case, name: str
+    ) -> None:
+        """Compares one output, in which each concatenated part gets a tolerance of its own."""
+        parts = [case.expected[part] for part in self.joined.get(name, ())]
+        comparison.add(what, actual[name], case.expected[name], self.precision, joined=parts)
 
     def discounted(self, check: Check) -> Check:
         """Returns the verdict on the outputs, given that blank ones prove nothing."""

@@ -1,6 +1,5 @@
 """Decides whether results agree with the reference, and words the verdict."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,7 +11,6 @@ from trt_fuse.builder.checks.scales import part_scales
 from trt_fuse.builder.common.check_result import Check
 from trt_fuse.builder.common.shapes import spell_shape
 from trt_fuse.builder.common.signature import is_float
-from trt_fuse.errors import InputError
 
 Defaults = Mapping[str, float]  # rtol, by the name of the type that a model computes in
 
@@ -33,11 +31,6 @@ class Tolerance:
 
     rtol: float | None = None
     atol: float | None = None
-
-    def __post_init__(self) -> None:
-        for flag, bound in (("--rtol", self.rtol), ("--atol", self.atol)):
-            if bound is not None and not 0 <= bound < math.inf:
-                raise InputError(f"{flag} is {bound}. Pass a finite number, 0 or more.")
 
     def bounds(
         self,

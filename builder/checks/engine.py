@@ -41,12 +41,6 @@ def check_engine(
                 comparison.fail(f"the engine has no output {name!r}")
                 continue
             what = f"output {name!r} at {case.label}" + f", run in profile {profile}," * has_several
-            comparison.add(
-                what,
-                actual[name],
-                case.expected[name],
-                baseline.precision,
-                joined=baseline.parts(case, name),
-            )
+            baseline.compare_output(comparison, what, actual, case, name)
     scope = f"{counted(len(baseline.outputs), 'output')} at {baseline.scope}"
     return baseline.discounted(comparison.verdict(scope))

@@ -41,13 +41,7 @@ def compare_rounded(
         actual = evaluate(case.feed)
         for name in baseline.outputs:
             what = f"in {baseline.precision}, output {name!r} at {case.label}"
-            comparison.add(
-                what,
-                actual[name],
-                case.expected[name],
-                baseline.precision,
-                joined=baseline.parts(case, name),
-            )
+            baseline.compare_output(comparison, what, actual, case, name)
     return comparison
 
 

@@ -8,8 +8,7 @@ from typing import Literal
 
 from trt_fuse.builder.common.candidates import Candidate
 from trt_fuse.builder.common.check_result import Check
-from trt_fuse.graph_passes.precision.result import Conversion
-from trt_fuse.graph_passes.report import Repair, Report
+from trt_fuse.graph_passes.report import Conversion, Repair, Report
 
 
 @dataclass(frozen=True)

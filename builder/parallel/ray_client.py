@@ -5,6 +5,7 @@ loses the cluster, none of which should happen to the caller.
 """
 
 import contextlib
+import functools
 import importlib.util
 import logging
 import re
@@ -56,46 +57,41 @@ def survey(address: str, progress: Progress) -> list[Node]:
         except (OSError, UnicodeError) as error:
             raise _unreachable(address, getattr(error, "strerror", None) or error) from error
     try:
-        return run_in_child(_Survey(address, TIMEOUT_SECONDS))
+        return run_in_child(functools.partial(_describe_nodes, address, TIMEOUT_SECONDS))
     except ChildFailed as error:
         raise _unreachable(address, error) from error
 
 
-@dataclass(frozen=True)
-class _Survey:
-    address: str
-    timeout: float
+def _describe_nodes(address: str, timeout: float, progress: Progress) -> list[Node]:
+    # Nested, so that it is pickled by value and runs on a node that has no trt-fuse.
+    def describe(has_gpus: bool) -> tuple[str | None, Mapping[str, str | None], list[str]]:
+        try:
+            from trt_fuse.builder.parallel.ray_node import (
+                backend_obstacles,
+                gpu_models,
+                installation,
+            )
+        except ImportError:
+            return None, {}, []
+        return installation(), backend_obstacles(), gpu_models() if has_gpus else []
 
-    def __call__(self, progress: Progress) -> list[Node]:
-        # Nested, so that it is pickled by value and runs on a node that has no trt-fuse.
-        def describe(has_gpus: bool) -> tuple[str | None, Mapping[str, str | None], list[str]]:
-            try:
-                from trt_fuse.builder.parallel.ray_node import (
-                    backend_obstacles,
-                    gpu_models,
-                    installation,
-                )
-            except ImportError:
-                return None, {}, []
-            return installation(), backend_obstacles(), gpu_models() if has_gpus else []
+    def ask(node: Mapping[str, Any]) -> Any:
+        has_gpus = node["Resources"].get("GPU", 0) >= 1
+        return task.options(
+            scheduling_strategy=OnNode(node["NodeID"], soft=False),
+            runtime_env={"env_vars": _SHOW_ALL_GPUS} if has_gpus else None,
+        ).remote(has_gpus)
 
-        def ask(node: Mapping[str, Any]) -> Any:
-            has_gpus = node["Resources"].get("GPU", 0) >= 1
-            return task.options(
-                scheduling_strategy=OnNode(node["NodeID"], soft=False),
-                runtime_env={"env_vars": _SHOW_ALL_GPUS} if has_gpus else None,
-            ).remote(has_gpus)
+    ray = _connect(address, timeout)
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
 
-        ray = _connect(self.address, self.timeout)
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
-
-        nodes = [n for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1]
-        task = ray.remote(num_cpus=0)(describe)
-        answers = ray.get(list(map(ask, nodes)), timeout=self.timeout)
-        return [
-            Node(n["NodeID"], n["NodeManagerAddress"], n["Resources"], *answer)
-            for n, answer in zip(nodes, answers, strict=True)
-        ]
+    nodes = [n for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1]
+    task = ray.remote(num_cpus=0)(describe)
+    answers = ray.get(list(map(ask, nodes)), timeout=timeout)
+    return [
+        Node(n["NodeID"], n["NodeManagerAddress"], n["Resources"], *answer)
+        for n, answer in zip(nodes, answers, strict=True)
+    ]
 
 
 @dataclass(frozen=True)

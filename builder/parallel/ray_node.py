@@ -1,15 +1,14 @@
 """The code that runs on a Ray node. It doesn't import Ray: `ray_client` makes the actors."""
 
 import functools
-import hashlib
 import importlib.metadata
-import importlib.util
 import tempfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from trt_fuse.builder.cache.machine import code_on_disk
 from trt_fuse.builder.common.backends import BACKENDS
 from trt_fuse.builder.common.child import SECONDS_TO_UNWIND, Child, Phase, Returned
 from trt_fuse.builder.parallel.gpus import VISIBLE_DEVICES, visible_gpu_models
@@ -23,13 +22,8 @@ _POLL_SECONDS = 0.5
 
 def installation() -> str:
     """Returns the version and a hash of the code. Jobs are pickled, so both ends must match."""
-    digest = hashlib.sha256()
-    for package in ("builder", "graph_passes", "plugins"):
-        spec = importlib.util.find_spec(f"trt_fuse.{package}")
-        folder = Path(str(spec and spec.origin)).parent
-        for file in sorted(folder.rglob("*.py")):  # a wheel lacks some of a checkout's other files
-            digest.update(file.read_bytes())
-    return f"trt-fuse {importlib.metadata.version('trt-fuse')} (code {digest.hexdigest()[:12]})"
+    digest = code_on_disk([".py"])  # a wheel lacks some of a checkout's other files
+    return f"trt-fuse {importlib.metadata.version('trt-fuse')} (code {digest[:12]})"
 
 
 def backend_obstacles() -> Mapping[str, str | None]:

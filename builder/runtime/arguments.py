@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trt_fuse.builder.common.shapes import spell_shape
+from trt_fuse.builder.common.shapes import Shape, spell_shape
 from trt_fuse.builder.runtime.arrays import View, view_of
-from trt_fuse.builder.runtime.plan import Input, Shape
+from trt_fuse.builder.runtime.plan import Input
 from trt_fuse.builder.trt.profiles import Ranges, Shaped, holds, profiles_holding
 from trt_fuse.errors import InputError
 

@@ -9,8 +9,8 @@ from typing import Any
 import ml_dtypes  # noqa: F401  (teaches NumPy the names of BF16 and FP8)
 import numpy as np
 
+from trt_fuse.builder.common.shapes import Shape
 from trt_fuse.builder.runtime.cuda import DEFAULT_STREAM
-from trt_fuse.builder.runtime.plan import Shape
 from trt_fuse.errors import InputError
 
 

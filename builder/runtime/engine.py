@@ -14,10 +14,9 @@ import numpy as np
 from trt_fuse.builder.common.paths import StrPath
 from trt_fuse.builder.common.sizes import parse_size
 from trt_fuse.builder.runtime.cuda import Context, stream_handle
-from trt_fuse.builder.runtime.plan import Input
+from trt_fuse.builder.runtime.plan import Input, TensorRtPlan
 from trt_fuse.builder.runtime.provenance import read_provenance
 from trt_fuse.builder.runtime.session import Session
-from trt_fuse.builder.runtime.tensorrt_plan import TensorRtPlan
 from trt_fuse.builder.trt.profiles import Ranges
 from trt_fuse.builder.trt.weight_streaming import NOT_STREAMABLE
 from trt_fuse.errors import InputError

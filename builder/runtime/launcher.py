@@ -4,14 +4,14 @@ import warnings
 from collections.abc import Mapping
 
 from trt_fuse.builder.runtime.cuda import Graph, Stream
-from trt_fuse.builder.runtime.plan import Plan
+from trt_fuse.builder.runtime.plan import TensorRtPlan
 from trt_fuse.errors import TrtFuseError
 
 
 class Launcher:
     """Launches a plan. It keeps one graph, since changing the context makes older ones invalid."""
 
-    def __init__(self, plan: Plan, stream: Stream, cuda_graphs: bool) -> None:
+    def __init__(self, plan: TensorRtPlan, stream: Stream, cuda_graphs: bool) -> None:
         self._plan = plan
         self._stream = stream
         self._may_capture = cuda_graphs

@@ -6,11 +6,12 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from trt_fuse.builder.common.shapes import Shape
 from trt_fuse.builder.runtime.arguments import choose_profile, input_views, output_views
 from trt_fuse.builder.runtime.arrays import View, empty_like, view_of
 from trt_fuse.builder.runtime.cuda import DEFAULT_STREAM, Context, Stream
 from trt_fuse.builder.runtime.launcher import Launcher
-from trt_fuse.builder.runtime.plan import Plan, Shape
+from trt_fuse.builder.runtime.plan import TensorRtPlan
 from trt_fuse.builder.trt.rounds import time_in_turns
 from trt_fuse.plugins.harness.device_memory import DeviceMemory
 
@@ -20,7 +21,7 @@ _ALIGNMENT = 256  # what TensorRT asks of a tensor's address
 class Session:
     """Runs one plan. Create and use it with `context` current."""
 
-    def __init__(self, plan: Plan, context: Context, cuda_graphs: bool) -> None:
+    def __init__(self, plan: TensorRtPlan, context: Context, cuda_graphs: bool) -> None:
         self.profile = 0
         self._plan = plan
         self._context = context

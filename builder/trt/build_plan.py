@@ -171,6 +171,11 @@ def _serialized_plan(parsed: Parsed, config: Any) -> Any:
     return parsed.builder.build_serialized_network(parsed.network, config)
 
 
+def numpy_name(dtype: Any) -> str:
+    """Returns what NumPy, with ml_dtypes, calls one of TensorRT's DataTypes."""
+    return _NUMPY_NAMES.get(dtype.name, str(dtype.name).lower())
+
+
 def _spell_end(match: re.Match[str]) -> str:
     return f"It can't run at the profile's {match[1].lower()} shapes: "
 
@@ -182,7 +187,7 @@ def _bindings(network: Any) -> list[Binding]:
         Binding(
             tensor.name,
             is_input,
-            _NUMPY_NAMES.get(tensor.dtype.name, tensor.dtype.name.lower()),
+            numpy_name(tensor.dtype),
             list(tensor.shape),
             is_input and tensor.is_shape_tensor,
         )

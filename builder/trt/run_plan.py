@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
+import ml_dtypes  # noqa: F401  (teaches NumPy the names of BF16 and FP8)
 import numpy as np
 
 from trt_fuse.builder.common.backends import Backend
 from trt_fuse.builder.common.child import JobFailed, Progress
 from trt_fuse.builder.common.shapes import spell_shapes
 from trt_fuse.builder.common.signature import Tensors
+from trt_fuse.builder.trt.build_plan import numpy_name
 from trt_fuse.builder.trt.load_backend import import_tensorrt
 from trt_fuse.builder.trt.logger import logger_of
 from trt_fuse.builder.trt.profiles import profiles_holding, read_profiles
@@ -59,7 +60,7 @@ class RunJob:
                 with open_runner(engine, profile) as runner:
                     for feed, indices, result in zip(self.feeds, holders, results, strict=True):
                         if profile in indices:
-                            result[profile] = infer(trt, runner, feed)
+                            result[profile] = infer(runner, feed)
         return results
 
 
@@ -109,34 +110,32 @@ def open_runner(engine: Any, profile: int) -> Iterator[Any]:
         raise JobFailed(str(error)) from None
 
 
-def infer(trt: Any, runner: Any, feed: Tensors) -> Tensors:
+def infer(runner: Any, feed: Tensors) -> Tensors:
     """Runs one feed. It passes raw bytes, because Polygraphy knows no NumPy type for BF16."""
-    inputs, outputs = raw_feed(trt, runner, feed), {}
+    inputs, outputs = raw_feed(runner, feed), {}
     for name, raw in runner.infer(inputs, check_inputs=False, return_raw_buffers=True).items():
-        dtype, shape = _dtype_of(trt, runner, name), tuple(raw.shape)
+        dtype, shape = _dtype_of(runner, name), tuple(raw.shape)
         used = raw.array[: math.prod(shape) * dtype.itemsize]
         outputs[name] = used.view(dtype).reshape(shape).copy()  # the runner reuses its buffers
     return outputs
 
 
-def raw_feed(trt: Any, runner: Any, feed: Tensors) -> dict[str, Any]:
+def raw_feed(runner: Any, feed: Tensors) -> dict[str, Any]:
     from polygraphy.common import FormattedArray
 
     names = set(runner.get_input_metadata(use_numpy_dtypes=False))
     return {
         # TensorRT narrows the types it lacks, such as DOUBLE.
         name: FormattedArray(
-            feed[name].astype(_dtype_of(trt, runner, name), order="C").reshape(-1).view(np.uint8),
+            feed[name].astype(_dtype_of(runner, name), order="C").reshape(-1).view(np.uint8),
             shape=feed[name].shape,
         )
         for name in names
     }
 
 
-def _dtype_of(trt: Any, runner: Any, name: str) -> np.dtype[Any]:
-    dtype = runner.engine.get_tensor_dtype(name)
-    scalar: type = ml_dtypes.bfloat16 if dtype == trt.DataType.BF16 else trt.nptype(dtype)
-    return np.dtype(scalar)
+def _dtype_of(runner: Any, name: str) -> np.dtype[Any]:
+    return np.dtype(numpy_name(runner.engine.get_tensor_dtype(name)))
 
 
 def _expose_cuda_runtime() -> None:

@@ -40,7 +40,7 @@ class TimeJob:
         ):
             # This binds the inputs, so the timed runs copy nothing. `inputs` must outlive them:
             # TensorRT reads a shape tensor from the host each time.
-            inputs = raw_feed(trt, runner, self.feed)
+            inputs = raw_feed(runner, self.feed)
             runner.infer(inputs, check_inputs=False, return_raw_buffers=True)
             bind_outputs(trt, runner, buffers)
 

@@ -17,10 +17,10 @@ from trt_fuse.graph_passes.ir.inline import inline
 from trt_fuse.graph_passes.precision.formats import BF16, NARROW_TYPES, Format, peak_of
 from trt_fuse.graph_passes.precision.ops import MOVES
 from trt_fuse.graph_passes.precision.policy import narrow_nodes, operands
-from trt_fuse.graph_passes.precision.result import Conversion
 from trt_fuse.graph_passes.precision.retype import retype
 from trt_fuse.graph_passes.precision.summaries import with_summaries
 from trt_fuse.graph_passes.precision.weights import constant_stats, fp32_constants, store
+from trt_fuse.graph_passes.report import Conversion
 from trt_fuse.graph_passes.user_ops.calls import write_out_calls
 from trt_fuse.graph_passes.view import copy_of, open_view
 

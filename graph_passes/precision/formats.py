@@ -7,8 +7,6 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from trt_fuse.errors import InputError
-
 
 @dataclass(frozen=True)
 class Format:
@@ -36,15 +34,6 @@ FP16 = Format("fp16", onnx.TensorProto.FLOAT16, 2**-14, (2 - 2**-10) * 2**15, 20
 BF16 = Format("bf16", onnx.TensorProto.BFLOAT16, 2**-126, (2 - 2**-7) * 2**127, 256)
 FORMATS = {each.name: each for each in (FP16, BF16)}
 NARROW_TYPES = {each.onnx_type: each for each in FORMATS.values()}
-
-
-def select_format(precision: str | None) -> Format | None:
-    if precision is not None and precision not in FORMATS:
-        raise InputError(
-            f"There is no precision {precision!r}. Pass {' or '.join(FORMATS)}, or leave it out "
-            "to keep the model's own types."
-        )
-    return None if precision is None else FORMATS[precision]
 
 
 def peak_of(values: NDArray[Any]) -> float:

@@ -78,21 +78,21 @@ def store(model: Model, tensors: Sequence[onnx.TensorProto], target: Format, fol
     external data goes to a file in `folder`."""
     chosen = {id(tensor) for tensor in tensors}
     failure = f"Cannot keep the converted weights in {folder.parent}"
-    with on_os_error(failure, "Free some space, or set TMPDIR to another folder.", TrtFuseError):
-        with (folder / _FILE_NAME).open("wb") as file:
-            for tensor in all_tensors(model.proto):
-                if is_external(tensor):
-                    offset = external_data.next_page(file)
-                    if id(tensor) in chosen:
-                        file.write(_converted(tensor, model.folder, target))
-                        tensor.data_type = target.onnx_type
-                    else:
-                        external_data.append(extent_of(tensor, model.folder), file)
-                    external_data.refer_to(tensor, _FILE_NAME, offset)
-                elif id(tensor) in chosen:
-                    tensor.raw_data = _converted(tensor, model.folder, target)
-                    tensor.ClearField("float_data")
+    remedy = "Free some space, or set TMPDIR to another folder."
+    with on_os_error(failure, remedy, TrtFuseError), (folder / _FILE_NAME).open("wb") as file:
+        for tensor in all_tensors(model.proto):
+            if is_external(tensor):
+                offset = external_data.next_page(file)
+                if id(tensor) in chosen:
+                    file.write(_converted(tensor, model.folder, target))
                     tensor.data_type = target.onnx_type
+                else:
+                    external_data.append(extent_of(tensor, model.folder), file)
+                external_data.refer_to(tensor, _FILE_NAME, offset)
+            elif id(tensor) in chosen:
+                tensor.raw_data = _converted(tensor, model.folder, target)
+                tensor.ClearField("float_data")
+                tensor.data_type = target.onnx_type
     return Model(model.proto, folder)
 
 

@@ -9,6 +9,7 @@ overflow, and are cast back only where they leave the graph.
 import numpy as np
 import onnx
 from onnx import TensorProto
+from onnx.helper import make_node
 
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
@@ -244,15 +245,13 @@ def _widen_signature(graph: Graph, node: Node) -> None:
             value = body.values[declared.name]
             if value.dtype not in _WIDE:
                 continue
-            wide, declared.name = (
-                _WIDE[value.dtype],
-                graph.context.names.fresh(f"{value.name}_wide"),
-            )
+            wide = _WIDE[value.dtype]
+            declared.name = graph.context.names.fresh(f"{value.name}_wide")
             declared.type.tensor_type.elem_type = wide
             if any(declared is given for given in copy.input):
-                nodes.insert(0, _cast_node(declared.name, value.name, value.dtype))
+                nodes.insert(0, make_node("Cast", [declared.name], [value.name], to=value.dtype))
             else:
-                nodes.append(_cast_node(value.name, declared.name, wide))
+                nodes.append(make_node("Cast", [value.name], [declared.name], to=wide))
         del copy.node[:]
         copy.node.extend(nodes)
     inputs = [writer.cast(value, _WIDE.get(value.dtype, value.dtype)) for value in node.inputs]
@@ -262,7 +261,3 @@ def _widen_signature(graph: Graph, node: Node) -> None:
         _convert(writer, new, old.dtype) if old.dtype in _WIDE else new for old, new in pairs
     ]
     writer.replace_outputs(node, narrowed)
-
-
-def _cast_node(source: str, result: str, dtype: int) -> onnx.NodeProto:
-    return onnx.helper.make_node("Cast", [source], [result], to=dtype)

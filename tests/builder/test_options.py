@@ -86,6 +86,7 @@ def test_spellings_give_one_value_that_survives_a_copy(name, spellings, value):
         ("max_builds", [1], "2 or more"),
         ("precision", ["fp8"], "fp16 or bf16"),
         ("rtol", [-1, float("nan")], "finite number"),
+        ("atol", [-1, float("nan"), float("inf")], "finite number"),
         ("outputs", [",", []], "names no output"),
     ],
 )

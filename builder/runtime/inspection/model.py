@@ -43,11 +43,8 @@ def inspect_model(path: Path) -> Inspection:
         present = Counter(map(fusion_of, plugin_nodes(model)))
         possible = Counter(site.fusion for site in report.fused) - present
         found = replace(found, fusions=dict(present), possible_fusions=dict(possible))
-    except InputError as error:  # its inputs and outputs are still worth showing
-        return replace(found, runs_here=False, runs_here_reason=str(error))
-    try:
         backend = select_backend("auto")
-    except InputError as error:
+    except InputError as error:  # what is known so far is still worth showing
         return replace(found, runs_here=False, runs_here_reason=str(error))
     if obstacle := backend.why_no_run():
         reason = f"{backend.title} can build engines here, but can't run them: {obstacle}"

@@ -2,7 +2,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from trt_fuse import InputError
 from trt_fuse.builder.checks.compare import ACCUMULATED, ROUNDING, Comparison, Tolerance
 
 VALUES = np.linspace(-4, 4, 1000, dtype=np.float32)
@@ -42,12 +41,6 @@ def test_the_users_bounds_replace_the_defaults():
     assert verdict([1.0, 2.5], [1.0, 2.0], atol=0.6).status == "passed"
     assert verdict([1.0, 2.5], [1.0, 2.0], rtol=0.3).status == "passed"
     assert verdict([1.0, 2.00001], [1.0, 2.0], rtol=0, atol=0).status == "failed"
-
-
-@pytest.mark.parametrize("bound", [-1, float("nan"), float("inf")])
-def test_a_bound_that_would_pass_anything_or_nothing_is_refused(bound):
-    with pytest.raises(InputError, match="--atol"):
-        Tolerance(atol=bound)
 
 
 @pytest.mark.parametrize(

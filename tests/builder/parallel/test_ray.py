@@ -210,7 +210,7 @@ def test_a_cluster_without_a_gpu_or_with_other_code_is_refused(cluster, monkeypa
 
 @pytest.mark.slow
 def test_another_version_of_ray_is_refused(cluster):
-    survey = ray_client._Survey(cluster.address, ray_client.TIMEOUT_SECONDS)
+    survey = partial(ray_client._describe_nodes, cluster.address, ray_client.TIMEOUT_SECONDS)
     with pytest.raises(InputError, match=r"Version mismatch.*Ray: 2\.0\.0"):
         run_in_child(partial(pool_jobs.as_old_ray, survey))
 

@@ -49,7 +49,7 @@ def test_arrays_survive_as_raw_bytes(engine_type, x):
     import tensorrt_rtx as trt
 
     runner = EchoRunner(getattr(trt.DataType, engine_type))
-    y = infer(trt, runner, {"x": x, "unused": x})["y"]
+    y = infer(runner, {"x": x, "unused": x})["y"]
     runner.buffer[:] = 0xFF
     np.testing.assert_array_equal(y.astype(float), x.astype(float), strict=True)
 
@@ -69,7 +69,7 @@ def test_each_feed_runs_in_every_profile_that_holds_it(monkeypatch, tmp_path):
     monkeypatch.setattr(run_plan, "open_engine", lambda *arguments: nullcontext(engine))
     monkeypatch.setattr(run_plan, "read_profiles", lambda trt, engine: profiles)
     monkeypatch.setattr(run_plan, "open_runner", lambda engine, profile: nullcontext(profile))
-    monkeypatch.setattr(run_plan, "infer", lambda trt, runner, feed: (runner, len(feed["x"])))
+    monkeypatch.setattr(run_plan, "infer", lambda runner, feed: (runner, len(feed["x"])))
 
     def run(*sizes):
         return RunJob(RTX, tmp_path, [{"x": np.zeros(size)} for size in sizes])(no_progress)
