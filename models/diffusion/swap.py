@@ -25,10 +25,11 @@ def use_engines(pipeline: Any, folder: StrPath, **engine_options: Any) -> None:
 
     originals = {part: _original(pipeline, part, weights) for part, weights in parts.items()}
     device = pipeline.device.index if pipeline.device.type == "cuda" else None
+    engine_options.setdefault("device", device)
     makers = {UNET: stand_ins.UNet, VAE_DECODER: stand_ins.vae_with_engine}
     replacements = {}
     for part, original in originals.items():
-        engine = Engine(engine_path(Path(folder), part), **{"device": device} | engine_options)
+        engine = Engine(engine_path(Path(folder), part), **engine_options)
         replacements[part] = makers.get(part, stand_ins.TextEncoder)(part, engine, original)
     for part, replacement in replacements.items():
         setattr(pipeline, _attribute(part), replacement)
