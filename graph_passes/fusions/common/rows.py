@@ -1,4 +1,4 @@
-"""What add_layernorm, add_rmsnorm and adaln share: a norm of each row, and what surrounds it."""
+"""The checks and the rewrite that add_layernorm, add_rmsnorm and adaln share."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -49,7 +49,7 @@ class _Match:
     residual: Residual | None
     modulation: Modulation | None
     operands: Operands  # in the types that the model has them in
-    after: list[Node]  # from the norm's first node to the result
+    after: list[Node]  # the norm, its modulation, and the casts back to the stored type
 
 
 def survey(graph: Graph) -> Survey:
@@ -89,8 +89,8 @@ def site(
     if residual:
         residual = _with_rounding(residual, _back_to(dtype, residual.total))
         sums, views = residual.nodes, residual.views
-        if residual.total.dtype == dtype != output.dtype and not may_widen_terms:
-            _require_held(norm, dtype, output)
+        if not may_widen_terms:
+            _require_held(norm, residual.total, output)
     scale_views = modulation.scale_views if modulation else ()
     _require_no_rounding(norm, [*sums, *views, *after, *scale_views], [*stored, output])
 
@@ -174,9 +174,9 @@ def _with_rounding(residual: Residual, rounding: Sequence[Node]) -> Residual:
     return replace(residual, nodes=nodes, total=rounding[-1].output, views=views)
 
 
-def _require_held(norm: LayerNorm, dtype: int, output: Value) -> None:
-    if dtype != dtypes.FP32:
-        types = f"{dtypes.name(dtype)} and its result {dtypes.name(output.dtype)}"
+def _require_held(norm: LayerNorm, total: Value, output: Value) -> None:
+    if not dtypes.holds(total.dtype, output.dtype):
+        types = f"{dtypes.name(total.dtype)} and its result {dtypes.name(output.dtype)}"
         raise Decline(norm.anchor, "dtype", f"its sum is {types}, but the plugin has one type")
 
 
