@@ -125,16 +125,16 @@ class Case:
 
 SENTENCES = "input_ids:2x64,attention_mask:2x64,token_type_ids:2x64"
 LATENTS = "latents:1x4x16x16"
-# A transformer layer has two residual sums. EmbedLayerNormalization ends in one more.
+# A transformer layer has two residual sums, and the position embedding is one more.
 MODELS = {
-    "vit": Case(export_vit, "pixel_values:2x3x224x224", {"add_layernorm": 24}),
+    "vit": Case(export_vit, "pixel_values:2x3x224x224", {"add_layernorm": 25}),
     "distilgpt2": Case(
         export_gpt2,
         "input_ids:2x64,attention_mask:2x64,labels:2x64",
-        {"add_layernorm": 12, "softmax_cross_entropy": 1},
+        {"add_layernorm": 13, "softmax_cross_entropy": 1},
     ),
-    "minilm": Case(download_minilm, SENTENCES, {"add_layernorm": 12}),
-    "minilm-ort-extended": Case(optimize_minilm_in_session, SENTENCES, {"add_layernorm": 12}),
+    "minilm": Case(download_minilm, SENTENCES, {"add_layernorm": 13}),
+    "minilm-ort-extended": Case(optimize_minilm_in_session, SENTENCES, {"add_layernorm": 13}),
     "minilm-ort-transformers": Case(
         optimize_minilm_as_transformer, SENTENCES, {"add_layernorm": 13}
     ),
