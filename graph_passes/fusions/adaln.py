@@ -113,7 +113,7 @@ def _output_types(node: Node) -> list[TensorType]:
     if weights := present(*AFFINE):
         norms.check_parameters(node, weights[0], weights[-1], shape[-1])
     sum_shape = rows.broadcast_shape(x, present("branch", "gate"), SPEC.ranks)
-    return [(x.dtype, shape), (x.dtype, sum_shape)][: 1 + with_sum]
+    return [(x.dtype, result) for result in (shape, sum_shape)[: 1 + with_sum]]
 
 
 def _define(writer: Writer, node: Node) -> list[Value]:
