@@ -4,7 +4,7 @@ import contextlib
 import multiprocessing
 import os
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from typing import Any, NoReturn
 
 import torch
@@ -33,8 +33,10 @@ def precompile(cases: Sequence[Case]) -> None:
     processes = min(len(labels) // _CASES_PER_PROCESS, cores // 2, _MAX_PROCESSES)
     if processes < 2:
         return
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
-        for label in labels:  # a case that fails here is compiled again later, and reported then
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
+    # A case that fails here is compiled again when it is timed, and reported then.
+    with pool, contextlib.suppress(BrokenExecutor):
+        for label in labels:
             pool.submit(_compile_in_worker, label)
 
 
