@@ -11,7 +11,8 @@ from typer.testing import CliRunner
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 
-from trt_fuse.bench import model_cases, models  # noqa: E402
+from support.torch_transformers import FLUX, WAN  # noqa: E402
+from trt_fuse.bench import dit_cases, model_cases, models  # noqa: E402
 from trt_fuse.bench.model_report import KernelTime  # noqa: E402
 from trt_fuse.cli import bench_models  # noqa: E402
 from trt_fuse.cli.commands import app  # noqa: E402
@@ -50,6 +51,8 @@ tiny_vae = functools.partial(
     },
     8,
 )
+tiny_flux = functools.partial(dit_cases.flux, FLUX, 4, 5)
+tiny_wan = functools.partial(dit_cases.wan, WAN, (2, 4, 6), 5)
 
 
 class CountingTimer:
@@ -97,7 +100,7 @@ def test_the_unet_is_swapped_in_two_ways_and_both_agree(reference_ops):
     assert set(every) >= {"transpose_layernorm", "groupnorm", "add_layernorm", "linear_glu"}
 
 
-@pytest.mark.parametrize("make", [tiny_sdxl, tiny_vae])
+@pytest.mark.parametrize("make", [tiny_sdxl, tiny_vae, tiny_flux, tiny_wan])
 def test_each_model_is_held_to_the_rounding_of_its_type(reference_ops, make):
     pytest.importorskip("diffusers")
     standings = uncompiled_standings(make(device="cpu"))
@@ -173,8 +176,10 @@ def test_the_models_are_checked_timed_and_profiled_as_graphs(monkeypatch, tmp_pa
     monkeypatch.setattr(model_cases, "unet", tiny_unet)
     monkeypatch.setattr(model_cases, "sdxl", tiny_sdxl)
     monkeypatch.setattr(model_cases, "vae", tiny_vae)
-    words = ["--only", "transformer,unet,sdxl,vae", "--no-compile", "--profile"]
+    monkeypatch.setattr(dit_cases, "flux", tiny_flux)
+    monkeypatch.setattr(dit_cases, "wan", tiny_wan)
+    words = ["--only", "transformer,unet,sdxl,vae,flux,wan", "--no-compile", "--profile"]
     assert "trt_fuse" in bench(*words, "--json", tmp_path / "run.json").stderr
     results = json.loads((tmp_path / "run.json").read_text())["models"]
-    assert [len(model["timings"]) for model in results] == [2, 3, 2, 2]
+    assert [len(model["timings"]) for model in results] == [2, 3, 2, 2, 2, 2]
     assert all(timing["ms"] > 0 for model in results for timing in model["timings"].values())

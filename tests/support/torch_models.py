@@ -58,7 +58,7 @@ def tiny_language_model(family="GPT2", **options):
         sizes |= {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 16}
     tokens = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
     config = getattr(transformers, f"{family}Config")(
-        **sizes, **tokens, initializer_range=0.2, **options
+        **sizes | options, **tokens, initializer_range=0.2
     )
     return scrambled(transformers.AutoModelForCausalLM.from_config(config))
 

@@ -13,6 +13,7 @@ pytest.importorskip("onnxscript")
 import trt_fuse
 from support.torch_models import text_inputs, tiny_language_model, tiny_unet, tiny_vae, unet_inputs
 from support.torch_ops import CASES, AllCases
+from support.torch_transformers import flux, flux2, qwen3, sd3, wan
 from trt_fuse.plugins.library import COMPILED_OP
 from trt_fuse.plugins.ops import BY_PLUGIN
 from trt_fuse.torch import use_plugins
@@ -92,3 +93,26 @@ def test_a_swapped_model_exports_and_builds(example, dynamo, tmp_path):
     torch.testing.assert_close(run_expanded(path, inputs), [expected], rtol=1e-4, atol=1e-4)
     trt_fuse.build(path, tmp_path / "model.engine", backend="rtx")
     assert (tmp_path / "model.engine").stat().st_size > 0
+
+
+class ByName(torch.nn.Module):
+    def __init__(self, model, names, **options):
+        super().__init__()
+        self.model, self.names, self.options = model, names, options
+
+    def forward(self, *inputs):
+        return self.model(**dict(zip(self.names, inputs, strict=True)), **self.options)[0]
+
+
+@pytest.mark.slow
+@exporters
+@pytest.mark.parametrize("family", [flux, flux2, sd3, wan, qwen3])
+def test_a_swapped_transformer_exports_each_site(family, dynamo, tmp_path):
+    (model, named), path = family(), tmp_path / "model.onnx"
+    options = {"use_cache": False} if family is qwen3 else {}
+    model, inputs = ByName(model, list(named), **options), tuple(named.values())
+    expected = model(*inputs)
+    sites = use_plugins(model, "adaln,add_rmsnorm,qk_rope,linear_glu")
+    nodes = export(model, inputs, path, dynamo)
+    assert {BY_PLUGIN[plugin].name: n for plugin, n in nodes.items()} == +Counter(sites)
+    torch.testing.assert_close(run_expanded(path, inputs), [expected], rtol=1e-4, atol=1e-4)

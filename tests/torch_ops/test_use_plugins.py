@@ -21,6 +21,11 @@ UNET_SITES = {
     "pointwise": 17,
 }
 
+LLAMA_SITES = {"adaln": 2, "add_rmsnorm": 2, "qk_rope": 2}
+LAYER_SITES = {"GPT2": {"add_layernorm": 2}, "Mistral": {}} | dict.fromkeys(
+    ["Llama", "Qwen2", "Qwen3"], LLAMA_SITES
+)
+
 
 @pytest.fixture(autouse=True)
 def without_gradients():
@@ -259,11 +264,11 @@ def test_softmax_and_matmul_are_swapped_by_name_only(calls):
     assert counted(calls) == sites == {"matmul": 1, "softmax": 1}
 
 
-@pytest.mark.parametrize("family", ["GPT2", "Llama", "Mistral", "Qwen2", "Qwen3"])
+@pytest.mark.parametrize("family", LAYER_SITES)
 @pytest.mark.parametrize("options", [{}, {"num_items_in_batch": 5}], ids=str)
 def test_a_language_model_keeps_its_logits_unless_told(family, options, calls):
     stock, inputs = tiny_language_model(family), text_inputs() | options
-    expected, norms = stock(**inputs), {"add_layernorm": 2} if family == "GPT2" else {}
+    expected, norms = stock(**inputs), LAYER_SITES[family]
 
     model, sites = swapped(stock)
     output = model(**inputs)
@@ -317,7 +322,7 @@ def test_cross_attention_and_a_biased_head_agree(fusions, calls):
 def test_a_loss_of_the_users_is_kept():
     model = tiny_language_model("Llama")
     model.loss_function = lambda logits, **_: logits.sum()
-    assert swapped(model, "all,linear_cross_entropy")[1] == {}
+    assert swapped(model, "all,linear_cross_entropy")[1] == LLAMA_SITES
 
 
 def test_an_empty_list_restores_a_loss_that_the_user_chose():

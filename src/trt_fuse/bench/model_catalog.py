@@ -12,6 +12,8 @@ MODELS = {
     "unet": "model_cases",
     "sdxl": "model_cases",
     "vae": "model_cases",
+    "flux": "dit_cases",
+    "wan": "dit_cases",
 }
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 
 from trt_fuse.plugins.spec import MAX_RANK
 from trt_fuse.torch import registration
@@ -17,6 +18,12 @@ def is_eligible(x: Tensor, min_rank: int) -> bool:
     """Whether the operators take `x`. Under autocast they don't, since it chooses the types."""
     is_autocast = x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
     return x.dtype in FLOATS and min_rank <= x.ndim <= MAX_RANK and not is_autocast
+
+
+def is_inference(module: nn.Module, x: Tensor, rank: int = 3) -> bool:
+    """Whether the operators take `x`, which has this rank, and `module` isn't being trained."""
+    is_training = module.training and torch.is_grad_enabled()
+    return x.ndim == rank and is_eligible(x, rank) and not is_training
 
 
 def is_group_norm(norm: Any) -> bool:
@@ -71,7 +78,8 @@ def _softmax_forward(softmax: nn.Module, _: Fusions, input: Tensor) -> Tensor:
 
 def has_dense_weight(linear: Any) -> bool:
     """Whether the weight is a plain parameter, not a quantised or sharded subclass."""
-    return type(linear.weight) is nn.Parameter
+    # torch.export puts a FakeTensor in a plain parameter's place.
+    return type(linear.weight) in (nn.Parameter, FakeTensor)
 
 
 def _swap_layer(module: nn.Module, swapper: Swapper) -> None:

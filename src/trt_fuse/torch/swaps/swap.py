@@ -75,11 +75,28 @@ def is_plain(module: object, kind: type) -> bool:
     return type(module) is kind and _has_stock_call(module)
 
 
+def is_only_swapped(module: Any, kind: type) -> bool:
+    """Whether calling `module` runs the forward that it was swapped to, and nothing else."""
+    return (
+        type(module) is kind
+        and isinstance(module.forward, functools.partial)
+        and module.forward.func is _while_swapped
+        and module._compiled_call_impl is None
+        and not _has_hooks(module)
+    )
+
+
 def _has_stock_call(module: Any) -> bool:
     return not (
         "forward" in module.__dict__
         or "_conv_forward" in module.__dict__  # as patches for seamless tiling set it
-        or module._forward_hooks
+        or _has_hooks(module)
+    )
+
+
+def _has_hooks(module: Any) -> bool:
+    return bool(
+        module._forward_hooks
         or module._forward_pre_hooks
         or torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks
