@@ -1,8 +1,10 @@
 """Checks a model that came in FP16 in real FP16, which its FP32 reference would hide."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 
 from trt_fuse.builder.checks.baseline import Baseline
 from trt_fuse.builder.checks.compare import Tolerance
@@ -11,10 +13,12 @@ from trt_fuse.builder.checks.rounding import compare_rounded, first_divergence, 
 from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.ir.graph import Node, Value
 from trt_fuse.graph_passes.ir.inline import inline
+from trt_fuse.graph_passes.ir.order import arrange
 from trt_fuse.graph_passes.precision.formats import FP16
 from trt_fuse.graph_passes.precision.summaries import with_summaries
 from trt_fuse.graph_passes.view import copy_of, open_view
 
+_GUARD = "overflow::guard"
 _KEEP_A_FILL = ("Add", "Cast", "Expand", "Max", "Mul", "Reshape", "Slice", "Unsqueeze", "Where")
 
 
@@ -42,7 +46,7 @@ def fp16_trouble(model: Model, baseline: Baseline, tolerance: Tolerance) -> Trou
         return Trouble(f"the model doesn't run in float16: {error}", overflows=False)
     if check.status != "failed":
         return None
-    if overflow := _first_overflow(model, baseline):
+    if overflow := _first_overflow(model, baseline) or _overflow_in_a_body(model, baseline):
         return Trouble(f"{check.detail}; {overflow}", overflows=True)
     cause = first_divergence(model, model, baseline.cases, tolerance)
     return Trouble(f"{check.detail}; {cause}" if cause else check.detail, overflows=False)
@@ -70,6 +74,54 @@ def _first_overflow(model: Model, baseline: Baseline) -> str | None:
                     f"result {name!r} reaches {peak:.3g}, and FP16 ends at {FP16.largest:.0f}"
                 )
     return None
+
+
+def _overflow_in_a_body(model: Model, baseline: Baseline) -> str | None:
+    """The tensors in an If, Loop or Scan can't be outputs, so each gets nodes that fail the run."""
+    model, guarded = copy_of(model), list[tuple[Node, Value]]()
+    _, *bodies = open_view(model).walk()
+    for body in reversed(bodies):
+        nodes = []
+        for node in body.nodes:
+            nodes.append(node.proto)
+            for value in (v for v in node.outputs if v.name and v.dtype == FP16.onnx_type):
+                nodes += _guard(f"{_GUARD}{len(guarded)}", value)
+                guarded.append((node, value))
+        arrange(body.proto.node, nodes)
+    try:
+        if guarded:
+            evaluate = Evaluator(model, in_order=True)
+            for case in baseline.cases:
+                evaluate(case.feed)
+    except EvaluationError as error:
+        if found := re.search(rf"Gather node\. Name:'{_GUARD}(\d+)", str(error.__cause__)):
+            node, value = guarded[int(found[1])]
+            return (
+                f"the first to overflow is {node.op} {node.label!r}: its result {value.name!r} "
+                f"passes {FP16.largest:.0f}, where FP16 ends"
+            )
+    return None
+
+
+def _guard(prefix: str, value: Value) -> list[onnx.NodeProto]:
+    """ONNX has no assertion, so this indexes a table of one by the number of overflows."""
+    nodes: list[onnx.NodeProto] = []
+
+    def op(kind: str, *inputs: str, **attributes: int | onnx.TensorProto) -> str:
+        name = f"{prefix}::{len(nodes)}"
+        nodes.append(onnx.helper.make_node(kind, inputs, [name], name, **attributes))  # type: ignore[arg-type]
+        return name
+
+    largest, infinity, table = (
+        op("Constant", value=onnx.numpy_helper.from_array(np.array(values, np.float32)))
+        for values in (FP16.largest, np.inf, [0])
+    )
+    size = op("Cast", value.name, to=onnx.TensorProto.FLOAT)
+    if not _is_masked_score(value):
+        size = op("Abs", size)
+    overflows = op("And", op("Greater", size, largest), op("Less", size, infinity))
+    op("Gather", table, op("ReduceSum", op("Cast", overflows, to=onnx.TensorProto.INT64)))
+    return nodes
 
 
 def _is_masked_score(value: Value, depth: int = 8) -> bool:

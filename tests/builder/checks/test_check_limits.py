@@ -147,3 +147,26 @@ def test_onnx_runtimes_own_operators_are_evaluated_in_an_fp16_model(tmp_path):
     graph = trt_fuse.check(saved(model, tmp_path)).checks[0]
     assert graph.status == "passed"
     assert "not compared" not in graph.detail and "No repair" not in graph.detail
+
+
+# The squares overflow, and the norm is then 0: finite, and wrong.
+HALF_NORM = "big = Mul(x, k) squares = Mul(big, big) root = Sqrt(squares) r = Div(big, root)"
+BRANCH = f"""If(yes) <then_branch = a () => (float16[8] r) {{ {HALF_NORM} }},
+    else_branch = b () => (float16[8] q) {{ q = Neg(x) }}>"""
+IN_A_BODY = {
+    "If": BRANCH,
+    "an If in a Loop": f"""Loop(two, yes, x) <body = c (int64 i, bool go, float16[8] old)
+        => (bool on, float16[8] new) {{ on = Identity(go) new = {BRANCH} }}>""",
+}
+
+
+@pytest.mark.parametrize("node", IN_A_BODY.values(), ids=IN_A_BODY)
+def test_an_overflow_in_a_body_fails_on_real_inputs_and_is_named(tmp_path, node):
+    graph = f"(float16[8] x) => (float16[8] y) {{ y = {node} }}"
+    model = saved(parse(graph, k=np.float16(1000), yes=np.array(True), two=np.int64(2)), tmp_path)
+    values, inputs = np.linspace(-2, 2, 8, dtype=np.float16), tmp_path / "real.npz"
+    np.savez(inputs, x=values)
+    with pytest.raises(CheckError, match="the first to overflow is Mul 'squares'"):
+        trt_fuse.check(model, inputs=inputs)
+    np.savez(inputs, x=values / 100)
+    assert trt_fuse.check(model, inputs=inputs).warnings == ()
