@@ -53,6 +53,8 @@ class OpSpec:
     reference: Callable[..., list[Array]]
     opt_in: bool = False  # whether `--fusions all` leaves it out
     max_rank: int = MAX_RANK
+    # For a lossy op, the relative L2 error that it may have. Others are right to their rounding.
+    error_limit: float | None = None
 
     @property
     def defaults(self) -> dict[str, Any]:

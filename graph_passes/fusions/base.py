@@ -65,7 +65,6 @@ def plugin_fusion(
     define: Callable[[Writer, Node], list[Value]],
     *,
     supersedes: tuple[str, ...] = (),
-    lossy: bool = False,
 ) -> Fusion:
     """Returns the fusion of a built-in op. `output_types` sees only attributes that suit `spec`."""
 
@@ -77,6 +76,7 @@ def plugin_fusion(
         return output_types(node)
 
     kinds = {name: type(default) for name, default in spec.defaults.items()}
+    lossy = spec.error_limit is not None
     return Fusion(
         spec.name, spec.plugin, kinds, match, checked_types, define, None, supersedes, lossy
     )

@@ -112,7 +112,8 @@ def test_groupnorm_takes_hwc8_up_to_the_channels_of_its_spec():
 def test_the_reference_takes_every_attribute_and_gives_the_plugins_shapes(spec):
     parameters = inspect.signature(spec.reference).parameters.values()
     keywords = {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY}
-    assert keywords == dict.fromkeys(spec.attributes, inspect.Parameter.empty)
+    takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
+    assert takes_any or keywords == dict.fromkeys(spec.attributes, inspect.Parameter.empty)
     cases = OP_CASES[spec.plugin]
     inputs = cases.make_inputs((2, 96, 3, 4), FP16)
     outputs = Layer(spec.plugin, cases.attributes, specs_of(inputs, Format.LINEAR)).outputs

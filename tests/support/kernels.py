@@ -8,7 +8,7 @@ from trt_fuse.plugins.harness import accuracy
 from trt_fuse.plugins.harness.device_memory import DeviceMemory
 from trt_fuse.plugins.harness.numpy_run import logical, run_plugin, specs_of, stored
 from trt_fuse.plugins.host import Format, Layer
-from trt_fuse.plugins.ops import evaluate
+from trt_fuse.plugins.ops import BY_PLUGIN, evaluate
 
 FP32, FP16, BF16 = map(np.dtype, (np.float32, np.float16, ml_dtypes.bfloat16))
 FLOATS = [FP32, FP16, BF16]
@@ -67,7 +67,7 @@ def loss_inputs(shape, dtype, label_dtype=np.int64, axis=1, seed=0):
 def assert_outputs(outputs, op, attributes, inputs):
     expected = evaluate(op, attributes, inputs)
     for index, (actual, wanted) in enumerate(zip(outputs, expected, strict=True)):
-        problem = accuracy.disagreement(actual, wanted)
+        problem = accuracy.disagreement(actual, wanted, BY_PLUGIN[op].error_limit)
         assert not problem, f"{[(a.shape, str(a.dtype)) for a in inputs]} output {index}: {problem}"
 
 

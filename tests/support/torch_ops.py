@@ -142,9 +142,10 @@ class Case:
         """To the tolerance that the plugins' own tests have."""
         assert len(outputs) == len(self.op._schema.returns)
         expected = in_float64(self.name, *inputs, **self.options)
+        limit = SPECS[self.name].error_limit if self.name in SPECS else None
         for index, (actual, wanted) in enumerate(zip(outputs, expected, strict=False)):
             problem = accuracy.disagreement(
-                np.atleast_1d(as_numpy(actual)), np.atleast_1d(wanted.numpy())
+                np.atleast_1d(as_numpy(actual)), np.atleast_1d(wanted.numpy()), limit
             )
             assert actual.shape == wanted.shape
             assert not problem, f"{self}, output {index}: {problem}"

@@ -26,7 +26,7 @@ def checked_shapes(node: Node, inputs: Sequence[Value]) -> list[Shape]:
         types = {value.dtype for value in group}
         require(types <= {dtype} or types == {dtypes.FP32}, f"{name} all in FP32, or in Q's type")
 
-    extents = [_extents(node, x, _SIDES[index % 2]) for index, x in enumerate(heads)]
+    extents = [head_shape(node, x, _SIDES[index % 2]) for index, x in enumerate(heads)]
     size = extents[0][3]
     require(isinstance(size, int) and all(e[3] == size for e in extents), "one fixed head size")
     for weight, (_, _, count_of_heads, _) in zip(weights, extents, strict=False):
@@ -43,16 +43,24 @@ def checked_shapes(node: Node, inputs: Sequence[Value]) -> list[Shape]:
     return shapes
 
 
-def _extents(node: Node, x: Value, side: str) -> Shape:
-    layout, shape = node.attrs["input_layout"], x.shape or ()
-    require(len(shape) == (3 if layout == "packed" else 4), "Q and K with 4 axes, or 3 if packed")
+def head_shape(node: Node, x: Value, side: str) -> Shape:
+    """Returns the batch, tokens, heads and head size of a "query", "key" or "value" input."""
+    (layout, heads), shape = _packing(node, side), x.shape or ()
+    require(len(shape) == (3 if layout == "packed" else 4), f"a {side} with 4 axes, or 3 if packed")
     if layout != "packed":
         return tuple(shape[layout.index(axis)] for axis in "bshd")
-    heads, size = node.attrs[f"{side}_heads"], node.attrs["head_size"]
+    size = node.attrs["head_size"]
     require(min(heads, size) > 0, "head_size, query_heads and key_heads for packed inputs")
     end = node.attrs[f"{side}_offset"] + heads * size
     require(isinstance(shape[2], str) or end <= shape[2], "the heads to lie within their input")
     return (*shape[:2], heads, size)
+
+
+def _packing(node: Node, side: str) -> tuple[str, int]:
+    """Returns a side's layout, and its heads if that is packed."""
+    if side == "value":
+        return node.attrs["value_layout"], node.attrs["key_heads"]
+    return node.attrs["input_layout"], node.attrs[f"{side}_heads"]
 
 
 def _check_table(table: Value, heads: Shape, rotated: int) -> None:
@@ -71,8 +79,9 @@ def write(writer: Writer, node: Node, inputs: Sequence[Value], layout: str) -> l
     attrs = node.attrs
     heads, weights, tables = operands(inputs, attrs["streams"], attrs["norm"])
     own = "bhsd" if attrs["input_layout"] == "bhsd" else "bshd"
-    size = int(_extents(node, heads[0], _SIDES[0])[3])
-    streams = [_unpacked(writer, node, x, _SIDES[index % 2]) for index, x in enumerate(heads)]
+    size = int(head_shape(node, heads[0], _SIDES[0])[3])
+    streams = [unpacked(writer, node, x, _SIDES[index % 2]) for index, x in enumerate(heads)]
+    streams = [writer.cast(x, dtypes.FP32) for x in streams]
     for index, weight in enumerate(weights):
         streams[index] = _normalized(writer, node, streams[index], weight, own, size)
     tables = [writer.along("Unsqueeze", table, [own.index("h")]) for table in tables]
@@ -89,14 +98,15 @@ def _slice(writer: Writer, x: Value, start: int, stop: int, axis: int = -1) -> V
     return writer.op("Slice", x, *(writer.ints([number]) for number in (start, stop, axis)))
 
 
-def _unpacked(writer: Writer, node: Node, x: Value, side: str) -> Value:
-    if node.attrs["input_layout"] == "packed":
-        heads, size = node.attrs[f"{side}_heads"], node.attrs["head_size"]
-        start = node.attrs[f"{side}_offset"]
+def unpacked(writer: Writer, node: Node, x: Value, side: str) -> Value:
+    """Returns an input with 4 axes, which are "bshd" if it was packed."""
+    layout, heads = _packing(node, side)
+    if layout == "packed":
+        size, start = node.attrs["head_size"], node.attrs[f"{side}_offset"]
         if (x.shape or ())[-1] != heads * size:
             x = _slice(writer, x, start, start + heads * size)
         x = writer.reshape(x, [0, 0, heads, size])
-    return writer.cast(x, dtypes.FP32)
+    return x
 
 
 def _normalized(

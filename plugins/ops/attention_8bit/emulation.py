@@ -1,10 +1,14 @@
 """The kernels' arithmetic in NumPy, which measures their error on a machine with no GPU."""
 
+import functools
 import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from trt_fuse.plugins.ops.attention_8bit.spec import by_head, prepare
 from trt_fuse.plugins.spec import Array
 
 TILE = 128  # keys that share a scale
@@ -12,6 +16,12 @@ MEAN_SAMPLES = 32
 _FP8 = ml_dtypes.float8_e4m3fn
 _FP8_BY_CODE = np.arange(127, dtype=np.uint8).view(_FP8).astype(np.float32)
 _LARGEST_VALUE = 256
+
+
+def emulate(attributes: Mapping[str, Any], inputs: Sequence[Array], fp8: bool = True) -> Array:
+    """Returns the plugin's output. `fp8` chooses Hopper's kernel over that of other GPUs."""
+    with np.errstate(all="ignore"):
+        return by_head(functools.partial(attend, fp8=fp8), prepare(attributes, inputs))
 
 
 def attend(q: Array, k: Array, v: Array, keep: Array, scale: float, fp8: bool = True) -> Array:

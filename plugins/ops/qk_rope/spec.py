@@ -32,6 +32,13 @@ def pairing(rotation: str, size: int) -> tuple[Array, Array, Array]:
     return np.roll(channels, half), np.where(channels < half, -1, 1), np.tile(channels[:half], 2)
 
 
+def unpacked(x: Array, layout: str, heads: int, size: int, offset: int) -> Array:
+    """Returns an input as (batch, tokens, heads, size). The numbers describe a packed one."""
+    if layout == "packed":
+        return x[..., offset : offset + heads * size].reshape(*x.shape[:2], heads, size)
+    return x.swapaxes(1, 2) if layout == "bhsd" else x
+
+
 def _rotate(x: Array, cos: Array, sin: Array, rotation: str, size: int) -> Array:
     partners, signs, pairs = pairing(rotation, size)
     if cos.shape[-1] != size:
@@ -58,10 +65,8 @@ def _reference(
     heads, weights, tables = operands(inputs, streams, norm)
 
     def normalized(index: int) -> Array:
-        x = heads[index].swapaxes(1, 2) if input_layout == "bhsd" else heads[index]
-        if input_layout == "packed":
-            count, start = (key_heads, key_offset) if index % 2 else (query_heads, query_offset)
-            x = x[..., start : start + count * head_size].reshape(*x.shape[:2], count, head_size)
+        count, start = (key_heads, key_offset) if index % 2 else (query_heads, query_offset)
+        x = unpacked(heads[index], input_layout, count, head_size, start)
         if norm == "none":
             return x
         axes = (3,) if norm == "head" else (2, 3)

@@ -1,7 +1,7 @@
 """The base classes that declare an operator: its kernel, fake kernel and ONNX node follow."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import ml_dtypes
@@ -34,8 +34,8 @@ class TensorType(NamedTuple):
 class Call:
     """One call of an operator. A subclass's fields are the operator's arguments.
 
-    Its tensors come first, in the plugin's order. An exporter puts its own values in their place,
-    so `attributes` may only ask whether they are None, and `results` for `shape` and `dtype`.
+    An exporter puts its own values in the place of its tensors, so `attributes` may only ask
+    whether they are None, and `results` for `shape` and `dtype`.
     """
 
     name: ClassVar[str]
@@ -75,6 +75,10 @@ class Call:
     def tensors(self) -> dict[str, Any]:
         given = ((name, getattr(self, name)) for name in self.tensor_names)
         return {name: tensor for name, tensor in given if tensor is not None}
+
+    def plugin_inputs(self, to_int32: Callable[[Any], Any]) -> list[Any]:
+        """Returns the plugin's inputs. `to_int32` casts a tensor, or an exporter's value."""
+        return list(self.tensors().values())
 
     def require(self, condition: bool, need: str) -> None:
         if condition is True:

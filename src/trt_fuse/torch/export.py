@@ -6,6 +6,7 @@ import inspect
 from typing import Any
 
 import torch
+from onnx import TensorProto
 from torch.onnx import symbolic_helper, utils
 
 from trt_fuse.plugins.library import PLUGIN_NAMESPACE, PLUGIN_VERSION
@@ -44,7 +45,7 @@ def _dynamo_node(call: Call) -> Any:
 
     node = ir.node(
         call.plugin,
-        list(call.tensors().values()),
+        call.plugin_inputs(lambda x: opset18.Cast(x, to=ir.DataType.INT32)),
         {**call.attributes(), **_IDENTITY},
         domain=PLUGIN_NAMESPACE,
         version=int(PLUGIN_VERSION),
@@ -62,12 +63,13 @@ def _torchscript_node(graph: Any, call: Call) -> Any:
     absent = {name: None for name, value in call.tensors().items() if value.node().mustBeNone()}
     call = dataclasses.replace(call, **absent)
     inputs = list(call.tensors().values())
+    operands = call.plugin_inputs(lambda x: graph.op("Cast", x, to_i=TensorProto.INT32))
     attributes = {
         f"{name}_{_LETTERS[type(value)]}": value
         for name, value in {**call.attributes(), **_IDENTITY}.items()
     }
     op = f"{PLUGIN_NAMESPACE}::{call.plugin}"
-    made = graph.op(op, *inputs, outputs=call.output_count, **attributes)
+    made = graph.op(op, *operands, outputs=call.output_count, **attributes)
     outputs = list(made) if call.output_count > 1 else [made]
     # The exporter can't infer these, and the ops that follow may need them.
     if all(x.type().dtype() and x.type().varyingSizes() is not None for x in inputs):

@@ -59,7 +59,7 @@ def run(call: Call) -> list[torch.Tensor]:
 
 def enqueue(call: Call, outputs: list[torch.Tensor], stream: int) -> None:
     """Launches the plugin. Temporaries are freed on return, and reused in stream order."""
-    tensors = list(call.tensors().values())
+    tensors = call.plugin_inputs(torch.Tensor.int)
     formats = [Format.LINEAR] * len(tensors)
     if call.reads_hwc8():
         formats[0] = Format.HWC8
@@ -90,7 +90,7 @@ def _layer(
 def _evaluate(call: Call, outputs: list[torch.Tensor]) -> None:
     arrays = [
         (t.float() if t.is_floating_point() else t).numpy(force=True)
-        for t in call.tensors().values()
+        for t in call.plugin_inputs(torch.Tensor.int)
     ]
     for output, values in zip(outputs, call.evaluate(arrays), strict=True):
         output.copy_(torch.tensor(values).reshape(output.shape))

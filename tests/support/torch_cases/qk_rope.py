@@ -20,12 +20,12 @@ def qk_rope(
     rotation="interleaved",
     rotary_size=0,
     input_layout="bshd",
-    output_layout="bshd",
     head_size=0,
     query_heads=0,
     key_heads=0,
     query_offset=0,
     key_offset=0,
+    output_layout="bshd",
 ):
     def normalized(x, weight, heads, offset):
         if input_layout == "packed":

@@ -12,11 +12,9 @@ from trt_fuse.torch.registration import register
 _SIDES = (("q", "q2"), ("k", "k2"))
 
 
-@register
 @dataclass
-class QkRope(OpCall):
-    spec = SPEC
-    output_count = 2
+class QkCall(OpCall):
+    """The arguments that prepare Q and K, which `attention_8bit` has too."""
 
     q: Tensor
     k: Tensor
@@ -33,7 +31,6 @@ class QkRope(OpCall):
     rotation: str = SPEC.defaults["rotation"]
     rotary_size: int = SPEC.defaults["rotary_size"]
     input_layout: str = SPEC.defaults["input_layout"]
-    output_layout: str = SPEC.defaults["output_layout"]
     head_size: int = SPEC.defaults["head_size"]
     query_heads: int = SPEC.defaults["query_heads"]
     key_heads: int = SPEC.defaults["key_heads"]
@@ -45,17 +42,16 @@ class QkRope(OpCall):
         return 1 if self.q2 is None else 2
 
     def check_operands(self) -> None:
-        inputs = ["q", "k", "q2", "k2"][: 2 * self.streams]
-        wanted = [*inputs, *(f"{name}_weight" for name in inputs if self.norm != "none")]
-        wanted += ["cos", "sin"] if self.rotation != "none" else []
+        inputs, wanted = self._head_names(), self._wanted()
         self.require(
-            list(self.tensors()) == wanted,
+            set(self.tensors()) == set(wanted),
             f"exactly the tensors {', '.join(wanted)} with norm={self.norm!r} and "
             f"rotation={self.rotation!r}",
         )
-        rank = 3 if self.input_layout == "packed" else 4
         for name in inputs:
-            need = f"{name} with {rank} axes in the layout {self.input_layout!r}"
+            layout = self._packing(name)[0]
+            rank = 3 if layout == "packed" else 4
+            need = f"{name} with {rank} axes in the layout {layout!r}"
             self.require(getattr(self, name).ndim == rank, need)
             self.require_tensor(name, [self.q.dtype], rank)
         for name in inputs:
@@ -64,19 +60,27 @@ class QkRope(OpCall):
         if self.cos is not None:
             self._check_tables(self.cos)
 
-    def results(self) -> list[TensorType]:
-        order = (0, 2, 1, 3) if self.output_layout == "bhsd" else (0, 1, 2, 3)
-        return [
-            TensorType([shape[axis] for axis in order], self.q.dtype)
-            for shape in map(self._joined, _SIDES)
-        ]
+    def _head_names(self) -> list[str]:
+        return ["q", "k", "q2", "k2"][: 2 * self.streams]
+
+    def _wanted(self) -> list[str]:
+        """Names the tensors that these attributes call for, in the plugin's order."""
+        heads = QkCall._head_names(self)
+        weights = [f"{name}_weight" for name in heads if self.norm != "none"]
+        return [*heads, *weights, *(["cos", "sin"] if self.rotation != "none" else [])]
+
+    def _packing(self, name: str) -> tuple[str, int, int]:
+        """Returns an input's layout, and its heads and offset if that is packed."""
+        if name[0] == "k":
+            return self.input_layout, self.key_heads, self.key_offset
+        return self.input_layout, self.query_heads, self.query_offset
 
     def _extents(self, name: str) -> Shape:
         """Returns an input's batch, tokens, heads and head size."""
-        shape = getattr(self, name).shape
-        if self.input_layout == "packed":
-            return (*shape[:2], self.key_heads if "k" in name else self.query_heads, self.head_size)
-        return [shape[self.input_layout.index(axis)] for axis in "bshd"]
+        shape, (layout, heads, _) = getattr(self, name).shape, self._packing(name)
+        if layout == "packed":
+            return (*shape[:2], heads, self.head_size)
+        return [shape[layout.index(axis)] for axis in "bshd"]
 
     def _joined(self, side: tuple[str, str]) -> Shape:
         batch, tokens, heads, size = self._extents(side[0])
@@ -88,11 +92,14 @@ class QkRope(OpCall):
         self.require(size == self._extents("q")[3], "one head size")
         self.require(batch == first_batch, "both streams to have one batch size")
         self.require(heads == first_heads, "both streams to have as many heads")
-        if self.input_layout == "packed":
-            self.require(min(heads, size) > 0, "head_size, query_heads and key_heads, if packed")
-            end = (self.key_offset if "k" in name else self.query_offset) + heads * size
+        layout, count, offset = self._packing(name)
+        if layout == "packed":
+            self.require(
+                min(count, self.head_size) > 0, "head_size, query_heads and key_heads, if packed"
+            )
+            end = offset + heads * size
             self.require(end <= getattr(self, name).shape[2], f"{name} at least {end} wide")
-        if self.q_weight is not None:
+        if self.q_weight is not None and name[0] != "v":
             dtypes = [self.q.dtype, torch.float32] if name == "q" else [self.q_weight.dtype]
             channels = size if self.norm == "head" else heads * size
             self.require_operand(f"{name}_weight", dtypes, [channels], "one value a channel")
@@ -109,3 +116,19 @@ class QkRope(OpCall):
             shape = (1 if cos.shape[0] == 1 else batch, tokens, width)
             self.require_operand("cos", [self.q.dtype, torch.float32], shape, words)
         self.require_operand("sin", [cos.dtype], cos.shape, "cos's shape")
+
+
+@register
+@dataclass
+class QkRope(QkCall):
+    spec = SPEC
+    output_count = 2
+
+    output_layout: str = SPEC.defaults["output_layout"]
+
+    def results(self) -> list[TensorType]:
+        order = (0, 2, 1, 3) if self.output_layout == "bhsd" else (0, 1, 2, 3)
+        return [
+            TensorType([shape[axis] for axis in order], self.q.dtype)
+            for shape in map(self._joined, _SIDES)
+        ]
