@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,7 @@ def model(tmp_path):
 
 def add_rule(monkeypatch, check):
     rules = [*all_rules(), Rule("relu", ["Relu"], check)]
-    monkeypatch.setattr(steps, "repair_for_tensorrt", lambda *a: repair_for_tensorrt(*a, rules))
+    monkeypatch.setattr(steps, "repair_for_tensorrt", partial(repair_for_tensorrt, rules=rules))
 
 
 def input_dims(path):
@@ -56,11 +57,12 @@ def test_a_build_names_its_repairs_alone_in_parallel_and_from_the_cache(cli, mod
 def test_check_repairs_for_the_engines_profile_and_not_for_its_own(model, monkeypatch):
     built = trt_fuse.build(model, backend="rtx", min_shapes=SHAPES[1], opt_shapes=SHAPES[3])
     asked = []
-    monkeypatch.setattr(
-        steps,
-        "repair_for_tensorrt",
-        lambda model, shapes: asked.append(shapes) or repair_for_tensorrt(model, shapes),
-    )
+
+    def recorded(model, shapes, **keywords):
+        asked.append(shapes)
+        return repair_for_tensorrt(model, shapes, **keywords)
+
+    monkeypatch.setattr(steps, "repair_for_tensorrt", recorded)
     assert trt_fuse.check(model, built.engine, opt_shapes="x:1x5x8").repairs == built.repairs
     assert asked == [({"x": (1, 4, 8)}, {"x": (1, 16, 8)})]
 
