@@ -66,8 +66,11 @@ def query_key_pairs(graph: Graph) -> Iterator[QueryKey | Decline]:
             operands = [_before_product(value) for value in node.inputs[:2]]
             if found := pair(walker, *operands):
                 yield found
-                for absorbed in _absorbed(walker, operands):
-                    left.pop(absorbed, None)
+                covered = (
+                    found.nodes if isinstance(found, QueryKey) else _rotating(walker, operands)
+                )
+                for done in covered:
+                    left.pop(done, None)
     yield from _pair_the_rest(walker, list(left.values()))
 
 
@@ -112,7 +115,7 @@ def _before_product(operand: Value) -> list[Value]:
     return values
 
 
-def _absorbed(walker: HeadWalker, operands: Sequence[Sequence[Value]]) -> Iterator[Node]:
+def _rotating(walker: HeadWalker, operands: Sequence[Sequence[Value]]) -> Iterator[Node]:
     for value in itertools.chain(*operands):
         yield from walker.rotations[value].nodes if value in walker.rotations else ()
 

@@ -93,6 +93,13 @@ def test_a_stream_that_is_not_rotated_stays_outside():
     assert outcome.plugin.input[:2] == ["xq", "xk"]
 
 
+def test_three_streams_get_a_site_each():
+    sides = [both(SPLIT_HEADS, NORM, FLUX, HEADS_FIRST, result=f"{n}{{}}") for n in "abc"]
+    concats = [f"{s} = Concat<axis=2>(a{s}, b{s}, c{s})" for s in "qk"]
+    outcome = fuse_checked(attention(INPUTS, *sides, *concats), SIZES)
+    assert (len(outcome.plugins), outcome.codes) == (3, [])
+
+
 def test_a_norm_of_all_heads_whose_reshapes_were_merged():
     rotation = WAN_DYNAMO.replace("[0,0,0,-1,2]", "[0,0,2,4,2]").replace(
         "$shape = Shape($x)", "$outer = Shape<end=3>($pairs) $shape = Concat<axis=0>($outer, [8])"
