@@ -31,7 +31,9 @@ def _match(graph: Graph) -> Iterator[Site | Decline]:
 
 
 def _site(pair: QueryKey, all_results: Collection[Value]) -> Site:
-    casts.require_floats(pair.anchor, *(s.source.value for s in pair.streams), *pair.results)
+    ends = [*(stream.source.value for stream in pair.streams), *pair.results]
+    casts.require_floats(pair.anchor, *ends)
+    casts.require_no_rounding(pair.anchor, pair.nodes, ends)
     _require_no_cycle(pair, all_results)
     return Site(
         pair.anchor,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Node, Value, require
 from trt_fuse.graph_passes.match.site import Decline
-from trt_fuse.graph_passes.match.walks import casts_after, is_exact_cast
+from trt_fuse.graph_passes.match.walks import CASTS, casts_after, is_exact_cast
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,15 @@ def require_floats(anchor: Node, *values: Value) -> None:
     for value in values:
         if value.dtype not in dtypes.PLUGIN_FLOATS:
             reason = f"{value.name!r} is {dtypes.name(value.dtype)}, not FP32, FP16 or BF16"
+            raise Decline(anchor, "dtype", reason)
+
+
+def require_no_rounding(anchor: Node, nodes: Sequence[Node], ends: Sequence[Value]) -> None:
+    """A cast may be dropped if the site's inputs or result are rounded as coarsely anyway."""
+    for cast in (node for node in nodes if node.op in CASTS):
+        dtype = cast.output.dtype
+        if not any(dtypes.holds(dtype, value.dtype) for value in (*ends, cast.inputs[0])):
+            reason = f"node {cast.label!r} rounds an intermediate to {dtypes.name(dtype)}"
             raise Decline(anchor, "dtype", reason)
 
 

@@ -12,7 +12,7 @@ from trt_fuse.graph_passes.match.modulation import Modulation, modulations_of, w
 from trt_fuse.graph_passes.match.residual import Residual, source_of
 from trt_fuse.graph_passes.match.rms_norm import rms_norms
 from trt_fuse.graph_passes.match.site import Decline, Site
-from trt_fuse.graph_passes.match.walks import CASTS, RESHAPES, casts_after, origin
+from trt_fuse.graph_passes.match.walks import RESHAPES, casts_after, origin
 from trt_fuse.graph_passes.pointwise.folded import constant_tensors
 from trt_fuse.plugins.spec import MAX_RANK
 
@@ -92,7 +92,7 @@ def site(
         if not may_widen_terms:
             _require_held(norm, residual.total, output)
     scale_views = modulation.scale_views if modulation else ()
-    _require_no_rounding(norm, [*sums, *views, *after, *scale_views], [*stored, output])
+    casts.require_no_rounding(norm.anchor, [*sums, *views, *after, *scale_views], [*stored, output])
 
     found = _Match(norm, residual, modulation, operands, after)
     reshapes = (view for view in (*views, *scale_views) if view.op in RESHAPES)
@@ -178,15 +178,6 @@ def _require_held(norm: LayerNorm, total: Value, output: Value) -> None:
     if not dtypes.holds(total.dtype, output.dtype):
         types = f"{dtypes.name(total.dtype)} and its result {dtypes.name(output.dtype)}"
         raise Decline(norm.anchor, "dtype", f"its sum is {types}, but the plugin has one type")
-
-
-def _require_no_rounding(norm: LayerNorm, nodes: Sequence[Node], ends: Sequence[Value]) -> None:
-    """A cast may be dropped if the site's inputs or result are rounded as coarsely anyway."""
-    for cast in (node for node in nodes if node.op in CASTS):
-        dtype = cast.output.dtype
-        if not any(dtypes.holds(dtype, value.dtype) for value in (*ends, cast.inputs[0])):
-            reason = f"node {cast.label!r} rounds an intermediate to {dtypes.name(dtype)}"
-            raise Decline(norm.anchor, "dtype", reason)
 
 
 def _rewrite(writer: Writer, found: _Match, add_plugin: AddPlugin, with_sum: bool) -> Node:

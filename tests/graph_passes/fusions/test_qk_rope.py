@@ -215,6 +215,9 @@ def test_shapes_of_absorbed_tensors_come_from_the_inputs():
     assert "ReduceMean" not in fused(model, streams=2).ops
 
 
+ROUNDED_SUM = "$half = Cast<to=10>($own) $wide = Cast<to=1>($half) $y = Add($wide, $other)"
+
+
 def rotated(q=FLUX, k=FLUX, inputs=INPUTS, **options):
     sides = (chain(f"x{s}", s, SPLIT_HEADS, step, HEADS_FIRST) for s, step in (("q", q), ("k", k)))
     return attention(inputs, *sides, **options)
@@ -230,6 +233,7 @@ def rotated(q=FLUX, k=FLUX, inputs=INPUTS, **options):
         (rotated(inputs=INPUTS.replace("s,1,8", "s,2,8")), "operand", "for all heads"),
         (rotated(inputs=INPUTS.replace("s,1,8", "1,1,8")), "operand", "one row a token"),
         (rotated(inputs=INPUTS.replace("[1,s,1,8] cos", "[b,s,1,8] cos")), "operand", "batch axis"),
+        (rotated(k=FLUX.replace("$y = Add($own, $other)", ROUNDED_SUM)), "dtype", "rounds"),
         (rotated(NORM, NORM.replace("eps", "half")), "operand", "with epsilon 0.5"),
         (rotated(outputs="float[?,?,?,?] y, float[?,?,?,?] q_2_own"), "outside_reader", "q_2_own"),
         (
