@@ -146,13 +146,19 @@ def _operands(
             reason = f"{value.name!r} has shape {shape}, which may broadcast along the channels"
             raise Decline(norm.anchor, "shape", reason)
 
-    operands = Operands(channels, origin(terms[0]))
+    operands = Operands(channels, _as_stored(terms[0]))
     if residual:
-        branch, bias, gate = (v and origin(v) for v in (terms[1], residual.bias, residual.gate))
+        branch, bias, gate = (v and _as_stored(v) for v in (terms[1], residual.bias, residual.gate))
         operands = replace(operands, branch=branch, bias=bias, gate=gate)
     if modulation:
         operands = replace(operands, scale=modulation.scale, shift=modulation.shift)
     return operands
+
+
+def _as_stored(value: Value) -> Value:
+    """Looks behind exact casts, but not into another site, whose result may end in no-op casts."""
+    source = origin(value)
+    return source if source.made_by("Add") else casts.narrowed(source, source.dtype)[0]
 
 
 def _stored(operands: Operands) -> list[Value]:

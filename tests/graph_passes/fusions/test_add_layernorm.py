@@ -74,6 +74,12 @@ def test_the_beta_of_one_norm_is_not_the_bias_of_the_next():
     assert [len(node.input) for node in outcome.plugins] == [4, 4]
 
 
+def test_a_term_may_be_the_result_of_another_fusion_after_a_cast():
+    first = "t = Transpose<perm=[0,2,1]>(x) n = LayerNormalization(t, g) c = Cast<to=1>(n)"
+    outcome = fuse_checked(block(f"{first} s = Add(c, r) {NORM}", x="N,4,T"))
+    assert outcome.ops[-2:] == ["TransposeLayerNorm", "AddLayerNorm"]
+
+
 def test_two_norms_of_one_sum_write_it_once():
     body = f"{SUM} {NORM} z = LayerNormalization(s, b, g)"
     outcome = fuse_checked(block(body, outputs=f"{Y}, float[?,?,?] z, float[?,?,?] s"))
