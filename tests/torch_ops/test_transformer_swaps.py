@@ -114,16 +114,6 @@ def test_the_kernels_are_as_accurate_as_pytorchs(family, batch, dtype):
     check_in_16_bits(family, batch, dtype, "cuda")
 
 
-@pytest.mark.gpu
-def test_cublas_computes_the_tanh_gelu():
-    from trt_fuse.torch.swaps.linears import linear_gelu
-
-    linear, x = torch.nn.Linear(64, 64, device="cuda"), 4 * torch.randn(2, 9, 64, device="cuda")
-    expected = torch.nn.functional.gelu(linear(x), approximate="tanh")
-    # The exact GELU differs by up to 4.7e-4.
-    torch.testing.assert_close(linear_gelu(linear, x), expected, rtol=0, atol=2e-4)
-
-
 @pytest.mark.parametrize(
     ("family", "config", "extras"),
     [

@@ -20,7 +20,9 @@ def is_dense_linear(linear: Any) -> bool:
 
 def is_eager_inference() -> bool:
     """Whether nothing records the ops, so that they needn't be differentiable or exportable."""
-    return not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_grad_enabled())
+    if torch.compiler.is_compiling() or torch.is_grad_enabled():
+        return False
+    return not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
 def linear_gelu(linear: Any, x: Tensor) -> Tensor:

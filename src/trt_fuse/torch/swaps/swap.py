@@ -78,11 +78,11 @@ def is_plain(module: object, kind: type) -> bool:
 def is_only_swapped(module: Any, kind: type) -> bool:
     """Whether calling `module` runs the forward that it was swapped to, and nothing else."""
     return (
-        type(module) is kind
-        and isinstance(module.forward, functools.partial)
+        isinstance(module.forward, functools.partial)
         and module.forward.func is _while_swapped
         and module._compiled_call_impl is None
         and not _has_hooks(module)
+        and type(module) is kind
     )
 
 

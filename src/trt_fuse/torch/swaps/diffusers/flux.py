@@ -146,7 +146,7 @@ def _tables(embedding: Any, positions: Tensor) -> Tables:
     """Computes what the FluxPosEmbed does, in a third as many kernels."""
     if not (is_plain(embedding, FluxPosEmbed) and is_eager_inference()):
         return embedding(positions)
-    like = {"dtype": torch.float64, "device": positions.device}
+    like: dict[str, Any] = {"dtype": torch.float64, "device": positions.device}
     by_axis = [
         position[:, None] * torch.logspace(0, 2 / size - 1, size // 2, embedding.theta, **like)
         for position, size in zip(positions.unbind(1), embedding.axes_dim, strict=False)

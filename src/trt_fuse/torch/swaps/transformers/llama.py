@@ -92,7 +92,8 @@ def _attention_forward(
     attention: Any, _: Fusions, hidden_states: Tensor, *args: Any, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
     x, tables, norms = hidden_states, options.get("position_embeddings"), _head_norms(attention)
-    is_usual_call = not args and _OTHER_NAME not in options and not attention.training
+    drops_out = attention.training and attention.attention_dropout > 0
+    is_usual_call = not (args or _OTHER_NAME in options or drops_out)
     if not (
         is_usual_call
         and tables is not None
