@@ -109,7 +109,9 @@ class ByName(torch.nn.Module):
 @pytest.mark.parametrize("family", [flux, flux2, sd3, wan, qwen3])
 def test_a_swapped_transformer_exports_each_site(family, dynamo, tmp_path):
     (model, named), path = family(), tmp_path / "model.onnx"
-    options = {"use_cache": False} if family is qwen3 else {}
+    options = {}
+    if family is qwen3:  # padded at the end: the exporter changes a row that attends to nothing
+        options["use_cache"], named["attention_mask"] = False, named["attention_mask"].flip(1)
     model, inputs = ByName(model, list(named), **options), tuple(named.values())
     expected = model(*inputs)
     sites = use_plugins(model, "adaln,add_rmsnorm,qk_rope,linear_glu")
