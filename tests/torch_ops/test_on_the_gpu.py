@@ -127,6 +127,20 @@ def test_a_swapped_unet_replays_as_accurately_as_the_stock_one(fusions, layout):
     assert error(output.sample, exact) < allowed
 
 
+def test_a_captured_unet_s_branches_read_each_replay_s_inputs():
+    model = tiny_unet(transformer_layers_per_block=2, use_linear_projection=True)
+    use_plugins(model.to(GPU, torch.float16, memory_format=torch.channels_last))
+    sample, _, context = unet_inputs(torch.float16, GPU, torch.channels_last)
+    inputs = (sample, torch.zeros(2, device=GPU), context)
+    model(*inputs)
+    graph, output = captured(model, *inputs)
+    for step in (900, 400, 20):
+        inputs[1].fill_(step)
+        context.normal_()
+        graph.replay()
+        assert error(output.sample, model(*inputs).sample.cpu().float()) < 2e-3
+
+
 @pytest.mark.parametrize("fusions", ["all", "all,linear_cross_entropy"])
 def test_a_swapped_gpt2_has_the_same_loss(fusions):
     model = tiny_language_model()

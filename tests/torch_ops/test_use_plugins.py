@@ -71,6 +71,7 @@ def test_a_channels_last_unet_has_no_copy_or_needless_kernel(calls):
     with Log():
         model(*unet_inputs(torch.float16, layout=torch.channels_last))
     assert seen["groupnorm"] == 21
+    assert seen["mm"] == 4 * (1 + 3)  # each self-attention has one product for Q, K and V
     assert (seen["clone"], seen["native_layer_norm"], seen["div"]) == (0, 0, 1)  # 1: the timestep
     for name, (x, *others) in calls:
         if name in ("groupnorm", "transpose_layernorm"):
@@ -82,7 +83,7 @@ def test_a_channels_last_unet_has_no_copy_or_needless_kernel(calls):
 @pytest.mark.parametrize(
     ("options", "changes"),
     [
-        ({"use_linear_projection": True}, {"transpose_layernorm": 0}),
+        ({"use_linear_projection": True}, {"transpose_layernorm": 0, "adaln": 4}),
         ({"transformer_layers_per_block": 2}, {"add_layernorm": 20, "geglu": 8}),
         ({"only_cross_attention": True, "resnet_skip_time_act": True}, {}),
         ({"act_fn": "mish"}, {"pointwise": 9}),
@@ -175,10 +176,18 @@ def scale_the_weights(unet):
     unet.load_state_dict({key: 1.1 * x for key, x in unet.state_dict().items()}, assign=True)
 
 
-@pytest.mark.parametrize("change", [tile_horizontally, change_a_class, scale_the_weights])
+def scale_the_weights_unseen(unet):
+    for parameter in unet.parameters():
+        parameter.data *= 1.1
+
+
+@pytest.mark.parametrize(
+    "change", [tile_horizontally, change_a_class, scale_the_weights, scale_the_weights_unseen]
+)
 def test_a_change_after_the_swap_acts(change, calls):
     stock, inputs = tiny_unet(), unet_inputs()
     model, _ = swapped(stock)
+    model(*inputs)
     change(stock)
     change(model)
     assert_close(model(*inputs).sample, stock(*inputs).sample)

@@ -13,6 +13,10 @@ from torch.nn import functional
 from trt_fuse.torch.swaps.layers import has_dense_weight, is_eligible
 from trt_fuse.torch.swaps.swap import is_plain
 
+# Above these, on an H100, copying the weights costs more than the two launches that it saves.
+_MAX_JOINED_WEIGHT = 1280 * 1280
+_MAX_JOINED_MULTIPLICATIONS = 2**30
+
 
 def is_dense_linear(linear: Any) -> bool:
     return is_plain(linear, nn.Linear) and has_dense_weight(linear)
@@ -60,6 +64,25 @@ def joined_linears(linears: Sequence[Any], inputs: Sequence[Tensor]) -> Tensor:
         else:
             torch.addmm(linear.bias, x[0], linear.weight.T, out=part)
     return joined[None]
+
+
+def linears_of_one(linears: Sequence[Any], x: Tensor) -> Sequence[Tensor]:
+    """Applies each layer to `x`. Small ones share a product, so their results are strided.
+
+    The weights are joined on each call, since a kept copy would miss a change to them.
+    """
+    if not all(_can_bypass(linear, x) and _is_small_product(linear, x) for linear in linears):
+        return [linear(x) for linear in linears]
+    joined = functional.linear(x, torch.cat([linear.weight for linear in linears]))
+    return joined.split([linear.weight.shape[0] for linear in linears], -1)
+
+
+def _is_small_product(linear: Any, x: Tensor) -> bool:
+    return (
+        linear.bias is None
+        and linear.weight.numel() <= _MAX_JOINED_WEIGHT
+        and x.numel() * linear.weight.shape[0] <= _MAX_JOINED_MULTIPLICATIONS
+    )
 
 
 def _can_bypass(linear: Any, x: Tensor) -> bool:

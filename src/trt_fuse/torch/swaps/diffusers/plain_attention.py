@@ -1,13 +1,16 @@
 """diffusers' `Attention` with its default processor, over tokens or over an image's pixels."""
 
+from collections.abc import Callable
 from typing import Any
 
 from diffusers.models.attention_processor import Attention, AttnProcessor2_0
 from torch import Tensor
 from torch.nn import functional
 
+from trt_fuse.torch.swaps.branch import fork
 from trt_fuse.torch.swaps.images import as_image, as_pixels
 from trt_fuse.torch.swaps.layers import group_norm, is_eligible, is_group_norm
+from trt_fuse.torch.swaps.linears import linears_of_one
 from trt_fuse.torch.swaps.swap import Fusions, Rule, Swapper, is_plain
 
 
@@ -23,7 +26,7 @@ def _is_supported(attention: Any) -> bool:
 
 
 def is_token_attention(attention: Any) -> bool:
-    """Whether calling `attention` on tokens computes what `attend` does."""
+    """Whether calling `attention` on tokens computes what `start_attention` does."""
     return (
         is_plain(attention, Attention)
         and _is_supported(attention)
@@ -32,12 +35,19 @@ def is_token_attention(attention: Any) -> bool:
     )
 
 
-def attend(attention: Any, x: Tensor, context: Tensor | None) -> Tensor:
+def start_attention(attention: Any, context: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """Returns the attention as a function of the tokens, and starts projecting the context."""
+    if context is None:
+        layers = (attention.to_q, attention.to_k, attention.to_v)
+        return lambda x: _attend(attention, *linears_of_one(layers, x))
+    join = fork(lambda tokens: (attention.to_k(tokens), attention.to_v(tokens)), context)
+    return lambda x: _attend(attention, attention.to_q(x), *join())
+
+
+def _attend(attention: Any, *projected: Tensor) -> Tensor:
     """Computes attention as the stock processor does, but skips its division by 1."""
-    context = x if context is None else context
     query, key, value = (
-        projected.reshape(*projected.shape[:2], attention.heads, -1).transpose(1, 2)
-        for projected in (attention.to_q(x), attention.to_k(context), attention.to_v(context))
+        x.reshape(*x.shape[:2], attention.heads, -1).transpose(1, 2) for x in projected
     )
     mixed = functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
     return attention.to_out[1](attention.to_out[0](mixed))
@@ -63,7 +73,8 @@ def _image_forward(
     ):
         return Attention.forward(attention, image, *args, **options)
     pixels = as_pixels(group_norm(attention.group_norm, image)).contiguous()
-    return as_image(attend(attention, pixels.flatten(1, 2), None).reshape(pixels.shape)) + image
+    attend = start_attention(attention, None)
+    return as_image(attend(pixels.flatten(1, 2)).reshape(pixels.shape)) + image
 
 
 def _swap_image_attention(attention: Any, swapper: Swapper) -> None:

@@ -6,6 +6,7 @@ from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trt_fuse.torch.swaps.branch import fork
 from trt_fuse.torch.swaps.images import add_with_bias, is_convolution, project, without_bias
 from trt_fuse.torch.swaps.layers import group_norm, is_eligible, is_group_norm
 from trt_fuse.torch.swaps.swap import Fusions, Rule, Swapper, is_plain
@@ -26,6 +27,11 @@ def _ends_in_a_sum(block: Any) -> bool:
     return is_convolution(block.conv2) and block.output_scale_factor == 1
 
 
+def _time_addend(block: Any, temb: Tensor, bias: Tensor | None) -> Tensor:
+    addend = block.time_emb_proj(temb if block.skip_time_act else functional.silu(temb))
+    return addend if bias is None else addend + bias
+
+
 def _resnet_forward(
     block: Any,
     fusions: Fusions,
@@ -38,22 +44,21 @@ def _resnet_forward(
     if args or kwargs or not (_is_supported_resnet(block) and is_eligible(x, 4)):
         return ResnetBlock2D.forward(block, x, temb, *args, **kwargs)
 
-    if block.time_emb_proj is not None:
-        temb = block.time_emb_proj(temb if block.skip_time_act else functional.silu(temb))
-    elif temb is not None and block.time_embedding_norm == "default":  # of any shape
+    if block.time_embedding_norm != "default":
+        temb = None
+    elif (temb is None) != (block.time_emb_proj is None):  # of any shape, or missing
         return ResnetBlock2D.forward(block, x, temb)
-    addend = temb if block.time_embedding_norm == "default" else None
 
+    bias = block.conv1.bias if "groupnorm" in fusions and is_convolution(block.conv1) else None
+    join = None if temb is None else fork(lambda t: _time_addend(block, t, bias), temb)
     if "groupnorm" in fusions:
         y = group_norm(block.norm1, x, None, "silu")
-        if is_convolution(block.conv1):
-            y, bias = without_bias(block.conv1, y), block.conv1.bias[None]
-            addend = bias if addend is None else addend + bias
-        else:
-            y = block.conv1(y)
+        y = block.conv1(y) if bias is None else without_bias(block.conv1, y)
+        addend = join() if join else None if bias is None else bias[None]
         y = group_norm(block.norm2, y, addend, "silu")
     else:
         y = block.conv1(functional.silu(block.norm1(x)))
+        addend = join() if join else None
         y = functional.silu(block.norm2(y if addend is None else y + addend[:, :, None, None]))
 
     y, shortcut = block.dropout(y), block.conv_shortcut

@@ -1,5 +1,6 @@
 """A diffusers UNet and its transformer blocks."""
 
+from collections.abc import Callable
 from typing import Any
 
 from diffusers.models.activations import GEGLU
@@ -9,7 +10,7 @@ from diffusers.models.transformers.transformer_2d import Transformer2DModel
 from diffusers.models.unets import UNet2DConditionModel, UNet2DModel
 from torch import Tensor, nn
 
-from trt_fuse.torch.swaps.diffusers.plain_attention import attend, is_token_attention
+from trt_fuse.torch.swaps.diffusers.plain_attention import is_token_attention, start_attention
 from trt_fuse.torch.swaps.images import (
     as_image,
     as_pixels,
@@ -24,6 +25,7 @@ from trt_fuse.torch.swaps.layers import (
     is_layer_norm,
     ops,
 )
+from trt_fuse.torch.swaps.residual import Residual
 from trt_fuse.torch.swaps.swap import Fusions, Rule, Swapper, is_plain
 
 
@@ -36,14 +38,16 @@ def _is_supported_block(block: Any) -> bool:
     return block.norm_type == "layer_norm" and block.pos_embed is None and block._chunk_size is None
 
 
-def _attentions(block: Any) -> list[tuple[nn.Module, bool, nn.Module]]:
-    """Each attention, whether it reads the context, and the norm that follows it."""
-    if block.attn2 is None:
-        return [(block.attn1, block.only_cross_attention, block.norm3)]
-    return [
-        (block.attn1, block.only_cross_attention, block.norm2),
-        (block.attn2, True, block.norm3),
-    ]
+def _attentions(block: Any) -> list[tuple[nn.Module, nn.Module, bool]]:
+    """Each attention's norm, the attention, and whether it reads the context."""
+    first = (block.norm1, block.attn1, block.only_cross_attention)
+    return [first] if block.attn2 is None else [first, (block.norm2, block.attn2, True)]
+
+
+def _start(fusions: Fusions, attention: Any, context: Tensor | None) -> Callable[[Tensor], Tensor]:
+    if "add_layernorm" in fusions and is_token_attention(attention):
+        return start_attention(attention, context)
+    return lambda x: attention(x, encoder_hidden_states=context, attention_mask=None)
 
 
 def _add_then_norm(
@@ -59,19 +63,16 @@ def _run_blocks(
     blocks: Any, fusions: Fusions, x: Tensor, normalized: Tensor, context: Tensor | None
 ) -> Tensor:
     """Runs consecutive blocks, given the result of the first one's first norm."""
-    for index, block in enumerate(blocks):
-        if index:  # the previous block's last sum joins this block's first norm
-            normalized, x = _add_then_norm(
-                fusions, block.norm1, blocks[index - 1].ff(normalized), x
-            )
-        for attention, reads_context, norm in _attentions(block):
-            source = context if reads_context else None
-            if "add_layernorm" in fusions and is_token_attention(attention):
-                y = attend(attention, normalized, source)
-            else:
-                y = attention(normalized, encoder_hidden_states=source, attention_mask=None)
-            normalized, x = _add_then_norm(fusions, norm, y, x)
-    return blocks[-1].ff(normalized) + x
+    y: Any = None  # the last layer's result, whose addition joins the next norm
+    for block in blocks:
+        for norm, attention, reads_context in _attentions(block):
+            attend = _start(fusions, attention, context if reads_context else None)
+            if y is not None:
+                normalized, x = _add_then_norm(fusions, norm, y, x)
+            y = attend(normalized)
+        normalized, x = _add_then_norm(fusions, block.norm3, y, x)
+        y = block.ff(normalized)
+    return y + x
 
 
 def _has_extras(options: dict[str, Any]) -> bool:
@@ -93,7 +94,8 @@ def _block_forward(
 
 
 def _block_sites(block: Any) -> list[str]:
-    return ["add_layernorm" for _, _, norm in _attentions(block) if is_layer_norm(norm)]
+    norms = [block.norm3] if block.attn2 is None else [block.norm2, block.norm3]
+    return ["add_layernorm" for norm in norms if is_layer_norm(norm)]
 
 
 def _swap_block(block: nn.Module, swapper: Swapper) -> None:
@@ -112,6 +114,10 @@ def _is_supported_transformer(model: Any) -> bool:
 
 def _normalizes_after_transpose(model: Any) -> bool:
     return not model.use_linear_projection and is_layer_norm(model.transformer_blocks[0].norm1)
+
+
+def _normalizes_after_linear(model: Any) -> bool:
+    return model.use_linear_projection and is_layer_norm(model.transformer_blocks[0].norm1)
 
 
 def _transformer_forward(
@@ -141,6 +147,8 @@ def _enter_transformer(model: Any, fusions: Fusions, image: Tensor) -> tuple[Ten
     norm = model.transformer_blocks[0].norm1
     if model.use_linear_projection:
         x = model.proj_in(as_pixels(image).flatten(1, 2))
+        if "adaln" in fusions and _normalizes_after_linear(model):
+            return x, Residual(x).normalize(norm)
         return x, norm(x)
     image = project(model.proj_in, image) if "pointwise" in fusions else model.proj_in(image)
     if "transpose_layernorm" not in fusions or not _normalizes_after_transpose(model):
@@ -170,6 +178,7 @@ def _swap_transformer(model: Any, swapper: Swapper) -> None:
         sites = [site for block in blocks for site in _block_sites(block)]
         sites += ["add_layernorm" for block in blocks[1:] if is_layer_norm(block.norm1)]
         sites += ["pointwise"] + ["transpose_layernorm"] * _normalizes_after_transpose(model)
+        sites += ["adaln"] * _normalizes_after_linear(model)
         swapper.swap(model, _transformer_forward, sites, blocks)
 
 
