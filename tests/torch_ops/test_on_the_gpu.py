@@ -127,6 +127,7 @@ def test_a_swapped_unet_replays_as_accurately_as_the_stock_one(fusions, layout):
     assert error(output.sample, exact) < allowed
 
 
+@torch.no_grad()
 def test_a_captured_unet_s_branches_read_each_replay_s_inputs():
     model = tiny_unet(transformer_layers_per_block=2, use_linear_projection=True)
     use_plugins(model.to(GPU, torch.float16, memory_format=torch.channels_last))
