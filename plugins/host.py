@@ -25,6 +25,7 @@ _DATA_TYPES: dict[np.dtype[Any], int] = {
     np.dtype(np.float32): 0,
     np.dtype(np.float16): 1,
     np.dtype(np.int32): 3,
+    np.dtype(ml_dtypes.float8_e4m3fn): 6,
     np.dtype(ml_dtypes.bfloat16): 7,
     np.dtype(np.int64): 8,
 }

@@ -7,13 +7,14 @@
 
 namespace trt_fuse {
 
-enum class ElementType { kFloat32, kFloat16, kBFloat16, kInt32, kInt64 };
+enum class ElementType { kFloat32, kFloat16, kBFloat16, kInt32, kInt64, kFloat8 };
 
 constexpr int kWarpSize = 32;
 constexpr int kVectorBytes = 16;
 
 __host__ __device__ constexpr int size_of(ElementType type) {
   if (type == ElementType::kInt64) return 8;
+  if (type == ElementType::kFloat8) return 1;
   return type == ElementType::kFloat32 || type == ElementType::kInt32 ? 4 : 2;
 }
 

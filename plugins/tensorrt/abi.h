@@ -14,7 +14,14 @@
 namespace nvinfer1 {
 
 enum class APILanguage : int32_t { kCPP = 0 };
-enum class DataType : int32_t { kFLOAT = 0, kHALF = 1, kINT32 = 3, kBF16 = 7, kINT64 = 8 };
+enum class DataType : int32_t {
+  kFLOAT = 0,
+  kHALF = 1,
+  kINT32 = 3,
+  kFP8 = 6,
+  kBF16 = 7,
+  kINT64 = 8
+};
 enum class DimensionOperation : int32_t {
   kSUM = 0,
   kPROD = 1,

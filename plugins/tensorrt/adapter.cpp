@@ -98,7 +98,11 @@ class Plugin final : public trt::IPluginV3,
       check_counts(input_count, output_count);
       Descriptors const known = descriptors_of(tensors, position + 1);  // the rest are garbage
       if (!std::ranges::all_of(known, is_known)) return false;
-      if (position < input_count) return op_.accepts_input(position, Tensors(known));
+      if (position < input_count) {
+        // FP8 is for outputs only, so no op's rules need to mention it.
+        return known.back().type != trt::DataType::kFP8 &&
+               op_.accepts_input(position, Tensors(known));
+      }
       return is_output(position - input_count, Tensors(known)[position],
                        Tensors(std::span(known).first(input_count)));
     });

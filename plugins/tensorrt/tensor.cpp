@@ -16,7 +16,7 @@ struct TypePair {
 constexpr TypePair kTypes[] = {
     {ElementType::kFloat32, trt::DataType::kFLOAT}, {ElementType::kFloat16, trt::DataType::kHALF},
     {ElementType::kBFloat16, trt::DataType::kBF16}, {ElementType::kInt32, trt::DataType::kINT32},
-    {ElementType::kInt64, trt::DataType::kINT64},
+    {ElementType::kInt64, trt::DataType::kINT64},   {ElementType::kFloat8, trt::DataType::kFP8},
 };
 
 }  // namespace

@@ -46,6 +46,7 @@ void compare_enums() {
   SAME_VALUE(DataType::kFLOAT);
   SAME_VALUE(DataType::kHALF);
   SAME_VALUE(DataType::kINT32);
+  SAME_VALUE(DataType::kFP8);
   SAME_VALUE(DataType::kBF16);
   SAME_VALUE(DataType::kINT64);
   SAME_VALUE(DimensionOperation::kSUM);

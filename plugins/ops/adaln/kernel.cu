@@ -2,6 +2,8 @@
 // L1 cache, and only x and the branch from memory.
 #include "ops/adaln/kernel.h"
 
+#include <cuda_fp8.h>
+
 #include "rows/normalize.cuh"
 
 namespace trt_fuse {
@@ -80,12 +82,30 @@ struct LoadGatedSum {
   }
 };
 
+// Older GPUs have no FP8, and the op refuses them.
+template <int N>
+__device__ void store_fp8(uint8_t* target, Floats<N> const& values, float factor) {
+#if __CUDA_ARCH__ >= 890
+  if constexpr (N == 1) {
+    *target = __nv_fp8_e4m3(values[0] * factor).__x;
+  } else {
+    Array<uint16_t, N / 2> pairs;
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      pairs[i] = __nv_fp8x2_e4m3(float2{values[2 * i] * factor, values[2 * i + 1] * factor}).__x;
+    }
+    bit_cast<Packed<uint8_t, N>>(pairs).store(target);
+  }
+#endif
+}
+
 template <class T, class Modulation, bool kEarly>
 struct StoreModulated {
   static constexpr int kOperands = 2;  // scale and shift
   static constexpr bool kLoadsEarly = kEarly && kWorthPreloading<Modulation>;
 
-  T* y;
+  uint8_t* y;
+  float fp8_factor;  // 0 for a result of type T
   void const* gamma;
   void const* beta;
   ElementType parameter_type;
@@ -100,7 +120,7 @@ struct StoreModulated {
   bool aligned() const { return vector_aligned(y, gamma, beta, scale, shift); }
 
   __device__ void seek(int64_t const* offsets, int64_t row_start) {
-    y += row_start;
+    y += row_start * (fp8_factor ? 1 : sizeof(T));
     scale += offsets[0];
     shift += offsets[1];
   }
@@ -121,7 +141,8 @@ struct StoreModulated {
     Floats<N> const scales = by.scale.floats(), shifts = by.shift.floats();
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] = fmaf(values[i], 1 + scales[i], shifts[i]);
-    Packed<T, N>::rounded(values).store(y + channel);
+    if (fp8_factor) return store_fp8(y + channel, values, fp8_factor);
+    Packed<T, N>::rounded(values).store(as<T>(y) + channel);
   }
 };
 
@@ -129,7 +150,8 @@ struct StoreModulated {
 template <class T, class Modulation, bool kEarly, class Load>
 void modulate(AdaLnArguments const& args, Load const& load, cudaStream_t stream) {
   using Store = StoreModulated<T, Modulation, kEarly>;
-  Store const store{as<T>(args.modulated),
+  Store const store{as<uint8_t>(args.modulated),
+                    args.fp8_scale ? 1 / args.fp8_scale : 0,
                     args.gamma,
                     args.beta,
                     args.parameter_type,

@@ -24,6 +24,7 @@ struct AdaLnArguments {
   void* sum;
   Norm norm;
   float epsilon;
+  float fp8_scale;  // unless it is 0, `modulated` is divided by it and saturated to FP8 E4M3
   ElementType type;
   ElementType parameter_type;   // of gamma and beta: FP32 or `type`
   ElementType modulation_type;  // of gate, scale and shift: FP32 or `type`

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "device/gpu.h"
 #include "ops/adaln/kernel.h"
 #include "tensorrt/broadcast.h"
 #include "tensorrt/normalization.h"
@@ -17,6 +18,7 @@ class AdaLn final : public Op {
   float epsilon_ = 1e-5f;
   bool present_[kOperands] = {true};
   bool output_sum_ = false;
+  float fp8_scale_ = 0;
 
  public:
   char const* name() const override { return "AdaLN"; }
@@ -31,17 +33,24 @@ class AdaLn final : public Op {
             {"with_beta", &present_[kBeta]},
             {"with_scale", &present_[kScale]},
             {"with_shift", &present_[kShift]},
-            {"output_sum", &output_sum_}};
+            {"output_sum", &output_sum_},
+            {"fp8_scale", &fp8_scale_}};
   }
 
   void check_attributes() const override {
     check_epsilon(epsilon_);
     require(present_[kBranch] || !(present_[kGate] || output_sum_),
             "with_gate and output_sum need with_branch");
+    require(fp8_scale_ == 0 || (std::isnormal(fp8_scale_) && fp8_scale_ > 0),
+            "fp8_scale must be 0, or a positive normal number");
   }
 
   int input_count() const override { return position(kOperands); }
   int output_count() const override { return 1 + output_sum_; }
+
+  ElementType output_type(int index, std::span<ElementType const> inputs) const override {
+    return index == 0 && fp8_scale_ ? ElementType::kFloat8 : inputs[kX];
+  }
 
   SymbolicShape output_shape(int index, std::span<SymbolicShape const> inputs,
                              trt::IExprBuilder& builder) const override {
@@ -68,8 +77,14 @@ class AdaLn final : public Op {
     }
   }
 
+  void prepare_gpu() const override {
+    require(!fp8_scale_ || current_gpu().code_arch >= 89,
+            "an FP8 result needs a GPU, and a library built for it, of sm_89 or newer");
+  }
+
   void launch(Tensors const& inputs, Tensors const& outputs, void*,
               cudaStream_t stream) const override {
+    prepare_gpu();  // older code would leave the result unwritten
     auto const in = [&](Operand operand) { return tensor(operand, inputs); };
     AdaLnArguments const arguments{
         .layout = RowLayout(outputs[0].shape, {in(kX).shape, in(kBranch).shape, in(kGate).shape,
@@ -86,6 +101,7 @@ class AdaLn final : public Op {
         .sum = outputs.data_or_null(1),
         .norm = norm_,
         .epsilon = epsilon_,
+        .fp8_scale = fp8_scale_,
         .type = in(kX).type,
         .parameter_type = in(present_[kGamma] ? kGamma : kBeta).type,
         .modulation_type = in(present_[kGate]    ? kGate
