@@ -14,7 +14,6 @@ from trt_fuse.plugins.spec import Array
 TILE = 128  # keys that share a scale
 MEAN_SAMPLES = 32
 _FP8 = ml_dtypes.float8_e4m3fn
-_FP8_BY_CODE = np.arange(127, dtype=np.uint8).view(_FP8).astype(np.float32)
 _LARGEST_VALUE = 256
 
 
@@ -64,10 +63,10 @@ def _to_int8(x: Array, axis: int | None) -> tuple[Array, Array]:
 
 
 def _exp2(exponents: Array, fp8: bool) -> Array:
-    if not fp8:
-        return np.asarray(np.exp2(exponents).astype(np.float16), np.float32)
-    codes = np.fmax(np.rint(126 + 8 * exponents), 0)
-    return np.asarray(_FP8_BY_CODE[codes.astype(np.uint8)])
+    """Takes each probability's bit pattern as linear in its exponent, as the kernels do."""
+    best, octave, bits, dtype = (126, 8, "u1", _FP8) if fp8 else (0x3F00, 1024, "u2", np.float16)
+    patterns = np.fmax(np.rint(best + octave * exponents), 0).astype(bits)
+    return np.asarray(patterns.view(dtype), np.float32)
 
 
 def _rounded_values(v: Array, fp8: bool) -> Array:

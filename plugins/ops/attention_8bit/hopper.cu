@@ -120,12 +120,9 @@ class Attender {
     cute::warpgroup_commit_batch();
   }
 
-  // Turns the scores into the bit patterns of their FP8 probabilities, with no exponential. E4M3
-  // has eight patterns to each power of two, so the pattern of 2^x is close to 8x plus a constant.
-  // That is off by 1.8% RMS, which adds little to the 2.6% of rounding to the format at all. And
-  // the best score's pattern, 448, is too large by just as much as the average one is.
+  // Turns the scores into the bit patterns of their FP8 probabilities.
   __device__ void exponentiate(uint4 const* key_tile) {
-    constexpr int kBestPattern = 126;
+    constexpr int kBestPattern = 126;  // 448
     KeyScales const scales = *as<KeyScales>(key_tile + kLayout<kSize>.key_scales());
     next_.value_scale = scales.value;
     fence_registers(scores_);
@@ -137,11 +134,7 @@ class Attender {
 #pragma unroll
       for (int i = 0; i < kTileTokens / 4; ++i) {
         uint32_t& score = scores_[i / 2 * 4 + 2 * half + i % 2];
-        // Read as floats, integers below 2^23 are subnormals, which fma scales and rounds without
-        // any conversion. A result below zero has its sign bit set, and is packed as 0.
-        asm("fma.rn.f32 %0, %1, %2, %3;"
-            : "=r"(score)
-            : "r"(best - score), "f"(-8 * unit), "r"(kBestPattern));
+        score = scale_pattern(best - score, -8 * unit, kBestPattern);
       }
     }
     fence_registers(scores_);

@@ -24,13 +24,15 @@ template <int kChunks, int kRows>
 struct Operand {
   uint4 at[kChunks][kRows];
 
-  // From the start of an array with `source_rows` rows. Complete after await_block_copies().
+  // From the start of an array with `source_rows` rows, which may be more only if kRows divides
+  // kThreads. Complete after await_block_copies().
   __device__ void start_copy(uint4 const* source, int source_rows = kRows) {
+    unsigned const thread = threadIdx.y, gap = source_rows - kRows;
+    source += thread + thread / kRows * gap;
 #pragma unroll
     for (int start = 0; start < kChunks * kRows; start += kThreads) {
-      unsigned const i = start + threadIdx.y % kThreads;
-      if (i >= kChunks * kRows) break;
-      start_vector_copy(&at[0][0] + i, source + i + i / kRows * (source_rows - kRows));
+      if (start + kThreads > kChunks * kRows && start + thread >= kChunks * kRows) break;
+      start_vector_copy(&at[0][0] + thread + start, source + start + start / kRows * gap);
     }
   }
 
@@ -60,14 +62,13 @@ struct Shared {
   Operand<kSize / kVectorBytes, kStepKeys> keys[2];
 };
 
-// Added to an integer below 2^22, these bits make it the float 1.5 * 2^23 + that integer. mma adds
-// them for nothing, whereas a conversion would share a slow unit with the exponential.
-constexpr uint32_t kFloatBias = 0x4B400000;
+// Added by the mma, for nothing, so that every score is a positive integer below 2^23.
+constexpr int kScoreBias = 1 << 21;
 
 template <int kSize>
 __device__ void compute_scores(Scores& scores, Shared<kSize> const& shared, int buffer, int top) {
 #pragma unroll
-  for (int i = 0; i < kWarpFragments * kStepKeys / 2; ++i) (&scores[0][0])[i] = kFloatBias;
+  for (int i = 0; i < kWarpFragments * kStepKeys / 2; ++i) (&scores[0][0])[i] = kScoreBias;
 #pragma unroll
   for (int chunk = 0; chunk < kSize / kVectorBytes; chunk += 2) {
     Array<uint32_t, 4> queries[kWarpFragments];
@@ -90,27 +91,29 @@ __device__ void compute_scores(Scores& scores, Shared<kSize> const& shared, int 
   }
 }
 
-// Returns the rows' best scores in log2 units, to which the probabilities are relative.
+// Turns the scores into FP16 probabilities. Returns the rows' best scores in log2 units, to which
+// those are relative.
 __device__ inline Floats<2> exponentiate(uint32_t (&probabilities)[kStepKeys / 4],
                                          uint32_t const (&scores)[kStepKeys / 2],
                                          Floats<2> const& query_scales, KeyScales const& scales) {
+  constexpr uint32_t kBestPattern = 0x3F00;  // 1.75
   Floats<2> tops;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    float const best = __int_as_float(best_score(scores, half));
+    int const best = best_score(scores, half);
     float const unit = query_scales[half] * scales.key;
-    // The offset is rounded by up to the slope, which `tops` makes up for. A slope is cut short
-    // only where rounding Q and K has already changed the scores by far more.
-    float const slope = fminf(unit, 1), offset = __fmul_rn(-best, slope);
-    tops[half] =
-        fmaf(best - __uint_as_float(kFloatBias), unit, scales.bias) - fmaf(best, slope, offset);
+    tops[half] = fmaf(best - kScoreBias, unit, scales.bias);
+    // The limit keeps the offset's rounding small. It applies only where rounding Q and K has
+    // already changed the scores by far more.
+    float const slope = 1024 * fminf(unit, 0.25f);
+    uint32_t const offset = scale_pattern(best, -slope, kBestPattern);
 #pragma unroll
     for (int pair = 0; pair < kStepKeys / 8; ++pair) {
-      auto const probability = [&](int i) {
-        return fast_exp2(fmaf(__uint_as_float(scores[4 * pair + 2 * half + i]), slope, offset));
-      };
-      probabilities[2 * pair + half] =
-          bit_cast<uint32_t>(__floats2half2_rn(probability(0), probability(1)));
+      uint32_t const* const first = scores + 4 * pair + 2 * half;
+      asm("cvt.pack.sat.u16.s32 %0, %2, %1;"
+          : "=r"(probabilities[2 * pair + half])
+          : "r"(scale_pattern(first[0], slope, offset)),
+            "r"(scale_pattern(first[1], slope, offset)));
     }
   }
   return tops;
@@ -176,18 +179,17 @@ __global__ void __launch_bounds__(kThreads, kSize == 64 ? 3 : 2)
         as<float>(query_tile + kLayout.int8_matrix())[top + Fragment<kSize>::row(i)];
   }
 
+  KeyScales scales = *as<KeyScales>(key_tile + kLayout.key_scales());
   await_block_copies();
 
 #pragma unroll 1
   for (int step = 0; step < 2 * tiles.key_tiles; ++step) {
     int const half = step % 2;
-    KeyScales const scales = *as<KeyScales>(key_tile + kLayout.key_scales());
     shared.values.start_copy(key_tile + kLayout.int8_matrix() +
                              half * sizeof(shared.values) / kVectorBytes);
-    key_tile += half * kLayout.key_tile();
-    if (step + 1 < 2 * tiles.key_tiles) {
-      shared.keys[1 - half].start_copy(key_tile + (1 - half) * kStepKeys, kTileTokens);
-    }
+    // The last step has no next K, and loads an old one to no effect.
+    if (half && step + 1 < 2 * tiles.key_tiles) key_tile += kLayout.key_tile();
+    shared.keys[1 - half].start_copy(key_tile + (1 - half) * kStepKeys, kTileTokens);
     Scores scores;
     compute_scores(scores, shared, half, top);
     Probabilities probabilities;
@@ -199,7 +201,9 @@ __global__ void __launch_bounds__(kThreads, kSize == 64 ? 3 : 2)
 #pragma unroll
     for (int f = 0; f < kWarpFragments; ++f) weights[f] = outputs[f].weigh(weights[f]);
     await_block_copies();
-    accumulate(outputs, probabilities, shared, weights, scales.value);
+    float const value_scale = scales.value;
+    scales = *as<KeyScales>(key_tile + kLayout.key_scales());
+    accumulate(outputs, probabilities, shared, weights, value_scale);
     __syncthreads();
   }
 #pragma unroll

@@ -27,6 +27,18 @@ __device__ int best_score(uint32_t const (&scores)[kCount], int half) {
   return max(result, __shfl_xor_sync(~0u, result, 2));
 }
 
+// Returns x * slope + addend, rounded, for integers below 2^24. Read as floats they are subnormals,
+// so fma needs no conversion. A result below zero has its sign bit set, and is later packed as 0.
+//
+// This is all there is to the exponential. A float's bit pattern grows by the same amount with each
+// power of two, so the pattern of 2^x is nearly linear in x (Schraudolph, 1999). It is too large by
+// 0 to 6%. Softmax cancels the average, which leaves 1.8% RMS, against the 2.6% of rounding to FP8
+// at all. The best score gets a mantissa of 1.75, at which the excess is just the average.
+__device__ inline uint32_t scale_pattern(uint32_t x, float slope, uint32_t addend) {
+  asm("fma.rn.f32 %0, %0, %1, %2;" : "+r"(x) : "f"(slope), "r"(addend));
+  return x;
+}
+
 // A warp's 16 rows of the output.
 template <int kSize>
 class RunningOutput {
