@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+from collections import ChainMap
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,7 +18,13 @@ from trt_fuse.builder.checks.compare import (
 )
 from trt_fuse.builder.checks.flow import downstream, joined_into
 from trt_fuse.builder.checks.generated_inputs import InputGenerator
-from trt_fuse.builder.checks.reference import EndlessLoop, EvaluationError, Evaluator
+from trt_fuse.builder.checks.reference import (
+    EndlessLoop,
+    EvaluationError,
+    Evaluator,
+    LoadError,
+    Results,
+)
 from trt_fuse.builder.common.check_result import Check
 from trt_fuse.builder.common.profile import Profile
 from trt_fuse.builder.common.shapes import Shapes, spell_shapes
@@ -44,7 +51,7 @@ class NoBaseline(Exception):
 class Case:
     label: str
     feed: Tensors
-    expected: Tensors  # the outputs and the probes
+    expected: Results  # the outputs and the probes
 
 
 @dataclass(frozen=True)
@@ -78,7 +85,7 @@ class Baseline:
         return {name: max(rtol, least) for name, rtol in ACCUMULATED.items()}
 
     def compare_output(
-        self, comparison: Comparison, what: str, actual: Tensors, case: Case, name: str
+        self, comparison: Comparison, what: str, actual: Results, case: Case, name: str
     ) -> None:
         """Compares one output, in which each concatenated part gets a tolerance of its own."""
         parts = [case.expected[part] for part in self.joined.get(name, ())]
@@ -115,12 +122,12 @@ def run_baseline(
     probes = [*probes, *(name for parts in joined.values() for name in parts)]
     try:
         evaluate = Evaluator(original, probes, in_order=in_order, limit_loops=not user_feeds)
-    except EvaluationError as error:
+        if user_feeds:
+            cases = _user_cases(evaluate, user_feeds)
+        else:
+            cases = _generated_cases(evaluate, original, profiles)
+    except LoadError as error:
         raise NoBaseline(f"ONNX Runtime can't load the original model: {error}") from error
-    if user_feeds:
-        cases = _user_cases(evaluate, user_feeds)
-    else:
-        cases = _generated_cases(evaluate, original, profiles)
     fed = downstream(graph, cases[0].feed)
     varying = [name for name in evaluate.outputs if name in fed]
     blank = {name: kind for name in varying if not user_feeds and (kind := blankness(name, cases))}
@@ -140,12 +147,12 @@ def run_baseline(
 def measurer(profiles: Sequence[Profile], user_feeds: Sequence[Tensors]) -> Measure:
     """Returns a function that measures activations on the inputs that the checks use."""
 
-    def measure(model: Model, probes: Collection[str]) -> list[Tensors]:
+    def measure(model: Model, probes: Collection[str]) -> list[Results]:
         try:
             baseline = run_baseline(model, profiles, user_feeds, probes, in_order=True)
         except NoBaseline as error:
             raise NotMeasured(str(error)) from error
-        return [{**case.feed, **case.expected} for case in baseline.cases]
+        return [ChainMap(case.expected, case.feed) for case in baseline.cases]  # type: ignore[arg-type]
 
     return measure
 
@@ -188,6 +195,8 @@ def _user_cases(evaluate: Evaluator, feeds: Sequence[Tensors]) -> list[Case]:
         label = f"input set {number}" if len(feeds) > 1 else "the given inputs"
         try:
             cases.append(Case(label, feed, evaluate(feed)))
+        except LoadError:
+            raise
         except EvaluationError as error:
             raise InputError(
                 f"The original model fails on {label} from --inputs: {error}. "
@@ -213,6 +222,8 @@ def _generated_cases(
         try:
             feed = generate(shapes)
             cases.append(Case(label, feed, evaluate(feed)))
+        except LoadError:
+            raise
         except EvaluationError as error:
             if _shapes_are_at_fault(inputs, error, others_ran=bool(cases)):
                 raise InputError(

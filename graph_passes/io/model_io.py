@@ -5,6 +5,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,10 @@ def read_tensor(tensor: onnx.TensorProto, folder: Path) -> NDArray[Any]:
         if is_external(tensor):
             extent = extent_of(tensor, folder)
             _check_files([extent])
+            dtype, count = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type), prod(tensor.dims)
+            if count > _INLINE_BYTES and count * dtype.itemsize == extent.length:  # not packed
+                data = np.fromfile(extent.file, np.uint8, extent.length, offset=extent.offset)
+                return data.view(dtype).reshape(tensor.dims)  # through a proto, it is copied twice
             tensor = onnx.TensorProto(
                 name=tensor.name, dims=tensor.dims, data_type=tensor.data_type
             )
