@@ -104,7 +104,8 @@ def test_the_unet_is_swapped_in_two_ways_and_both_agree(reference_ops):
 def test_each_model_is_held_to_the_rounding_of_its_type(reference_ops, make):
     pytest.importorskip("diffusers")
     standings = uncompiled_standings(make(device="cpu"))
-    assert list(standings.timings) == ["eager", "trt-fuse"]
+    lossy = ["trt-fuse, 8-bit attention"] * (make in (tiny_flux, tiny_wan))
+    assert list(standings.timings) == ["eager", "trt-fuse", *lossy]
 
 
 def test_a_profile_lists_the_slowest_kernels_of_each_variant(on_the_cpu):

@@ -13,7 +13,8 @@ from trt_fuse.errors import InputError
 from trt_fuse.plugins import gpu
 
 TIMINGS = {"eager": Timing(13.0, 0.002, {}), "trt-fuse": Timing(10.0, 0.001, {"geglu": 16})}
-EARLY = Standings("unet", "small", TIMINGS, {}, {"eager": 1.25, "torch.compile": 1.0})
+TARGETS = {("trt-fuse", "eager"): 1.25, ("trt-fuse", "torch.compile"): 1.0}
+EARLY = Standings("unet", "small", TIMINGS, {}, TARGETS)
 FINAL = replace(EARLY, timings=TIMINGS | {"torch.compile": Timing(9.0, 0.001, {})})
 
 
@@ -34,8 +35,14 @@ def test_json():
     assert model["timings"]["trt-fuse"] == {"ms": 10.0, "error": 0.001, "sites": {"geglu": 16}}
     assert model["failures"] == {"torch.compile": "no compiler"}
     assert model["targets"] == [
-        {"over": "eager", "least": 1.25, "speedup": 1.3, "met": True},
-        {"over": "torch.compile", "least": 1.0, "speedup": None, "met": None},
+        {"variant": "trt-fuse", "over": "eager", "least": 1.25, "speedup": 1.3, "met": True},
+        {
+            "variant": "trt-fuse",
+            "over": "torch.compile",
+            "least": 1.0,
+            "speedup": None,
+            "met": None,
+        },
     ]
 
 

@@ -9,7 +9,9 @@ from trt_fuse.plugins.ops.qk_rope import spec as qk_rope
 from trt_fuse.plugins.spec import FLAG, FLOAT32_MAX, Array, Attribute, OpSpec, choice, integer
 
 LARGEST_HEAD_SIZE = 128
+HEAD_SIZES = range(2, LARGEST_HEAD_SIZE + 1, 2)
 OLDEST_ARCH = 80
+FEWEST_KEYS = 1024  # with fewer, quantizing costs about what the faster products save
 
 _QK_ATTRIBUTES = {n: a for n, a in qk_rope.SPEC.attributes.items() if n != "output_layout"}
 _Tensor = TypeVar("_Tensor")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trt_fuse.bench.model_cases import ModelCase, for_inference, swapped, weights
-from trt_fuse.bench.model_report import COMPILED, FUSED
+from trt_fuse.bench.model_report import COMPILED, FUSED, LOSSY
 
 # The classes' other defaults are those of FLUX.1 and Wan 2.1.
 _FLUX = {"num_layers": 2, "num_single_layers": 4}
@@ -33,7 +33,9 @@ def flux(
         ]
     blocks = f"{model.config.num_layers} double and {model.config.num_single_layers} single blocks"
     inputs = [x.to(_DTYPE) for x in inputs]
-    return _case("flux", f"{blocks}, {side * side} + {text} tokens", model, inputs, 1.03)
+    return _case(
+        "flux", f"{blocks}, {side * side} + {text} tokens", model, inputs, {FUSED: 1.03, LOSSY: 1.1}
+    )
 
 
 def wan(
@@ -51,11 +53,11 @@ def wan(
         prompt = torch.randn(1, text, model.config.text_dim, dtype=_DTYPE)
         inputs = [latents, torch.full((1,), 500), prompt]
     shapes = f"{len(model.blocks)} blocks, {'x'.join(map(str, latents.shape))} latents"
-    return _case("wan", shapes, model, inputs, 1.02)
+    return _case("wan", shapes, model, inputs, {FUSED: 1.02, LOSSY: 1.3})
 
 
 def _case(
-    name: str, shapes: str, model: nn.Module, inputs: list[Tensor], target: float
+    name: str, shapes: str, model: nn.Module, inputs: list[Tensor], targets: Mapping[str, float]
 ) -> ModelCase:
     return ModelCase(
         name,
@@ -63,7 +65,7 @@ def _case(
         model,
         inputs,
         lambda model, *inputs: model(*inputs, return_dict=False)[0],
-        {FUSED: swapped(model)},
-        {COMPILED: target},
+        {FUSED: swapped(model), LOSSY: swapped(model, "all,attention_8bit")},
+        {(variant, COMPILED): least for variant, least in targets.items()},
         _DTYPE,
     )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trt_fuse.bench.model_report import COMPILED, EAGER, FUSED
+from trt_fuse.bench.model_report import COMPILED, EAGER, FUSED, Targets
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.models.transformer import Config, FusedTransformer, Transformer
 from trt_fuse.torch import use_plugins
@@ -50,7 +50,7 @@ class ModelCase:
     inputs: Sequence[torch.Tensor]
     call: Callable[..., torch.Tensor]  # takes a version of the model, then the inputs
     fused: Mapping[str, Variant]
-    targets: Mapping[str, float] = field(default_factory=dict)  # as in Standings
+    targets: Targets = field(default_factory=dict)
     dtype: torch.dtype = torch.float16  # which bounds the error
 
     def stock(self) -> tuple[nn.Module, Mapping[str, int]]:
@@ -80,7 +80,9 @@ def transformer(config: Config = _GPT2_SMALL, batch: int = 8, device: str = "cud
 def unet(config: Mapping[str, Any] = _SD15, batch: int = 2, device: str = "cuda") -> ModelCase:
     case = _unet_case("unet", config, batch, device)
     alone = {f"{FUSED}, transpose_layernorm alone": swapped(case.model, "transpose_layernorm")}
-    return replace(case, fused={**alone, **case.fused}, targets={EAGER: 1.25, **case.targets})
+    return replace(
+        case, fused={**alone, **case.fused}, targets={(FUSED, EAGER): 1.25, **case.targets}
+    )
 
 
 def sdxl(config: Mapping[str, Any] = _SDXL, batch: int = 2, device: str = "cuda") -> ModelCase:
@@ -109,7 +111,7 @@ def _unet_case(name: str, config: Mapping[str, Any], batch: int, device: str) ->
 
     description = f"{weights(model)}, FP16, channels_last, batch {batch}, {size}x{size} latents"
     fused = {FUSED: swapped(model, "all,linear_glu")}
-    return ModelCase(name, description, model, inputs, call, fused, {COMPILED: 1.08})
+    return ModelCase(name, description, model, inputs, call, fused, {(FUSED, COMPILED): 1.08})
 
 
 def vae(config: Mapping[str, Any] = _FLUX_VAE, size: int = 128, device: str = "cuda") -> ModelCase:
@@ -127,7 +129,7 @@ def vae(config: Mapping[str, Any] = _FLUX_VAE, size: int = 128, device: str = "c
         [latents.to(dtype, memory_format=layout)],
         lambda model, latents: model(latents),
         {FUSED: swapped(model)},
-        {COMPILED: 1.2},
+        {(FUSED, COMPILED): 1.2},
         dtype,
     )
 

@@ -8,10 +8,15 @@ from trt_fuse.bench.markdown import markdown_table
 
 EAGER, COMPILED = "eager", "torch.compile"
 FUSED, FUSED_AND_COMPILED = "trt-fuse", "trt-fuse + torch.compile"
+LOSSY = "trt-fuse, 8-bit attention"
 CAVEAT = "These are PyTorch timings, not TensorRT's."
+
+# For a variant and a peer, how many times as fast as the peer the variant should be.
+Targets = Mapping[tuple[str, str], float]
 
 _FORMAT_VERSION = 1
 _KERNELS_SHOWN, _NAME_WIDTH = 30, 150
+_VERDICTS = {True: "met", False: "missed", None: "not measured"}
 
 
 @dataclass(frozen=True)
@@ -36,16 +41,16 @@ class Standings:
     description: str
     timings: Mapping[str, Timing]
     failures: Mapping[str, str]
-    targets: Mapping[str, float]  # how many times as fast as each of these FUSED should be
+    targets: Targets
 
     def speedup(self, name: str, over: str) -> float | None:
         if name not in self.timings or over not in self.timings:
             return None
         return self.timings[over].ms / self.timings[name].ms
 
-    def meets_target(self, over: str) -> bool | None:
-        speedup = self.speedup(FUSED, over)
-        return None if speedup is None else speedup >= self.targets[over]
+    def meets_target(self, name: str, over: str) -> bool | None:
+        speedup = self.speedup(name, over)
+        return None if speedup is None else speedup >= self.targets[name, over]
 
 
 def as_text(standings: Standings) -> str:
@@ -56,9 +61,9 @@ def as_text(standings: Standings) -> str:
         sites = ", ".join(f"{count} {fusion}" for fusion, count in timing.sites.items())
         rows.append([name, f"{timing.ms:.3f}", *speedups, f"{timing.error:.3%}", sites])
     notes = [f"Not timed: {name}: {reason}" for name, reason in standings.failures.items()]
-    for peer, least in standings.targets.items():
-        verdict = {True: "met", False: "missed", None: "not measured"}[standings.meets_target(peer)]
-        notes.append(f"Target: {FUSED} at {least:g} times the speed of {peer}: {verdict}")
+    for (name, peer), least in standings.targets.items():
+        verdict = _VERDICTS[standings.meets_target(name, peer)]
+        notes.append(f"Target: {name} at {least:g} times the speed of {peer}: {verdict}")
     parts = [f"{standings.model}: {standings.description}", markdown_table(rows), "\n".join(notes)]
     return "\n\n".join(filter(None, parts))
 
@@ -84,12 +89,13 @@ def as_json(results: Iterable[Standings], device: str, torch: str, commit: str |
             "failures": s.failures,
             "targets": [
                 {
+                    "variant": name,
                     "over": peer,
                     "least": least,
-                    "speedup": s.speedup(FUSED, peer),
-                    "met": s.meets_target(peer),
+                    "speedup": s.speedup(name, peer),
+                    "met": s.meets_target(name, peer),
                 }
-                for peer, least in s.targets.items()
+                for (name, peer), least in s.targets.items()
             ],
         }
         for s in results

@@ -25,6 +25,7 @@ from trt_fuse.bench.model_report import (
 )
 from trt_fuse.bench.timing import Replay, medians_in_turns
 from trt_fuse.errors import TrtFuseError
+from trt_fuse.plugins.ops import SPECS
 
 # Independent roundings add in quadrature. No model rounds its main path as many times as this.
 _ROUNDINGS = 1024
@@ -170,6 +171,9 @@ def _prepare(case: ModelCase, variant: Variant, timer: Timer, expected: Any) -> 
 def _check(contestant: _Contestant, eager: _Contestant | None, dtype: torch.dtype) -> None:
     largest = math.sqrt(_ROUNDINGS) * torch.finfo(dtype).eps / 2
     allowed = min(largest, _TIMES_EAGERS_ERROR * eager.error) if eager else largest
+    # A lossy op may cost the whole model what it may cost one site.
+    losses = [SPECS[name].error_limit or 0 for name in contestant.sites if name in SPECS]
+    allowed = math.hypot(allowed, *losses)
     if not contestant.error <= allowed:
         raise TrtFuseError(
             f"its output is off by {contestant.error:.3%}, and rounding accounts for {allowed:.3%}."

@@ -23,6 +23,7 @@ from trt_fuse.torch.swaps.diffusers.attention import (
     Tables,
     attend,
     attend_jointly,
+    attention_sites,
     can_attend,
     is_supported_attention,
     own_stream,
@@ -44,7 +45,7 @@ _TIMESTEPS = 1000  # the model takes its timestep and guidance as fractions of t
 
 def _attention_forward(
     attention: Any,
-    _: Fusions,
+    fusions: Fusions,
     hidden_states: Tensor,
     encoder_hidden_states: Tensor | None = None,
     attention_mask: Tensor | None = None,
@@ -57,13 +58,13 @@ def _attention_forward(
         return FluxAttention.forward(attention, x, text, mask, tables, **options)
     packed = attention.fused_projections
     if text is None:
-        return attend(attention, [own_stream(attention, x, packed)], tables, mask)
-    return attend_jointly(attention, x, text, tables, mask, packed=packed)
+        return attend(attention, fusions, [own_stream(attention, x, packed)], tables, mask)
+    return attend_jointly(attention, fusions, x, text, tables, mask, packed=packed)
 
 
 def _swap_attention(attention: nn.Module, swapper: Swapper) -> None:
     if is_plain(attention, FluxAttention) and is_supported_attention(attention, FluxAttnProcessor):
-        swapper.swap(attention, _attention_forward, ["qk_rope"])
+        swapper.swap(attention, _attention_forward, attention_sites(attention, swapper.fusions))
 
 
 def _is_supported_double(block: Any) -> bool:

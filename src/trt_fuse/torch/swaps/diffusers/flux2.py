@@ -20,6 +20,7 @@ from trt_fuse.torch.swaps.diffusers.attention import (
     Tables,
     attend,
     attend_jointly,
+    attention_sites,
     can_attend,
     is_supported_attention,
 )
@@ -57,7 +58,7 @@ def _swap_feed_forward(layer: Any, swapper: Swapper) -> None:
 
 def _joint_attention_forward(
     attention: Any,
-    _: Fusions,
+    fusions: Fusions,
     hidden_states: Tensor,
     encoder_hidden_states: Tensor | None = None,
     attention_mask: Tensor | None = None,
@@ -67,7 +68,9 @@ def _joint_attention_forward(
     x, text, mask, tables = hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb
     if options or text is None or not can_attend(attention, Flux2AttnProcessor, x):
         return Flux2Attention.forward(attention, x, text, mask, tables, **options)
-    return attend_jointly(attention, x, text, tables, mask, packed=attention.fused_projections)
+    return attend_jointly(
+        attention, fusions, x, text, tables, mask, packed=attention.fused_projections
+    )
 
 
 def _parallel_attention_forward(
@@ -94,22 +97,26 @@ def _parallel_attention_forward(
         packed = linear(x)
         hidden = activation(packed[..., width:])
     stream = Stream(packed, (attention.norm_q, attention.norm_k))
-    return linear_of_joined(attention.to_out, attend(attention, [stream], tables, mask), hidden)
+    return linear_of_joined(
+        attention.to_out, attend(attention, fusions, [stream], tables, mask), hidden
+    )
 
 
 def _swap_attention(attention: Any, swapper: Swapper) -> None:
-    if "qk_rope" not in swapper.fusions:
-        return
     if is_plain(attention, Flux2Attention):
         if attention.added_kv_proj_dim and is_supported_attention(attention, Flux2AttnProcessor):
-            swapper.swap(attention, _joint_attention_forward, ["qk_rope"])
+            swapper.swap(
+                attention, _joint_attention_forward, attention_sites(attention, swapper.fusions)
+            )
     elif is_plain(attention, Flux2ParallelSelfAttention) and is_supported_attention(
         attention, Flux2ParallelSelfAttnProcessor
     ):
         linear = attention.to_qkv_mlp_proj
         has_glu = "linear_glu" in swapper.fusions and _is_linear_glu(linear, attention.mlp_act_fn)
-        sites = ["qk_rope"] + ["linear_glu"] * has_glu
-        swapper.swap(attention, _parallel_attention_forward, sites, [linear] * has_glu)
+        sites = attention_sites(attention, swapper.fusions)
+        if swapper.fusions.intersection(sites):
+            sites += ["linear_glu"] * has_glu
+            swapper.swap(attention, _parallel_attention_forward, sites, [linear] * has_glu)
 
 
 def _is_supported_double(block: Any) -> bool:

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from trt_fuse.torch.swaps.diffusers.attention import (
     attend_jointly,
+    attention_sites,
     can_attend,
     is_supported_attention,
 )
@@ -27,7 +28,7 @@ _PROCESSOR = QwenDoubleStreamAttnProcessor2_0
 
 def _attention_forward(
     attention: Any,
-    _: Fusions,
+    fusions: Fusions,
     hidden_states: Tensor,
     encoder_hidden_states: Tensor | None = None,
     *args: Any,
@@ -44,12 +45,12 @@ def _attention_forward(
         mask = functional.pad(mask, (0, x.shape[1]), value=True)[:, None, None]
     if tables is not None:  # complex, for the image and then for the text
         tables = torch.cat([torch.view_as_real(table) for table in tables[::-1]]).unbind(-1)
-    return attend_jointly(attention, x, text, tables, mask)
+    return attend_jointly(attention, fusions, x, text, tables, mask)
 
 
 def _swap_attention(attention: nn.Module, swapper: Swapper) -> None:
     if is_plain(attention, Attention) and is_supported_attention(attention, _PROCESSOR):
-        swapper.swap(attention, _attention_forward, ["qk_rope"])
+        swapper.swap(attention, _attention_forward, attention_sites(attention, swapper.fusions))
 
 
 def _is_supported_block(block: Any) -> bool:

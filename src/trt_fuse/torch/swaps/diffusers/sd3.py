@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from trt_fuse.torch.swaps.diffusers.attention import (
     attend,
     attend_jointly,
+    attention_sites,
     can_attend,
     is_supported_attention,
     own_stream,
@@ -32,7 +33,7 @@ from trt_fuse.torch.swaps.swap import Fusions, Rule, Swapper, is_plain
 
 def _attention_forward(
     attention: Any,
-    _: Fusions,
+    fusions: Fusions,
     hidden_states: Tensor,
     encoder_hidden_states: Tensor | None = None,
     *args: Any,
@@ -42,13 +43,13 @@ def _attention_forward(
     if args or options or not can_attend(attention, JointAttnProcessor2_0, x):
         return Attention.forward(attention, x, text, *args, **options)
     if text is None:
-        return project_out(attention, attend(attention, [own_stream(attention, x)]))
-    return attend_jointly(attention, x, text, text_first=False)
+        return project_out(attention, attend(attention, fusions, [own_stream(attention, x)]))
+    return attend_jointly(attention, fusions, x, text, text_first=False)
 
 
 def _swap_attention(attention: nn.Module, swapper: Swapper) -> None:
     if is_plain(attention, Attention) and is_supported_attention(attention, JointAttnProcessor2_0):
-        swapper.swap(attention, _attention_forward, ["qk_rope"])
+        swapper.swap(attention, _attention_forward, attention_sites(attention, swapper.fusions))
 
 
 def _is_supported_block(block: Any) -> bool:

@@ -15,6 +15,7 @@ from torch.nn import functional
 from trt_fuse.torch.swaps.diffusers.attention import (
     Tables,
     attend,
+    attention_sites,
     can_attend,
     is_supported_attention,
     own_stream,
@@ -35,7 +36,7 @@ def _has_one_source(attention: Any) -> bool:
 
 def _attention_forward(
     attention: Any,
-    _: Fusions,
+    fusions: Fusions,
     hidden_states: Tensor,
     encoder_hidden_states: Tensor | None = None,
     attention_mask: Tensor | None = None,
@@ -47,7 +48,7 @@ def _attention_forward(
         return WanAttention.forward(attention, x, context, mask, rotary_emb, **options)
     stream = own_stream(attention, x, attention.fused_projections, context)
     tables = None if rotary_emb is None else [table[:, :, 0] for table in rotary_emb]
-    return project_out(attention, attend(attention, [stream], tables, mask, norm="all"))
+    return project_out(attention, attend(attention, fusions, [stream], tables, mask, norm="all"))
 
 
 def _swap_attention(attention: nn.Module, swapper: Swapper) -> None:
@@ -56,7 +57,7 @@ def _swap_attention(attention: nn.Module, swapper: Swapper) -> None:
         and _has_one_source(attention)
         and is_supported_attention(attention, WanAttnProcessor)
     ):
-        swapper.swap(attention, _attention_forward, ["qk_rope"])
+        swapper.swap(attention, _attention_forward, attention_sites(attention, swapper.fusions))
 
 
 def _norms(block: Any) -> list[nn.Module]:
