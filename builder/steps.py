@@ -163,7 +163,9 @@ def _profiles_and_feeds(
 ) -> tuple[tuple[Profile, ...], list[Tensors]]:
     options, inputs = loaded.options, model_inputs(loaded.model.proto.graph)
     if built is None:
-        profiles, feeds = settle_inputs(inputs, options.requested_profiles, options.inputs)
+        profiles, feeds = settle_inputs(
+            inputs, options.requested_profiles, options.inputs, bool(options.profiles)
+        )
     else:
         profiles, feeds = profiles_within(built, inputs, options)
     caveats.require_repaired_for(loaded.model.proto, envelope(profiles))

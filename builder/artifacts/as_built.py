@@ -51,7 +51,8 @@ def profiles_within(
             "Pass the model that it was built from."
         )
     requested = options.requested_profiles or [*map(dataclasses.asdict, built.profiles)]
-    profiles, feeds = settle_inputs(inputs, requested, options.inputs)
+    numbered = bool(options.profiles or requested[1:])
+    profiles, feeds = settle_inputs(inputs, requested, options.inputs, numbered)
     for profile in profiles:
         if not any(own.holds(profile.min) and own.holds(profile.max) for own in built.profiles):
             raise InputError(

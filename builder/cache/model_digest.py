@@ -35,7 +35,9 @@ def digest_model(path: Path, options: BuildOptions, file_digest: str) -> ModelDi
     from trt_fuse.builder.common.user_inputs import settle_inputs
 
     inputs = model_inputs(load_with_outputs(path, options.outputs).proto.graph)
-    profiles = settle_inputs(inputs, options.requested_profiles, options.inputs)[0]
+    profiles = settle_inputs(
+        inputs, options.requested_profiles, options.inputs, bool(options.profiles)
+    )[0]
     graph, data_files = _without_file_names(path)
     as_read_back = json.loads(json.dumps([*map(dataclasses.asdict, profiles)]))  # lists, not tuples
     return ModelDigest(graph or file_digest, data_files, as_read_back)

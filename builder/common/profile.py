@@ -61,11 +61,14 @@ def envelope(profiles: Sequence[Profile]) -> Profile:
 
 
 def resolve_profiles(
-    inputs: Sequence[ModelInput], requested: Sequence[RequestedProfile]
+    inputs: Sequence[ModelInput], requested: Sequence[RequestedProfile], numbered: bool
 ) -> tuple[Profile, ...]:
-    """Resolves each requested profile. A model with static shapes needs none."""
+    """Resolves each requested profile. A model with static shapes needs none.
+
+    `numbered` says that they came from --profile, so that errors don't name --opt-shapes.
+    """
     return tuple(
-        resolve_profile(inputs, *map(shapes.get, LEVELS), number=number if requested[1:] else None)
+        resolve_profile(inputs, *map(shapes.get, LEVELS), number=number if numbered else None)
         for number, shapes in enumerate(requested or [{}])
     )
 
@@ -80,7 +83,7 @@ def resolve_profile(
 ) -> Profile:
     """Completes the given shapes from the model, and refuses any that contradict it.
 
-    `number` names the profile in errors, if it is one of several.
+    `number` names the profile in errors, if it came from --profile.
     """
     min_flag, opt_flag, max_flag = (
         f"--{level}-shapes" if number is None else f"Profile {number}'s {level}" for level in LEVELS
@@ -119,13 +122,15 @@ def profile_around(inputs: Sequence[ModelInput], feeds: Sequence[Tensors]) -> Pr
     return resolve_profile(inputs, low, usual, high)
 
 
-def require_within(profiles: Sequence[Profile], feeds: Sequence[Tensors]) -> None:
+def require_within(
+    profiles: Sequence[Profile], feeds: Sequence[Tensors], numbered: bool = False
+) -> None:
     """Refuses a feed that no one profile holds."""
     for feed in feeds:
         if any(profile.holds_feed(feed) for profile in profiles):
             continue
         shapes = {name: array.shape for name, array in feed.items()}
-        if profiles[1:]:
+        if numbered:
             raise InputError(
                 f"--inputs has the shapes {spell_shapes(shapes)}, outside every profile "
                 f"({spell_profiles(profiles)}). Pass other inputs, or widen a --profile."

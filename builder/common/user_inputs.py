@@ -26,14 +26,17 @@ _FORMATS = "Pass an .npz file from numpy.savez, or JSON from `polygraphy run --s
 
 
 def settle_inputs(
-    inputs: Sequence[ModelInput], requested: Sequence[RequestedProfile], path: Path | None
+    inputs: Sequence[ModelInput],
+    requested: Sequence[RequestedProfile],
+    path: Path | None,
+    numbered: bool,
 ) -> tuple[tuple[Profile, ...], list[Tensors]]:
     """Returns the profiles, and the user's own inputs if `path` names any."""
     feeds = [] if path is None else read_inputs(path, inputs)
     if feeds and not requested:
         return (profile_around(inputs, feeds),), feeds
-    profiles = resolve_profiles(inputs, requested)
-    require_within(profiles, feeds)
+    profiles = resolve_profiles(inputs, requested, numbered)
+    require_within(profiles, feeds, numbered)
     return profiles, feeds
 
 

@@ -68,7 +68,8 @@ def build_models(
         requests = []
         for name, own in options_by_model(builder.options, signatures).items():
             try:
-                settle_inputs(signatures[name] or (), own.requested_profiles, options.inputs)
+                inputs = signatures[name] or ()
+                settle_inputs(inputs, own.requested_profiles, options.inputs, bool(own.profiles))
                 requests.append(BuildRequest(name, model_of[name], own))
             except InputError as error:
                 refuse(name, error)
