@@ -6,11 +6,13 @@ Attention node, so that TensorRT can still choose a fused kernel. The rest is in
 """
 
 import functools
+import itertools
 import math
 
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.ir.writer import Writer
+from trt_fuse.graph_passes.match.walks import is_view, trace
 from trt_fuse.graph_passes.repairs.function_body import inline_body
 from trt_fuse.graph_passes.repairs.profile_shapes import ProfileShapes
 from trt_fuse.graph_passes.repairs.rule import Decline, Fix, rule
@@ -18,6 +20,7 @@ from trt_fuse.graph_passes.repairs.rule import Decline, Fix, rule
 _MASK, _PAST_KEY, _PAST_VALUE, _KEY_LENGTHS = 3, 4, 5, 6
 _TOKENS = 2  # the axis, in (batch, heads, tokens, head size)
 _SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
+_MOVES = ("Expand", "Slice", "Tile", "Transpose")
 _FIRST_OPSET_WITH_SHORT_MASKS = 24
 
 
@@ -67,7 +70,7 @@ def _beyond_the_parser(node: Node, opset: int) -> list[str]:
         "both a mask and is_causal": mask and node.attrs["is_causal"],
         "a mask of another type than its queries": mask and mask.dtype not in mask_types,
         "a boolean mask at a head size that is no multiple of 8": mask
-        and mask.dtype == dtypes.BOOL
+        and (mask.dtype == dtypes.BOOL or _is_made_of_booleans(mask))
         and _needs_float_mask(node),
         "a mask shorter than its keys": not has_cache
         and _is_short(node, _token_count(node.inputs[1]), opset),
@@ -76,6 +79,16 @@ def _beyond_the_parser(node: Node, opset: int) -> list[str]:
         "softmax_precision": "softmax_precision" in node.attrs,
     }
     return [feature for feature, is_present in features.items() if is_present]
+
+
+def _is_made_of_booleans(mask: Value) -> bool:
+    """Whether it is a Where of 0 and minus infinity, which TensorRT turns into a boolean mask."""
+    source, _ = trace(mask, lambda node: is_view(node) or node.op in _MOVES)
+    where = source.made_by("Where")
+    return where is not None and any(
+        shown.is_filled_with(0) and hidden.is_filled_with(-math.inf)
+        for shown, hidden in itertools.permutations(where.inputs[1:])
+    )
 
 
 def _needs_float_mask(node: Node) -> bool:
@@ -115,7 +128,7 @@ def _simplify(writer: Writer, node: Node) -> None:
     else:
         attrs["is_causal"] = int(is_causal)
     if mask and mask.dtype == dtypes.BOOL and _needs_float_mask(node):
-        # Not a Where of 0 and minus infinity, which TensorRT turns back into a boolean mask.
+        # Not a Where, which TensorRT would turn back into a boolean mask.
         mask, may_hide_all_keys = writer.op("Log", writer.cast(mask, query.dtype)), True
     result = writer.op("Attention", query, key, value, *filter(None, [mask]), **attrs)
     if mask and may_hide_all_keys:
@@ -131,7 +144,9 @@ def _given_mask(writer: Writer, node: Node, key: Value) -> Value | None:
     mask = node.input(_MASK)
     if mask is None:
         return None
-    if mask.dtype != dtypes.BOOL:
+    if _is_made_of_booleans(mask) and _needs_float_mask(node):
+        mask = writer.op("Equal", mask, writer.constant(0, mask.dtype))
+    elif mask.dtype != dtypes.BOOL:
         mask = writer.cast(mask, node.inputs[0].dtype)
     if not _is_short(node, _token_count(key), writer.opset):
         return mask

@@ -161,8 +161,30 @@ def test_a_boolean_mask_at_an_odd_head_size_keeps_its_meaning():
     assert_same_results(model, repaired_unrun(model, "attention").model, feed)
 
 
+CHOSEN_MASKS = [
+    "w = Where(m, open, shut)",
+    "u = Where(m, shut, open) w = Expand(u, whole)",
+]
+
+
+def chosen_mask(steps, dtype):
+    heads = f"{'float' if dtype is np.float32 else 'float16'}[2,2,3,12]"
+    body = f"{steps} y = Attention(q, k, k, w)"
+    text = f"({heads} q, {heads} k, bool[3,3] m) => ({heads} y) {{ {body} }}"
+    constants = {"open": dtype(0), "shut": dtype(-np.inf), "whole": np.int64([2, 2, 3, 3])}
+    return model_of(text, 23, ir_version=10, **constants)
+
+
+@pytest.mark.parametrize("steps", CHOSEN_MASKS)
+def test_a_where_mask_at_an_odd_head_size_keeps_its_meaning(steps):
+    model = chosen_mask(steps, np.float32)
+    feed = feed_for(model, m=[[1, 0, 1], [1, 0, 0], [0, 1, 1]])
+    assert_same_results(model, repaired_unrun(model, "attention").model, feed)
+
+
 @pytest.mark.rtx
 def test_tensorrt_builds_odd_head_sizes_and_fp64():
     models = {kind: odd_heads(kind) for kind in ("float16", "bfloat16", "double")}
+    models |= {steps: chosen_mask(steps, np.float16) for steps in CHOSEN_MASKS}
     models["cache"] = odd_heads("float16", "<is_causal = 1>", '"", k, k')
     assert_rtx_builds(models)
