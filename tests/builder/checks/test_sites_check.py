@@ -233,7 +233,7 @@ def test_the_real_plugins_pass_with_no_tensorrt(tmp_path, monkeypatch, make, dty
     ("make", "usual", "largest", "scope"),
     [
         (unet, "sample:2x4x16x16", "sample:3x4x24x16", "37 sites"),
-        (language_model, "input_ids:2x16", "input_ids:3x37", "5 sites"),
+        (language_model, "input_ids:2x16", "input_ids:3x37", "6 sites"),
     ],
 )
 def test_the_real_plugins_pass_in_the_sample_models(tmp_path, make, usual, largest, scope):

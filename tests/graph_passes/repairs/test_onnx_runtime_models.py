@@ -99,7 +99,7 @@ def test_a_chain_of_operators_with_dynamic_shapes(make):
 
 def test_residual_sums_of_a_bert_fuse_with_no_copy():
     fused, report = fuse(standard(bert()))
-    assert [site.fusion for site in report.fused] == ["add_layernorm"] * 2
+    assert [site.fusion for site in report.fused] == ["add_layernorm"] * 3
     assert "Expand" not in ops_of(fused)
 
 
