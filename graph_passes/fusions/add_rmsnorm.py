@@ -15,7 +15,8 @@ from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match.layer_norm import LayerNorm
-from trt_fuse.graph_passes.match.residual import residual_of
+from trt_fuse.graph_passes.match.residual import clamp_before, residual_of
+from trt_fuse.graph_passes.match.rms_norm import with_epsilon_outside
 from trt_fuse.graph_passes.match.site import Decline, Site, attempt
 from trt_fuse.plugins.ops.add_rmsnorm.spec import SPEC
 
@@ -25,6 +26,12 @@ def _match(graph: Graph) -> Iterator[Site | Decline]:
     for norm in survey.norms:
         if norm.is_rms and (residual := residual_of(norm, survey.taken)):
             yield from attempt(rows.site, _add_plugin, norm, residual)
+        elif norm.is_rms and (clamp := clamp_before(norm)):
+            reason = f"the {clamp.op} {clamp.label!r} clamps its sum, which the plugin doesn't do"
+            yield Decline(norm.anchor, "operand", reason)
+    for last, x in with_epsilon_outside(graph):
+        if x.made_by("Add"):
+            yield Decline(last, "operand", "it adds its epsilon after the square root, not before")
 
 
 def _add_plugin(writer: Writer, norm: LayerNorm, given: rows.Operands, with_sum: bool) -> Node:

@@ -15,10 +15,12 @@ from collections.abc import Collection, Iterator
 
 from trt_fuse.graph_passes.fusions.base import add_plugin, plugin_fusion
 from trt_fuse.graph_passes.fusions.common import casts, qk_definition, qk_operands
+from trt_fuse.graph_passes.ir import dims
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match.heads import PACKED
 from trt_fuse.graph_passes.match.qk import QueryKey, query_key_pairs
+from trt_fuse.graph_passes.match.rotation import of_dynamic_heads
 from trt_fuse.graph_passes.match.site import Decline, Site, attempt
 from trt_fuse.plugins.ops.qk_rope.spec import SPEC
 
@@ -28,6 +30,9 @@ def _match(graph: Graph) -> Iterator[Site | Decline]:
     results = {value for pair in found if isinstance(pair, QueryKey) for value in pair.results}
     for pair in found:
         yield from attempt(_site, pair, results) if isinstance(pair, QueryKey) else [pair]
+    for node, heads in of_dynamic_heads(graph):
+        reason = f"{heads.name!r} has shape {dims.describe(heads.shape)}, with no fixed head size"
+        yield Decline(node, "shape", reason)
 
 
 def _site(pair: QueryKey, all_results: Collection[Value]) -> Site:

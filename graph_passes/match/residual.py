@@ -18,6 +18,8 @@ from trt_fuse.graph_passes.match.walks import (
     trace,
 )
 
+_CLAMPS = ("Clip", "Max", "Min")
+
 
 @dataclass(frozen=True)
 class Residual:
@@ -61,6 +63,13 @@ def biased_residual_of(norm: LayerNorm, taken: Container[Node]) -> Residual | No
             nodes = (add, *steps, *found.nodes)
             return replace(found, nodes=nodes, x=rows, branch=other, bias=bias)
     return found
+
+
+def clamp_before(norm: LayerNorm) -> Node | None:
+    """Finds a clamp between a sum and its norm, such as T5 has in FP16."""
+    source, _ = source_of(norm)
+    total, _ = trace(source, lambda node: is_view(node) or node.op in _CLAMPS)
+    return source.made_by(*_CLAMPS) if total.made_by("Add") else None
 
 
 def with_gate(found: Residual, taken: Container[Node]) -> Residual | None:

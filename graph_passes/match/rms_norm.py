@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from trt_fuse.graph_passes.ir.graph import Graph
+from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.match import layer_norm
 from trt_fuse.graph_passes.match.layer_norm import LayerNorm
-from trt_fuse.graph_passes.match.patterns import find, op, tensor
+from trt_fuse.graph_passes.match.patterns import find, op, scalar, tensor
 
 _x = tensor("x")
-_DIVIDED_BY_RMS = layer_norm.divided_by_root(_x, op("ReduceMean", op("Mul", _x, _x)))
+_mean_square = op("ReduceMean", op("Mul", _x, _x))
+_DIVIDED_BY_RMS = layer_norm.divided_by_root(_x, _mean_square)
+_DIVIDED_BY_PADDED_RMS = op("Div", _x, op("Add", op("Sqrt", _mean_square), scalar("epsilon")))
 
 
 def rms_norms(graph: Graph) -> Iterator[LayerNorm]:
@@ -29,3 +31,11 @@ def rms_norms(graph: Graph) -> Iterator[LayerNorm]:
             and not find(layer_norm.STANDARDISED, node.output)
         ):
             yield replace(layer_norm.with_operand(norm, "Mul", "gamma"), is_rms=True)
+
+
+def with_epsilon_outside(graph: Graph) -> Iterator[tuple[Node, Value]]:
+    """Yields the last node and the input of each input / (sqrt(mean(input^2)) + epsilon)."""
+    for node in graph.nodes:
+        is_candidate = node.op in ("Div", "Mul") and not node.fault
+        if is_candidate and (match := find(_DIVIDED_BY_PADDED_RMS, node.output)):
+            yield node, match["x"]

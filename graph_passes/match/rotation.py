@@ -15,7 +15,7 @@ import numpy as np
 from trt_fuse.graph_passes.ir.dims import Shape
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.match.channels import Channels, Known, keeps_outer_axes, moved
-from trt_fuse.graph_passes.match.walks import is_float_cast, origin, trace
+from trt_fuse.graph_passes.match.walks import is_float_cast, is_view, origin, steps_after, trace
 from trt_fuse.plugins.ops.qk_rope.spec import pairing
 
 # No model comes near either, and they keep matching linear in the graph's size.
@@ -89,6 +89,27 @@ def rotations(graph: Graph) -> dict[Value, Rotation]:
         if x.shape and x.rank == 4 and x.data is None and (start := _heads(x.shape)):
             found |= {r.output: r for r in _follow(graph, x, {x: start})}
     return found
+
+
+def of_dynamic_heads(graph: Graph) -> Iterator[tuple[Node, Value]]:
+    """Yields a node and the heads of each likely rotation whose channels can't be counted."""
+    for node in graph.nodes:
+        heads = None
+        if node.op == "RotaryEmbedding" and not node.fault:
+            heads = node.inputs[0]
+        elif node.op == "Neg" and not node.fault:  # one of each pair is negated, and put back
+            cut = trace(node.inputs[0], is_view)[0].made_by("Slice", "Split", "Gather")
+            last = [node, *steps_after(node.output, is_view)][-1]
+            if cut and cut.inputs[0].rank in (4, 5) and _is_concatenated(last.output):
+                heads = cut.inputs[0]
+        if heads and heads.shape and heads.rank in (3, 4, 5):
+            channels = heads.shape[3:] or heads.shape[2:]
+            if not all(isinstance(size, int) for size in channels):
+                yield node, heads
+
+
+def _is_concatenated(value: Value) -> bool:
+    return any(reader.op == "Concat" for reader in value.readers)
 
 
 def _from_node(node: Node) -> Rotation | None:

@@ -42,6 +42,17 @@ def test_the_next_sum_may_read_the_cast_inside_the_norm():
 
 NEAR_MISSES = {
     "over the tokens": (UNIT.replace("-1", "1") + " y = Mul(n, g)", "axis", "[1]"),
+    "epsilon outside the root": (
+        f"f = Identity(s) {VARIANCE} w = Sqrt(v) p = Add(w, eps) y = Div(f, p)",
+        "operand",
+        "after the square root",
+    ),
+    "clipped": (f"f = Clip(s, zero, two) {ROOT} y = Div(f, w)", "operand", "clamps its sum"),
+    "clamped by tensors": (
+        f"m = Max(s, x) c = Min(m, r) f = Cast<to=1>(c) {ROOT} y = Div(f, w)",
+        "operand",
+        "clamps its sum",
+    ),
     "variance read": (f"{UNIT} y = Add(n, v)", "outside_reader", "'v'"),
     "rounded on the way": (
         f"{UNIT} c = Cast<to=10>(n) d = Cast<to=1>(c) y = Mul(d, g)",
@@ -65,11 +76,10 @@ def test_a_half_sum_with_an_fp32_result_is_declined():
 @pytest.mark.parametrize(
     "body",
     [
-        f"f = Identity(s) {VARIANCE} w = Sqrt(v) p = Add(w, eps) y = Div(f, p)",
         f"f = Identity(s) {ROOT} y = Div(x, w)",
         f"f = Relu(s) {ROOT} y = Div(f, w)",
     ],
-    ids=["epsilon outside the root", "another tensor's statistics", "no sum"],
+    ids=["another tensor's statistics", "no sum"],
 )
 def test_what_is_no_rmsnorm_of_a_sum_is_no_site(body):
     assert fuse_checked(block(body)).plugins == []

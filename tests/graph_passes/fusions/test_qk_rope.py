@@ -247,6 +247,19 @@ def test_near_misses(model, code, words):
     assert_declined(model, code, words, SIZES)
 
 
+@pytest.mark.parametrize(
+    "step",
+    [FLUX, HALVES, "$y = RotaryEmbedding($x, halfcos, halfcos)"],
+    ids=["flux", "halves", "node"],
+)
+def test_a_dynamic_head_size_is_the_reason(step):
+    inputs = "float[b,s,s,d] xq, float[b,s,s,d] xk, float[b,s,4] halfcos"
+    model = attention(f"{inputs}, {TABLES}", both(step), opset=23)
+    outcome = fuse_checked(model, SIZES | {"d": 8})
+    assert (outcome.plugins, outcome.codes) == ([], ["shape"] * 2)
+    assert "no fixed head size" in outcome.report.skipped[0].reason
+
+
 def test_a_key_that_is_computed_from_the_rotated_query():
     q = chain("xq", "r", SPLIT_HEADS, FLUX)
     k = chain("r", "k", "$y = Relu($x)", FLUX, HEADS_FIRST)
