@@ -119,6 +119,12 @@ def _read_tolerance(bound: float | None, flag: str) -> float | None:
     return None if bound is None else float(bound)
 
 
+def _read_error_limit(limit: float | None, flag: str) -> float | None:
+    if limit is not None and not 0 <= limit < 1:
+        raise InputError(f"{flag} is {limit}. Pass a share from 0 to under 1, such as 0.05 for 5%.")
+    return None if limit is None else float(limit)
+
+
 def _read_workspace(size: int | str | None, flag: str) -> int | None:
     if isinstance(size, str):
         if re.fullmatch(r"[\d.]*[1-9][\d.]*", number := size.strip()):  # trtexec reads it as MiB
@@ -227,6 +233,12 @@ class BuildOptions:
     atol: float | None = _option(
         None, _read_tolerance, "Absolute tolerance, if not rtol times the scale.", flag_type=float
     )
+    error_limit: float | None = _option(
+        None,
+        _read_error_limit,
+        "The relative L2 error over which a site of attention_8bit stays exact, if not 0.05.",
+        flag_type=float,
+    )
     cache: bool = _switch(True, "Neither read nor fill the cache.", is_setting=False)
     kernels: tuple[Path, ...] = _option(
         (),
@@ -287,6 +299,7 @@ class _CommonKeywords(TypedDict, total=False):
     precision: str | None
     rtol: float | None
     atol: float | None
+    error_limit: float | None
     cache: bool
     kernels: Iterable[StrPath]
 

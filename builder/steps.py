@@ -22,12 +22,15 @@ from trt_fuse.builder.cache.engines import Store
 from trt_fuse.builder.checks.baseline import measurer
 from trt_fuse.builder.checks.checker import Checker
 from trt_fuse.builder.checks.compare import Tolerance
+from trt_fuse.builder.checks.lossy import LossyScreen
+from trt_fuse.builder.checks.sites import is_lossy
 from trt_fuse.builder.common.backends import Backend, select_backend
 from trt_fuse.builder.common.check_result import Check, require_no_failure
 from trt_fuse.builder.common.child import HeadedProgress, Progress
 from trt_fuse.builder.common.open_model import open_model, scratch_folder, stored_like
 from trt_fuse.builder.common.paths import beside, protect_inputs
 from trt_fuse.builder.common.profile import Profile, envelope
+from trt_fuse.builder.common.protos import plugin_nodes
 from trt_fuse.builder.common.results import BuildResult, CheckResult, FuseResult, each_once
 from trt_fuse.builder.common.signature import Tensors, model_inputs
 from trt_fuse.builder.common.user_inputs import settle_inputs
@@ -135,8 +138,10 @@ def prepare(
         reference = in_standard_onnx(repaired.reference)
     if set(fusions).issuperset(FUSIONS):  # `all` keeps what the model came fused with
         fusions = (*fusions, *sorted(carried_fusions(repaired.model).difference(fusions)))
+    as_built = built.fusions.lossy if built else ()
+    screen = LossyScreen(options, profiles, feeds, loaded.progress, as_built)
     fused, expanded, report, cache_warnings = fuse_and_expand(
-        converted.model, fusions, kernels, options, loaded.progress
+        converted.model, fusions, kernels, options, screen, loaded.progress
     )
     return Prepared(
         reference=reference,
@@ -149,6 +154,7 @@ def prepare(
         profiles=profiles,
         feeds=feeds,
         fusions=tuple(fusions),
+        screen=screen,
         report=report,
         repairs=repaired.repairs,
         unrepaired=repaired.unrepaired,
@@ -252,7 +258,8 @@ class EngineMaker:
         built = built or build_plan(*job)
         self.timing_cache = built.timing_cache
         has_host_code = prepared.options.version_compatible
-        checks = (*before, self.checker.engine(self.backend, plan, has_host_code))
+        lossy = prepared.report.lossy
+        checks = (*before, self.checker.engine(self.backend, plan, has_host_code, lossy))
         require_no_failure(checks)
         return CheckedEngine(plan, prepared, built, checks)
 
@@ -354,10 +361,15 @@ def _fuse_and_check(loaded: Loaded, fusions: Sequence[str]) -> tuple[Model, Fuse
 def _fuse_unchecked(
     loaded: Loaded, fusions: Sequence[str], has_shapes: bool
 ) -> tuple[Model, FuseResult]:
-    """Rewrites a model without running it, so it needs no shapes and no form to compare with."""
+    """Rewrites a model with no form to compare with. Only lossy sites make it run the model."""
     profiles = _profiles_and_feeds(loaded)[0] if has_shapes else ()
     repaired, converted, warnings = _repair_and_convert(loaded, fusions, profiles, [])
     fused, sites = apply_fusions(converted.model, fusions, loaded.kernels)
+    if any(map(is_lossy, plugin_nodes(fused))):
+        can_run = has_shapes or _is_static(loaded.model)
+        runs, feeds = _profiles_and_feeds(loaded) if can_run else ((), [])
+        screen = LossyScreen(loaded.options, runs, feeds, loaded.progress)
+        fused, sites = screen(fused, sites, fusions)
     conversion, not_run = converted.conversion, Check("graph", "not run", _NO_SHAPES)
     warnings = each_once(
         warnings,
@@ -389,7 +401,8 @@ def check_model(
         if engine is None:
             checks.append(Check("engine", "not run", "no engine was given"))
         else:
-            checks.append(checker.engine(plan_backend(engine), engine, allow_host_code))
+            lossy = built.fusions.lossy if built else prepared.report.lossy
+            checks.append(checker.engine(plan_backend(engine), engine, allow_host_code, lossy))
     require_no_failure(checks)
     if all(c.status == "not run" for c in checks):
         raise InputError(f"Nothing can be checked: {checks[0].detail}.")

@@ -1,5 +1,7 @@
 """Writes a fused model in standard ONNX again."""
 
+from collections.abc import Collection
+
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.fusions.base import OLDEST_OPSET
 from trt_fuse.graph_passes.io.model_io import Model
@@ -12,8 +14,8 @@ from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.view import PLUGINS, copy_of, is_plugin, open_view
 
 
-def expand(model: Model) -> Model:
-    """Replaces each plugin node by its op's definition. `model` is left as it is."""
+def expand(model: Model, only: Collection[str] | None = None) -> Model:
+    """Replaces each plugin node, or `only` those so named, by its op's definition, in a copy."""
     if not any(map(is_plugin, model_nodes(model.proto))):
         return model
     model = copy_of(model)
@@ -26,10 +28,11 @@ def expand(model: Model) -> Model:
         )
     for part in graph.walk():
         for node in part.nodes:
-            if fusion := PLUGINS.get(node.op):
+            if (fusion := PLUGINS.get(node.op)) and (only is None or node.name in only):
                 writer = Writer(part, node)
                 writer.replace_outputs(node, fusion.define(writer, node))
     commit(graph)
-    imports = model.proto.opset_import
-    arrange(imports, [opset for opset in imports if opset.domain != DOMAIN])
+    if not any(map(is_plugin, model_nodes(model.proto))):
+        imports = model.proto.opset_import
+        arrange(imports, [opset for opset in imports if opset.domain != DOMAIN])
     return model

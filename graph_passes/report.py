@@ -56,11 +56,32 @@ class Skipped:
 
 
 @dataclass(frozen=True)
+class LossySite:
+    """A site of a fusion that changes results by more than rounding, and its relative L2 error."""
+
+    fusion: str
+    node: str
+    error: float | None  # None if it wasn't measured
+    method: str  # how it was measured, or why it wasn't
+    limit: float
+    fused: bool  # False if it stays exact
+
+    @property
+    def is_over_limit(self) -> bool:
+        return self.error is not None and self.error > self.limit
+
+
+@dataclass(frozen=True)
 class Report:
     """`fused` has one entry for each plugin node in the fused model."""
 
     fused: tuple[Fused, ...] = ()
     skipped: tuple[Skipped, ...] = ()
+    lossy: tuple[LossySite, ...] = ()
+
+    @property
+    def lossy_in_use(self) -> list[LossySite]:
+        return [site for site in self.lossy if site.fused]
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -70,4 +91,4 @@ class Report:
                 for site in self.fused
             ],
             "skipped": [dataclasses.asdict(site) for site in self.skipped],
-        }
+        } | ({"lossy": list(map(dataclasses.asdict, self.lossy))} if self.lossy else {})

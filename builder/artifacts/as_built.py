@@ -24,7 +24,7 @@ _ENGINE_TYPES = {name: name for name in _KEPT_TYPES} | {"float64": "float32"}
 
 
 def options_as_built(options: BuildOptions, built: Record) -> BuildOptions:
-    """Fills in the engine's outputs and precision, and refuses others."""
+    """Fills in the engine's outputs, precision and error limit. Refuses other outputs or types."""
     outputs = sorted(binding.name for binding in built.bindings if not binding.is_input)
     if options.outputs and outputs and list(options.outputs) != outputs:
         raise InputError(
@@ -35,8 +35,12 @@ def options_as_built(options: BuildOptions, built: Record) -> BuildOptions:
         raise InputError(
             f"The engine was built with --precision {precision}. Leave the option out."
         )
+    limit = built.build_options.error_limit if options.error_limit is None else options.error_limit
     return dataclasses.replace(
-        options, outputs=options.outputs or built.outputs or None, precision=precision
+        options,
+        outputs=options.outputs or built.outputs or None,
+        precision=precision,
+        error_limit=limit,
     )
 
 

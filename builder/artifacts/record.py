@@ -18,7 +18,7 @@ from trt_fuse.builder.common.versions import package_versions
 from trt_fuse.builder.options import OPTIONS, BuildOptions
 from trt_fuse.builder.trt.build_plan import Binding, PlanInfo
 from trt_fuse.errors import InputError, on_os_error
-from trt_fuse.graph_passes.report import Conversion, Fused, Repair, Skipped
+from trt_fuse.graph_passes.report import Conversion, Fused, LossySite, Repair, Skipped
 from trt_fuse.plugins.gpu import Gpu
 
 FORMAT_VERSION = 1
@@ -29,6 +29,7 @@ class FusionsRecord:
     enabled: tuple[str, ...]
     fused: tuple[Fused, ...] = ()
     skipped: tuple[Skipped, ...] = ()
+    lossy: tuple[LossySite, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,9 @@ def new_record(
         outputs=options.outputs,
         options=options.settings(),
         repairs=result.repairs,
-        fusions=FusionsRecord(tuple(fusions), result.report.fused, result.report.skipped),
+        fusions=FusionsRecord(
+            tuple(fusions), result.report.fused, result.report.skipped, result.report.lossy
+        ),
         precision=result.conversion,
         candidates=tuple(_candidate_record(c, result.candidates) for c in result.candidates),
         plugin_layers=result.plugin_layers,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 
 from trt_fuse.builder.checks.baseline import Baseline, NoBaseline, rerun_baseline, run_baseline
@@ -13,7 +14,7 @@ from trt_fuse.builder.checks.quantized import without_quantization
 from trt_fuse.builder.checks.reference import EvaluationError
 from trt_fuse.builder.checks.repairs import check_repairs, repair_results
 from trt_fuse.builder.checks.rounding import check_rounding, first_divergence
-from trt_fuse.builder.checks.sites import PluginRunner, check_sites
+from trt_fuse.builder.checks.sites import PluginRunner, check_sites, is_lossy, with_lossy_sites
 from trt_fuse.builder.common.backends import Backend, find_gpu
 from trt_fuse.builder.common.check_result import Check
 from trt_fuse.builder.common.child import Progress
@@ -21,6 +22,7 @@ from trt_fuse.builder.common.protos import plugin_nodes
 from trt_fuse.builder.rewrite.prepared import Prepared
 from trt_fuse.errors import InputError, TrtFuseError
 from trt_fuse.graph_passes.precision.formats import FORMATS
+from trt_fuse.graph_passes.report import LossySite
 
 
 class Checker:
@@ -92,6 +94,12 @@ class Checker:
         return self._in_real_fp16(check, rewrite, baseline)
 
     def sites(self, rewrite: Prepared) -> Check:
+        if not (lossy := rewrite.report.lossy_in_use):
+            return self._exact_sites(rewrite)
+        has_others = not all(map(is_lossy, plugin_nodes(rewrite.fused)))
+        return with_lossy_sites(self._exact_sites(rewrite) if has_others else None, lossy)
+
+    def _exact_sites(self, rewrite: Prepared) -> Check:
         if isinstance(self.baseline, str):
             return Check("sites", "not run", self.baseline)
         if not plugin_nodes(rewrite.fused):
@@ -102,11 +110,18 @@ class Checker:
         self._progress("Checking the plugins", None)
         return check_sites(rewrite.fused, self.baseline, runner, self._tolerance)
 
-    def engine(self, backend: Backend, plan: Path, allow_host_code: bool = False) -> Check:
+    def engine(
+        self,
+        backend: Backend,
+        plan: Path,
+        allow_host_code: bool = False,
+        lossy: Sequence[LossySite] = (),
+    ) -> Check:
+        """Checks a plan, which was built with these `lossy` sites."""
         if isinstance(self.baseline, str):
             return Check("engine", "not run", self.baseline)
         self._progress("Checking the engine", None)
-        check = check_engine(backend, plan, self.baseline, self._tolerance, allow_host_code)
+        check = check_engine(backend, plan, self.baseline, self._tolerance, allow_host_code, lossy)
         return self._explained(check)
 
     @functools.cached_property

@@ -1,5 +1,6 @@
 """The site check: each plugin, given what really reaches it, computes its op's definition."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,9 @@ from trt_fuse.graph_passes import DOMAIN, expand
 from trt_fuse.graph_passes.fusions import compiled_node
 from trt_fuse.graph_passes.io.model_io import Model, read_tensor
 from trt_fuse.graph_passes.ir.inference import attribute_value
+from trt_fuse.graph_passes.report import LossySite
 from trt_fuse.graph_passes.view import copy_of
+from trt_fuse.plugins.ops import BY_PLUGIN
 
 Attributes = dict[str, int | float | str]
 Arrays = list[NDArray[Any]]
@@ -37,15 +40,16 @@ class PluginRunner:
 def check_sites(
     fused: Model, baseline: Baseline, runner: PluginRunner, tolerance: Tolerance
 ) -> Check:
-    sites = [node for node in fused.proto.graph.node if node.domain == DOMAIN]
-    nested = len(plugin_nodes(fused)) - len(sites)
+    """Checks the exact plugins. `with_lossy_sites` judges the others."""
+    sites = [n for n in fused.proto.graph.node if n.domain == DOMAIN and not is_lossy(n)]
+    nested = sum(not is_lossy(node) for node in plugin_nodes(fused)) - len(sites)
     unreachable = f"{counted(nested, 'site')} inside If or Loop can't be observed"
     if not sites:
         return Check("sites", "not run", unreachable)
     comparison = Comparison("sites", ROUNDING, tolerance)
     formats: set[str] = set()
     try:
-        activations = _Activations(fused, sites)
+        activations = Activations(fused, sites)
         for case in baseline.cases:
             tensors = activations(case.feed)
             for site in sites:
@@ -59,7 +63,27 @@ def check_sites(
     return comparison.verdict(f"{scope} ({unreachable})" if nested else scope)
 
 
-class _Activations:
+def is_lossy(plugin: onnx.NodeProto) -> bool:
+    return plugin.op_type in BY_PLUGIN and BY_PLUGIN[plugin.op_type].error_limit is not None
+
+
+def with_lossy_sites(exact: Check | None, lossy: Sequence[LossySite]) -> Check:
+    """Joins the verdict on the exact sites, if there are any, with the errors of the lossy ones."""
+    worst = max(lossy, key=lambda site: -1 if site.error is None else site.error)
+    error = f"relative L2 error of {worst.error or 0:.2%}"
+    if worst.is_over_limit:
+        fault = f"site {worst.node!r} has a {error} (allowed: --error-limit {worst.limit:g})"
+        return Check("sites", "failed", f"{fault}, measured {worst.method}")
+    if worst.error is None:
+        return exact or Check("sites", "not run", worst.method)
+    measured = counted(sum(site.error is not None for site in lossy), "lossy site")
+    detail = f"{measured} with a largest {error}, measured {worst.method}"
+    if exact is None:
+        return Check("sites", "passed", detail)
+    return Check("sites", exact.status, f"{exact.detail}; apart from that, {detail}")
+
+
+class Activations:
     """Gives the inputs of every site, in the types that its plugin gets them in."""
 
     def __init__(self, fused: Model, sites: Sequence[onnx.NodeProto]) -> None:
@@ -80,10 +104,17 @@ class _Activations:
         # As outputs, they are sure to outlive the expansion under their own names.
         observed, outputs = copy_of(fused), {value.name for value in graph.output}
         observed.proto.graph.output.extend(declared[n] for n in self._computed if n not in outputs)
-        self._evaluate = Evaluator(expand(observed))
+        self.model = expand(observed)
+
+    @functools.cached_property
+    def _evaluate(self) -> Evaluator:
+        return Evaluator(self.model)
 
     def __call__(self, feed: Tensors) -> Tensors:
-        results = self._evaluate(feed)
+        return self.in_plugin_types(self._evaluate(feed))
+
+    def in_plugin_types(self, results: Tensors) -> Tensors:
+        """Returns the sites' inputs, given the outputs of `model`."""
         with np.errstate(over="ignore"):
             stored = {name: results[name].astype(self.dtypes[name]) for name in self._computed}
         return self._weights | stored

@@ -6,8 +6,9 @@ from collections.abc import Collection, Sequence
 from trt_fuse import graph_passes
 from trt_fuse.builder.kernels.kernel import Kernel
 from trt_fuse.errors import InputError
-from trt_fuse.graph_passes import FUSIONS, Report
+from trt_fuse.graph_passes import FUSIONS, Report, Skipped
 from trt_fuse.graph_passes.fusing import CHOICES
+from trt_fuse.graph_passes.fusions.registry import OPT_IN
 from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.user_ops.calls import write_out_calls
 
@@ -45,3 +46,18 @@ def apply_fusions(
     fuse = functools.partial(graph_passes.fuse, extra=chosen) if chosen else graph_passes.fuse
     fused, report = fuse(write_out_calls(model, others), [n for n in CHOICES if n in fusions])
     return write_out_calls(fused, chosen), report
+
+
+def keep_exact(
+    fused: Model, report: Report, fusions: Collection[str], declined: Sequence[Skipped]
+) -> tuple[Model, Report]:
+    """Writes the `declined` plugin nodes in standard ONNX, and offers that to smaller fusions."""
+    if not declined:
+        return fused, report
+    kinds = {site.fusion for site in declined}
+    smaller = [name for f in OPT_IN if f.name in kinds for name in f.supersedes if name in fusions]
+    fused = graph_passes.expand(fused, only={site.node for site in declined})
+    fused, again = graph_passes.fuse(fused, smaller)
+    earlier = {site.node: site for site in report.fused}
+    sites = tuple(earlier.get(site.node, site) for site in again.fused)
+    return fused, Report(sites, (*report.skipped, *declined))

@@ -1,7 +1,7 @@
 """A prepared model, in each of the forms that the checks and TensorRT need."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +24,9 @@ from trt_fuse.graph_passes.pointwise import fusion as pointwise
 from trt_fuse.graph_passes.precision.convert import Converted
 from trt_fuse.graph_passes.report import Repair, Unrepaired
 
+# Given a fused model and the fusions, takes out the lossy sites that must stay exact.
+Screen = Callable[[Model, Report, Collection[str]], tuple[Model, Report]]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
@@ -42,6 +45,7 @@ class Prepared:
     profiles: tuple[Profile, ...]
     feeds: list[Tensors]  # the user's own inputs, if any
     fusions: tuple[str, ...]
+    screen: Screen
 
     report: Report
     repairs: tuple[Repair, ...]
@@ -58,7 +62,13 @@ class Prepared:
     def with_fusions(self, fusions: tuple[str, ...]) -> "Prepared":
         """Returns the same model with another choice of fusions."""
         model = self.converted.model
-        fused, expanded, report, _ = fuse_and_expand(model, fusions, self.kernels, self.options)
+        fused, expanded, report, _ = fuse_and_expand(
+            model, fusions, self.kernels, self.options, self.screen
+        )
+        if not report.lossy:  # what was learned about the lossy sites still holds
+            lossy = tuple(dataclasses.replace(site, fused=False) for site in self.report.lossy)
+            exact = [site for site in self.report.skipped if site.code in ("error", "gpu")]
+            report = Report(report.fused, tuple(dict.fromkeys([*report.skipped, *exact])), lossy)
         return dataclasses.replace(
             self, fusions=fusions, fused=fused, expanded=expanded, report=report
         )
@@ -79,13 +89,14 @@ def fuse_and_expand(
     fusions: Collection[str],
     kernels: Sequence[Kernel],
     options: BuildOptions,
+    screen: Screen,
     progress: Progress = no_progress,
 ) -> tuple[Model, Model, Report, tuple[str, ...]]:
     """Returns the fused model, its form in standard ONNX, the sites, and the cache's warnings."""
     implied = [pointwise.NEEDED] * (pointwise.NAME in fusions)
     if carried_fusions(model).difference(fusions, implied):  # it came fused with others
         model = graph_passes.expand(model)
-    fused, report = apply_fusions(model, fusions, kernels)
+    fused, report = screen(*apply_fusions(model, fusions, kernels), fusions)
     try:
         expanded = graph_passes.expand(fused)
     except InputError as error:  # the original has expanded, so the fault is not the user's

@@ -25,7 +25,9 @@ def search_space(prepared: Prepared) -> SearchSpace:
             break
         remaining -= larger
 
-    others = [kind for kind in kinds if kind in found - {*start, pointwise.NEEDED}]
+    # A lossy kind that is not in `start` has no site that may be fused.
+    lossy = {fusion.name for fusion in OPT_IN if fusion.lossy} - own
+    others = [kind for kind in kinds if kind in found - {*start, *lossy, pointwise.NEEDED}]
     superseded = {
         kind: by
         for kind in others

@@ -12,6 +12,7 @@ LARGEST_HEAD_SIZE = 128
 HEAD_SIZES = range(2, LARGEST_HEAD_SIZE + 1, 2)
 OLDEST_ARCH = 80
 FEWEST_KEYS = 1024  # with fewer, quantizing costs about what the faster products save
+ERROR_LIMIT = 0.05
 
 _QK_ATTRIBUTES = {n: a for n, a in qk_rope.SPEC.attributes.items() if n != "output_layout"}
 _Tensor = TypeVar("_Tensor")
@@ -83,5 +84,5 @@ SPEC: OpSpec = OpSpec(
     max_rank=4,
     reference=_reference,
     opt_in=True,
-    error_limit=0.05,
+    error_limit=ERROR_LIMIT,
 )

@@ -39,7 +39,14 @@ def unpacked(x: Array, layout: str, heads: int, size: int, offset: int) -> Array
     return x.swapaxes(1, 2) if layout == "bhsd" else x
 
 
-def _rotate(x: Array, cos: Array, sin: Array, rotation: str, size: int) -> Array:
+def normalize(x: Array, weight: Array, norm: str, epsilon: float) -> Array:
+    axes = (3,) if norm == "head" else (2, 3)
+    mean_square = np.square(x).sum(axes, keepdims=True) / weight.size
+    return np.asarray(x / np.sqrt(mean_square + epsilon) * weight.reshape(x.shape[axes[0] :]))
+
+
+def rotate(x: Array, cos: Array, sin: Array, rotation: str, rotary_size: int) -> Array:
+    size = rotary_size or x.shape[-1]
     partners, signs, pairs = pairing(rotation, size)
     if cos.shape[-1] != size:
         cos, sin = cos[..., pairs], sin[..., pairs]
@@ -67,17 +74,12 @@ def _reference(
     def normalized(index: int) -> Array:
         count, start = (key_heads, key_offset) if index % 2 else (query_heads, query_offset)
         x = unpacked(heads[index], input_layout, count, head_size, start)
-        if norm == "none":
-            return x
-        axes = (3,) if norm == "head" else (2, 3)
-        mean_square = np.square(x).sum(axes, keepdims=True) / weights[index].size
-        weight = weights[index].reshape(x.shape[axes[0] :])
-        return np.asarray(x / np.sqrt(mean_square + epsilon) * weight)
+        return x if norm == "none" else normalize(x, weights[index], norm, epsilon)
 
     def result(side: int) -> Array:
         y = np.concatenate([normalized(index) for index in range(side, len(heads), 2)], 1)
         if rotation != "none":
-            y = _rotate(y, tables[0], tables[1], rotation, rotary_size or y.shape[-1])
+            y = rotate(y, tables[0], tables[1], rotation, rotary_size)
         return y.swapaxes(1, 2) if output_layout == "bhsd" else y
 
     return [result(0), result(1)]

@@ -10,7 +10,7 @@ from typing import Any
 
 import trt_fuse
 from trt_fuse.builder.common.candidates import Candidate, choose, latency_of, reference
-from trt_fuse.graph_passes.report import Repair
+from trt_fuse.graph_passes.report import Repair, Report
 
 
 def show_warnings(warnings: Iterable[str]) -> None:
@@ -37,6 +37,7 @@ def show_sites(result: trt_fuse.FuseResult) -> None:
         print(f"Converted to {conversion.precision.upper()}: {line}")
     fused = Counter(site.fusion for site in result.report.fused)
     print("Fused:", ", ".join(f"{count} {name}" for name, count in fused.items()) or "nothing")
+    show_lossy(result.report)
     skipped = defaultdict(list)
     for site in result.report.skipped:
         skipped[site.fusion, site.code].append(site)
@@ -45,6 +46,18 @@ def show_sites(result: trt_fuse.FuseResult) -> None:
         print(f"Not fused: {first.fusion} at {first.node}{more}: {first.reason}")
     for line in result.unfused:
         print(line)
+
+
+def show_lossy(report: Report) -> None:
+    groups = defaultdict(list)
+    for site in report.lossy_in_use:
+        groups[site.fusion, site.method].append(site)
+    for (fusion, method), sites in groups.items():
+        finding = f"Its error was not measured: {method}"
+        if errors := [site.error for site in sites if site.error is not None]:
+            finding = f"Its relative L2 error is up to {max(errors):.2%}, measured {method}"
+        places = f"{len(sites)} site{'s' * (len(sites) > 1)}"
+        print(f"Lossy: {fusion} changes the results at {places}. {finding}")
 
 
 def show_checks(checks: Iterable[trt_fuse.Check]) -> None:

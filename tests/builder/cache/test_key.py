@@ -98,6 +98,7 @@ def test_every_option_counts_but_those_that_say_where_files_go(asked, tmp_path):
         "check": False,
         "inputs": tmp_path / "inputs.npz",
         "rtol": 0.0,
+        "error_limit": 0.01,
         "atol": 0.0,
         "outputs": ["y"],
         "kernels": [EXAMPLE_KERNEL / "kernels.py"],
