@@ -1,6 +1,7 @@
 import functools
 import importlib.util
 import os
+import re
 import secrets
 import shutil
 
@@ -41,6 +42,11 @@ def pytest_runtest_setup(item):
             pytest.skip("slow: pass --slow")
         if marker.name in REASON_TO_SKIP and (reason := REASON_TO_SKIP[marker.name]()):
             pytest.skip(reason)
+    if item.get_closest_marker("gpu") and re.search("attention_?8bit", item.nodeid, re.IGNORECASE):
+        from trt_fuse.plugins.ops.attention_8bit.support import obstacle
+
+        if reason := obstacle():  # it asks more of a GPU than the other ops do
+            pytest.skip(f"attention_8bit can't run: {reason}")
 
 
 @pytest.fixture(scope="session", autouse=True)

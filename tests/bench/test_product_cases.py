@@ -1,4 +1,4 @@
-"""The cases whose baseline is cuBLAS or torch.compile."""
+"""The cases whose baseline is a library or torch.compile."""
 
 import json
 
@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from trt_fuse.bench import report
 from trt_fuse.bench.case import FP16
+from trt_fuse.bench.cases.attention_8bit import attention
 from trt_fuse.bench.cases.bmm import bmm
 from trt_fuse.bench.cases.geglu import geglu
 from trt_fuse.bench.cases.linear_cross_entropy import head
@@ -20,6 +21,7 @@ from trt_fuse.bench.workload import inputs_of
 from trt_fuse.cli.commands import app
 from trt_fuse.plugins.host import Layer
 from trt_fuse.plugins.ops import evaluate
+from trt_fuse.plugins.ops.attention_8bit.emulation import emulate
 
 PRODUCT, HEAD = matmul((1000, 1000, 1000), FP16), head((100, 8, 500), FP16)
 RESULTS = [
@@ -112,6 +114,24 @@ def test_the_targets_of_linear_glu():
     results = [Measurement(case, 10**7, 100, 1, {"torch.compile": us}) for us in (99, 160)]
     assert list(map(report.shortfalls, results)) == [["behind torch.compile"], []]
     assert "1.26 times torch.compile, which meets the target of 1.25" in report.summary(results)
+
+
+def test_the_targets_of_attention():
+    cases = choose_cases("attention_8bit Wan,attention_8bit SD3", [], pytest.fail)
+    results = [Measurement(case, 10**7, 100, 1, {case.baseline: 118}) for case in cases]
+    assert list(map(report.shortfalls, results)) == [["under 145%"], [], *[["under 120%"]] * 2]
+    assert len(report.table(results).split("\n\n")) == 2
+    assert "1.18 times cuDNN, which misses the target of 1.3" in report.summary(results)
+    assert "1.18 times FlashAttention, which misses the target of 1.2" in report.summary(results)
+
+
+@pytest.mark.parametrize("rope", [False, True])
+def test_attention_is_checked_by_its_last_queries(rope):
+    case = attention("FLUX", (2, 300, 2, 64), rope=rope)
+    inputs, _ = inputs_of(case)
+    (expected,), y = case.expected(inputs), emulate(case.attributes, inputs)
+    assert case.disagreement(y[1:, -64:], expected) is None
+    assert case.disagreement(y[:1, -64:], expected)
 
 
 def test_the_json_and_the_chart_name_the_yardstick(tmp_path):

@@ -8,6 +8,7 @@ torch = pytest.importorskip("torch")
 from support.torch_models import text_inputs, tiny_language_model, tiny_unet, unet_inputs
 from support.torch_ops import CASES, LAYOUTS, AllCases, first_case, ops
 from trt_fuse import InputError
+from trt_fuse.plugins.ops.attention_8bit.support import obstacle
 from trt_fuse.torch import use_plugins
 
 pytestmark = pytest.mark.gpu
@@ -17,6 +18,10 @@ GPU = "cuda"
 
 def half_inputs(case, **options):
     return tuple(map(LAYOUTS["channels_last"], case.inputs(torch.float16, GPU, **options)))
+
+
+def runnable_cases():
+    return AllCases([case for case in CASES if case.name != "attention_8bit" or not obstacle()])
 
 
 def captured(function, *inputs):
@@ -58,7 +63,7 @@ def test_the_first_call_of_a_shape_can_be_captured(case):
 
 
 def test_threads_launch_on_their_own_streams():
-    model = AllCases()
+    model = runnable_cases()
     model(*half_inputs(model))  # loading a kernel may wait for every stream
 
     def run(seed):
@@ -76,7 +81,7 @@ def test_threads_launch_on_their_own_streams():
 
 
 def test_inductor_compiles_every_operator_for_any_batch():
-    model = AllCases()
+    model = runnable_cases()
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
     for batch in (3, 6):
         inputs = half_inputs(model, batch=batch)
@@ -102,7 +107,7 @@ def test_a_gradient_is_refused():
 def test_the_tensors_gpu_is_used_whichever_is_current():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    model = AllCases()
+    model = runnable_cases()
     inputs = model.inputs(torch.float16, "cuda:1")
     model.assert_right(model(*inputs), inputs)
 

@@ -31,6 +31,13 @@ class Baseline(enum.StrEnum):
     FLOOR = "floor"
     CUBLAS = "cuBLAS"
     COMPILE = "torch.compile"
+    CUDNN = "cuDNN"
+    FLASH = "FlashAttention"
+
+    @property
+    def is_library(self) -> bool:
+        """Whether it is a library's kernel, which is then the only peer."""
+        return self not in (Baseline.FLOOR, Baseline.COMPILE)
 
 
 @dataclass(frozen=True)
@@ -53,8 +60,9 @@ class Case:
     # Against the floor: the share of its speed to reach below 100 MB, and from there on.
     small_target: ClassVar[float] = 0.75
     large_target: ClassVar[float] = 0.90
-    # Relative speed: against cuBLAS for each case, against torch.compile as a geometric mean.
+    # Relative speed: against a library for each case, against torch.compile as a geometric mean.
     baseline_target: ClassVar[float] = 1.0
+    mean_target: ClassVar[float | None] = None  # against a library, as a geometric mean
     max_workspace_share: ClassVar[float] = math.inf
 
     fusion: str

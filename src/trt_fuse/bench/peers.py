@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from cuda.core import Device
 
-from trt_fuse.bench.case import Baseline, Case, Peer
+from trt_fuse.bench.case import Case, Peer
 from trt_fuse.bench.timing import Replay, graph_of, median_microseconds, medians_in_turns
 from trt_fuse.bench.workload import Workload
 from trt_fuse.errors import TrtFuseError
@@ -18,8 +18,8 @@ from trt_fuse.plugins.host import Format, TensorSpec
 
 def peers_of(case: Case) -> dict[str, Peer]:
     eager = case.eager()
-    if case.baseline == Baseline.CUBLAS:  # which is all that eager and torch.compile would call
-        return {Baseline.CUBLAS: Peer(eager)}
+    if case.baseline.is_library:  # which is all that eager and torch.compile would call
+        return {case.baseline: Peer(eager)}
     torch.compiler.reset()  # or it would stop compiling after a few shapes
     peers = {"eager": Peer(eager), "torch.compile": Peer(torch.compile(eager, dynamic=False))}
     liger = case.liger() if importlib.util.find_spec("liger_kernel") else None
@@ -70,7 +70,8 @@ def _replay(name: str, peer: Peer, workload: Workload) -> Replay:
 def _check(name: str, outputs: list[Any], workload: Workload) -> None:
     """Raises if a peer computes something else. The tolerance is loose on purpose."""
     for output, expected in zip(outputs, workload.expected, strict=True):
-        actual = torch.atleast_1d(output)[-len(expected) :].float().cpu().numpy()
+        tail = output[tuple(slice(-extent, None) for extent in expected.shape[: output.ndim])]
+        actual = tail.float().cpu().numpy()
         if not np.linalg.norm(actual - expected) <= 0.05 * np.linalg.norm(expected):
             raise TrtFuseError(f"{name} gives another result for {workload.case.label}.")
 

@@ -131,12 +131,12 @@ def _means(group: Sequence[Measurement], baseline: Baseline) -> str:
     if not speeds:
         return f"held to {baseline}, which wasn't timed"
     speed = statistics.geometric_mean(speeds)
-    if baseline == Baseline.CUBLAS:
-        return f"{speed:.0%} of cuBLAS's speed"
-    if baseline == Baseline.COMPILE:
-        target = group[0].case.baseline_target
+    case = group[0].case
+    if target := case.baseline_target if baseline == Baseline.COMPILE else case.mean_target:
         verdict = "meets" if speed >= target else "misses"
-        return f"{speed:.2f} times torch.compile, which {verdict} the target of {target}"
+        return f"{speed:.2f} times {baseline}, which {verdict} the target of {target}"
+    if baseline.is_library:
+        return f"{speed:.0%} of {baseline}'s speed"
     text = f"{speed:.0%} of the floor's speed"
     if leads := [min(m.peers.values()) / m.us for m in group if m.peers]:
         text += f", {statistics.geometric_mean(leads):.2f} times the fastest peer"

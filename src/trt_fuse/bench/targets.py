@@ -17,7 +17,7 @@ def floor_target(measurement: Measurement) -> float:
 def shortfalls(measurement: Measurement) -> list[str]:
     """Describes each target that the measurement misses."""
     case = measurement.case
-    if case.baseline == Baseline.CUBLAS:
+    if case.baseline.is_library:
         speed = measurement.relative_speed
         return (
             [f"under {case.baseline_target:.0%}"] if speed and speed < case.baseline_target else []
