@@ -142,7 +142,8 @@ class Case:
         """To the tolerance that the plugins' own tests have."""
         assert len(outputs) == len(self.op._schema.returns)
         expected = in_float64(self.name, *inputs, **self.options)
-        limit = SPECS[self.name].error_limit if self.name in SPECS else None
+        is_real = self.name in SPECS and outputs[0].is_cuda  # the CPU's stand-ins are exact
+        limit = SPECS[self.name].error_limit if is_real else None
         for index, (actual, wanted) in enumerate(zip(outputs, expected, strict=False)):
             problem = accuracy.disagreement(
                 np.atleast_1d(as_numpy(actual)), np.atleast_1d(wanted.numpy()), limit

@@ -49,7 +49,7 @@ CASES = [
             *[(1, 24, 4)] * 2,
         ],
         {"norm": "head", "key_offset": 16, "value_layout": "packed", "value_offset": 24}
-        | {"scale": 0.125, **PACKED},
+        | {"scale": 0.03125, **PACKED},
     ),
 ]
 REFUSALS = [
