@@ -13,9 +13,7 @@ Transpose, Reshape
 
 from collections.abc import Iterator
 
-import ml_dtypes
 import numpy as np
-import onnx
 
 from trt_fuse.graph_passes.fusions.base import plugin_fusion
 from trt_fuse.graph_passes.fusions.common import qk_definition
@@ -68,8 +66,7 @@ def _define(writer: Writer, node: Node) -> list[Value]:
     scores = writer.op("MatMul", q, writer.op("Transpose", k, perm=[0, 1, 3, 2]))
     if mask:
         # A sample with no key gets the mean of V's rows, which are then all zeros.
-        lowest = ml_dtypes.finfo(onnx.helper.tensor_dtype_to_np_dtype(dtype)).min
-        scores = _masked(writer, scores, mask, [1, 2], float(lowest) / 2)
+        scores = _masked(writer, scores, mask, [1, 2], -65504 if dtype == dtypes.FP16 else -1e30)
         v = _masked(writer, v, mask, [1, 3], 0)
     y = writer.op("MatMul", writer.op("Softmax", scores, axis=3), v)
     return [writer.reshape(writer.op("Transpose", y, perm=[0, 2, 1, 3]), [0, 0, heads * size])]

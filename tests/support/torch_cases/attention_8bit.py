@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional
 
 from support.torch_cases import Labels, int_ones, ones
-from support.torch_cases.qk_rope import PACKED, qk_rope
+from support.torch_cases.qk_rope import qk_rope
 
 _QK_ARGUMENTS = list(inspect.signature(qk_rope).parameters)[4:-1]
 
@@ -42,14 +42,20 @@ CASES = [
     (
         "attention_8bit",
         [
-            *[("n", 4, 32)] * 3,
+            *[("n", 4, 192)] * 3,
             Labels(("n", 24), 2),
-            *[("n", 20, 32)] * 3,
-            *[(8,)] * 4,
-            *[(1, 24, 4)] * 2,
+            *[("n", 20, 192)] * 3,
+            *[(16,)] * 4,
+            *[(1, 24, 8)] * 2,
         ],
-        {"norm": "head", "key_offset": 16, "value_layout": "packed", "value_offset": 24}
-        | {"scale": 0.03125, **PACKED},
+        {"norm": "head", "key_offset": 64, "value_layout": "packed", "value_offset": 128}
+        | {
+            "input_layout": "packed",
+            "head_size": 16,
+            "query_heads": 4,
+            "key_heads": 4,
+            "scale": 0.0625,
+        },
     ),
 ]
 REFUSALS = [
