@@ -1,7 +1,7 @@
 """The site check: each plugin, given what really reaches it, computes its op's definition."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,7 +113,7 @@ class Activations:
     def __call__(self, feed: Tensors) -> Tensors:
         return self.in_plugin_types(self._evaluate(feed))
 
-    def in_plugin_types(self, results: Tensors) -> Tensors:
+    def in_plugin_types(self, results: Mapping[str, NDArray[Any]]) -> Tensors:
         """Returns the sites' inputs, given the outputs of `model`."""
         with np.errstate(over="ignore"):
             stored = {name: results[name].astype(self.dtypes[name]) for name in self._computed}
