@@ -113,6 +113,21 @@ def _read_precision(precision: str | None, flag: str) -> str | None:
     return precision
 
 
+def _read_lora_rank(rank: int | None, flag: str) -> int | None:
+    if rank is not None and operator.index(rank) < 1:
+        raise InputError(f"{flag} is {rank}. Pass 1 or more, or leave it out for no LoRA.")
+    return None if rank is None else int(rank)
+
+
+def _read_patterns(patterns: str | Iterable[str] | None, flag: str) -> tuple[str, ...] | None:
+    if patterns is None:
+        return None
+    given = patterns.split(",") if isinstance(patterns, str) else patterns
+    if not (distinct := set(filter(None, map(str.strip, given)))):
+        raise InputError(f"{flag} names no layer. Name some, or leave it out.")
+    return tuple(sorted(distinct))
+
+
 def _read_tolerance(bound: float | None, flag: str) -> float | None:
     if bound is not None and not 0 <= bound < math.inf:
         raise InputError(f"{flag} is {bound}. Pass a finite number, 0 or more.")
@@ -206,6 +221,16 @@ class BuildOptions:
     outputs: tuple[str, ...] | None = _option(
         None, _read_outputs, "Keep only these of the model's outputs.", "a,b", is_list=True
     )
+    lora_rank: int | None = _option(
+        None, _read_lora_rank, "Take LoRAs up to this rank as inputs of the engine.", "N", int
+    )
+    lora_layers: tuple[str, ...] | None = _option(
+        None,
+        _read_patterns,
+        "The linear layers that take a LoRA, such as q_proj,mlp.*",
+        "a,b",
+        is_list=True,
+    )
     workspace: int | None = _option(
         None, _read_workspace, "The most scratch memory that a layer may use, such as 4GB.", "SIZE"
     )
@@ -257,6 +282,8 @@ class BuildOptions:
                 "--profile replaces --min-shapes, --opt-shapes and --max-shapes, so they can't "
                 "be combined. Write those shapes as another --profile 'min=... opt=... max=...'."
             )
+        if self.lora_layers and not self.lora_rank:
+            raise InputError("--lora-layers needs --lora-rank, the highest rank to take.")
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
@@ -310,6 +337,8 @@ class CheckKeywords(_CommonKeywords, total=False):
     max_shapes: ShapeSpec | None
     profiles: Iterable[ProfileSpec] | None
     outputs: str | Iterable[str] | None
+    lora_rank: int | None
+    lora_layers: str | Iterable[str] | None
     inputs: StrPath | None
 
 

@@ -27,12 +27,13 @@ from trt_fuse.builder.checks.sites import is_lossy
 from trt_fuse.builder.common.backends import Backend, select_backend
 from trt_fuse.builder.common.check_result import Check, require_no_failure
 from trt_fuse.builder.common.child import HeadedProgress, Progress
+from trt_fuse.builder.common.lora_inputs import layout_of, own_inputs, with_factors
 from trt_fuse.builder.common.open_model import open_model, scratch_folder, stored_like
 from trt_fuse.builder.common.paths import beside, protect_inputs
 from trt_fuse.builder.common.profile import Profile, envelope
 from trt_fuse.builder.common.protos import plugin_nodes
 from trt_fuse.builder.common.results import BuildResult, CheckResult, FuseResult, each_once
-from trt_fuse.builder.common.signature import Tensors, model_inputs
+from trt_fuse.builder.common.signature import Tensors
 from trt_fuse.builder.common.user_inputs import settle_inputs
 from trt_fuse.builder.kernels.embed_code import embed_code
 from trt_fuse.builder.kernels.kernel import Kernel
@@ -49,6 +50,7 @@ from trt_fuse.errors import InputError
 from trt_fuse.files import staged_files
 from trt_fuse.graph_passes.fusing import FUSIONS, carried_fusions
 from trt_fuse.graph_passes.io.model_io import Model, stage_model
+from trt_fuse.graph_passes.lora.branches import add_branches
 from trt_fuse.graph_passes.precision.convert import Converted, NotMeasured, convert
 from trt_fuse.graph_passes.precision.formats import FORMATS
 from trt_fuse.graph_passes.repairs.driver import Repaired, repair_for_tensorrt
@@ -120,15 +122,17 @@ def prepare(
     built: Record | None = None,
     measure_opt_only: bool = False,
 ) -> Prepared:
-    """Works out the profiles, and then repairs, converts and fuses the model.
+    """Works out the profiles, and then repairs, adds LoRA branches, converts and fuses.
 
     With `built`, the model is repaired and converted just as it was for that engine.
     """
     options, kernels = loaded.options, loaded.kernels
     profiles, feeds = _profiles_and_feeds(loaded, built)
-    repaired, converted, warnings = _repair_and_convert(
-        loaded, fusions, profiles, feeds, built, measure_opt_only
+    repaired, without_lora = _repair_and_branch(
+        loaded, fusions, built.profiles if built else profiles
     )
+    profiles, feeds = with_factors(repaired.model.proto, profiles, feeds)
+    converted, warnings = _convert(loaded, repaired, profiles, feeds, built, measure_opt_only)
 
     def in_standard_onnx(model: Model) -> Model:
         return write_out_calls(graph_passes.expand(model), [kernel.fusion for kernel in kernels])
@@ -145,6 +149,7 @@ def prepare(
     )
     return Prepared(
         reference=reference,
+        without_lora=without_lora and in_standard_onnx(without_lora),
         converted=converted,
         original=original,
         fused=fused,
@@ -167,7 +172,7 @@ def prepare(
 def _profiles_and_feeds(
     loaded: Loaded, built: Record | None = None
 ) -> tuple[tuple[Profile, ...], list[Tensors]]:
-    options, inputs = loaded.options, model_inputs(loaded.model.proto.graph)
+    options, inputs = loaded.options, own_inputs(loaded.model.proto)
     if built is None:
         profiles, feeds = settle_inputs(
             inputs, options.requested_profiles, options.inputs, bool(options.profiles)
@@ -188,21 +193,32 @@ def _profiles_without_inputs(profiles: Sequence[Profile], feeds: Sequence[Tensor
     ]
 
 
-def _repair_and_convert(
-    loaded: Loaded,
-    fusions: Sequence[str],
-    profiles: Sequence[Profile],
-    feeds: Sequence[Tensors],
-    built: Record | None = None,
-    measure_opt_only: bool = False,
-) -> tuple[Repaired, Converted, tuple[str, ...]]:
-    """Returns the results of both passes, and their warnings. Only `fuse` may have no profile."""
-    shapes = envelope(built.profiles if built else profiles) if profiles else None
+def _repair_and_branch(
+    loaded: Loaded, fusions: Sequence[str], profiles: Sequence[Profile]
+) -> tuple[Repaired, Model | None]:
+    """Repairs the model, and adds LoRA branches if asked. Then it is also returned without them."""
+    options, shapes = loaded.options, envelope(profiles) if profiles else None
     repaired = repair_for_tensorrt(
         loaded.model,
         (shapes.min, shapes.max) if shapes else None,
         user_ops=[kernel.fusion for kernel in loaded.kernels if kernel.name in fusions],
     )
+    if options.lora_rank is None:
+        return repaired, None
+    user_ops = [kernel.fusion for kernel in loaded.kernels]
+    branched = add_branches(repaired.model, options.lora_rank, options.lora_layers, user_ops)
+    return dataclasses.replace(repaired, model=branched.model), branched.base
+
+
+def _convert(
+    loaded: Loaded,
+    repaired: Repaired,
+    profiles: Sequence[Profile],
+    feeds: Sequence[Tensors],
+    built: Record | None = None,
+    measure_opt_only: bool = False,
+) -> tuple[Converted, tuple[str, ...]]:
+    """Returns the converted model, and the warnings so far. Only `fuse` may have no profile."""
 
     def cannot_measure(model: Model, probes: Collection[str]) -> NoReturn:
         raise NotMeasured(_NO_SHAPES)
@@ -223,7 +239,7 @@ def _repair_and_convert(
         *repaired.unrepaired_warnings,
         *converted.warnings,
     )
-    return repaired, converted, warnings
+    return converted, warnings
 
 
 # 3. Check, and 4. Build
@@ -305,6 +321,7 @@ def describe_build(maker: EngineMaker, selection: Selection) -> BuildArtifacts:
         ),
     )
     record = new_record(result, made.built, prepared.options, prepared.profiles, prepared.fusions)
+    record = dataclasses.replace(record, lora=layout_of(prepared.fused.proto))
     return BuildArtifacts(result, record, maker.timing_cache)
 
 
@@ -338,7 +355,7 @@ def fuse_model(
 
 
 def _is_static(model: Model) -> bool:
-    return not any(i.is_dynamic for i in model_inputs(model.proto.graph))
+    return not any(i.is_dynamic for i in own_inputs(model.proto))
 
 
 def _fuse_and_check(loaded: Loaded, fusions: Sequence[str]) -> tuple[Model, FuseResult]:
@@ -363,7 +380,9 @@ def _fuse_unchecked(
 ) -> tuple[Model, FuseResult]:
     """Rewrites a model with no form to compare with. Only lossy sites make it run the model."""
     profiles = _profiles_and_feeds(loaded)[0] if has_shapes else ()
-    repaired, converted, warnings = _repair_and_convert(loaded, fusions, profiles, [])
+    repaired = _repair_and_branch(loaded, fusions, profiles)[0]
+    profiles = with_factors(repaired.model.proto, profiles, [])[0]
+    converted, warnings = _convert(loaded, repaired, profiles, [])
     fused, sites = apply_fusions(converted.model, fusions, loaded.kernels)
     if any(map(is_lossy, plugin_nodes(fused))):
         can_run = has_shapes or _is_static(loaded.model)

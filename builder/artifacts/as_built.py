@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import onnx
 
 from trt_fuse.builder.artifacts.record import Record
+from trt_fuse.builder.common.lora_inputs import without_factors
 from trt_fuse.builder.common.profile import Profile, spell_profiles
 from trt_fuse.builder.common.shapes import spell_shape
 from trt_fuse.builder.common.signature import ModelInput, Tensors, model_inputs
@@ -24,7 +25,7 @@ _ENGINE_TYPES = {name: name for name in _KEPT_TYPES} | {"float64": "float32"}
 
 
 def options_as_built(options: BuildOptions, built: Record) -> BuildOptions:
-    """Fills in the engine's outputs, precision and error limit. Refuses other outputs or types."""
+    """Fills in the engine's outputs, precision, error limit and LoRA. Refuses any that conflict."""
     outputs = sorted(binding.name for binding in built.bindings if not binding.is_input)
     if options.outputs and outputs and list(options.outputs) != outputs:
         raise InputError(
@@ -36,11 +37,18 @@ def options_as_built(options: BuildOptions, built: Record) -> BuildOptions:
             f"The engine was built with --precision {precision}. Leave the option out."
         )
     limit = built.build_options.error_limit if options.error_limit is None else options.error_limit
+    rank, layers = built.build_options.lora_rank, built.build_options.lora_layers
+    if options.lora_rank not in (None, rank) or options.lora_layers not in (None, layers):
+        raise InputError(
+            "The engine was built with another --lora-rank or --lora-layers. Leave those out."
+        )
     return dataclasses.replace(
         options,
         outputs=options.outputs or built.outputs or None,
         precision=precision,
         error_limit=limit,
+        lora_rank=rank,
+        lora_layers=layers,
     )
 
 
@@ -48,17 +56,21 @@ def profiles_within(
     built: Record, inputs: Sequence[ModelInput], options: BuildOptions
 ) -> tuple[tuple[Profile, ...], list[Tensors]]:
     """Returns the profiles and inputs to check with: the engine's profiles, or parts of them."""
-    spelled = spell_profiles(built.profiles)
-    if not all(profile.suits(inputs) for profile in built.profiles):
+    engines = [
+        Profile(*(without_factors(shapes, built.lora) for shapes in (p.min, p.opt, p.max)))
+        for p in built.profiles
+    ]
+    spelled = spell_profiles(engines)
+    if not all(profile.suits(inputs) for profile in engines):
         raise InputError(
             f"The engine was built for other inputs ({spelled}) than the model has. "
             "Pass the model that it was built from."
         )
-    requested = options.requested_profiles or [*map(dataclasses.asdict, built.profiles)]
+    requested = options.requested_profiles or [*map(dataclasses.asdict, engines)]
     numbered = bool(options.profiles or requested[1:])
     profiles, feeds = settle_inputs(inputs, requested, options.inputs, numbered)
     for profile in profiles:
-        if not any(own.holds(profile.min) and own.holds(profile.max) for own in built.profiles):
+        if not any(own.holds(profile.min) and own.holds(profile.max) for own in engines):
             raise InputError(
                 f"The shapes to check ({profile}) lie outside the profile of the engine "
                 f"({spelled}). Pass shapes within it, or none."

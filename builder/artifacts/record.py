@@ -18,6 +18,7 @@ from trt_fuse.builder.common.versions import package_versions
 from trt_fuse.builder.options import OPTIONS, BuildOptions
 from trt_fuse.builder.trt.build_plan import Binding, PlanInfo
 from trt_fuse.errors import InputError, on_os_error
+from trt_fuse.graph_passes.lora.layout import Layout
 from trt_fuse.graph_passes.report import Conversion, Fused, LossySite, Repair, Skipped
 from trt_fuse.plugins.gpu import Gpu
 
@@ -65,6 +66,7 @@ class Record:
     repairs: tuple[Repair, ...] = ()
     fusions: FusionsRecord
     precision: Conversion | None = None
+    lora: Layout | None = None
     candidates: tuple[CandidateRecord, ...] = ()
     plugin_layers: tuple[str, ...] = ()
     checks: dict[str, CheckRecord] = field(default_factory=dict)

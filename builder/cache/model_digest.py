@@ -30,11 +30,11 @@ class ModelDigest:
 
 def digest_model(path: Path, options: BuildOptions, file_digest: str) -> ModelDigest:
     """Loads and digests a model. Raises InputError for a model, shapes or inputs that are bad."""
+    from trt_fuse.builder.common.lora_inputs import own_inputs
     from trt_fuse.builder.common.open_model import load_with_outputs
-    from trt_fuse.builder.common.signature import model_inputs
     from trt_fuse.builder.common.user_inputs import settle_inputs
 
-    inputs = model_inputs(load_with_outputs(path, options.outputs).proto.graph)
+    inputs = own_inputs(load_with_outputs(path, options.outputs).proto)
     profiles = settle_inputs(
         inputs, options.requested_profiles, options.inputs, bool(options.profiles)
     )[0]

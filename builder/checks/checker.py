@@ -9,6 +9,7 @@ from trt_fuse.builder.checks.baseline import Baseline, NoBaseline, rerun_baselin
 from trt_fuse.builder.checks.compare import Tolerance
 from trt_fuse.builder.checks.engine import check_engine
 from trt_fuse.builder.checks.graph import check_graph, site_results
+from trt_fuse.builder.checks.lora import base_baseline, check_lora
 from trt_fuse.builder.checks.overflow import Trouble, fp16_trouble
 from trt_fuse.builder.checks.quantized import without_quantization
 from trt_fuse.builder.checks.reference import EvaluationError
@@ -75,6 +76,8 @@ class Checker:
             return Check("graph", "not run", baseline)
         if self._repairs is not None and self._repairs.status == "failed":
             return self._repairs
+        if self._lora is not None and self._lora.status == "failed":
+            return self._lora
         if self.rounding is not None and self.rounding.status == "failed":
             return self.rounding
         check = self._fusions(rewrite, baseline)
@@ -91,6 +94,8 @@ class Checker:
             self._warn(f"The checks are incomplete: {baseline.blank_note}.")
         if self._repairs is not None:
             check = _extended(check, self._repairs.detail)
+        if self._lora is not None:
+            check = _extended(check, self._lora.detail)
         return self._in_real_fp16(check, rewrite, baseline)
 
     def sites(self, rewrite: Prepared) -> Check:
@@ -139,17 +144,25 @@ class Checker:
         if not self._is_repaired or isinstance(self.baseline, str):
             return None
         self._progress("Checking the repairs", None)
-        check, gap = check_repairs(
-            self._prepared.reference,
-            self._repaired,
-            self.baseline,
-            self._repair_probes,
-            self._tolerance,
-        )
+        reference, repaired = self._prepared.reference, self._repaired
+        baseline, probes = self.baseline, self._repair_probes
+        if base := self._prepared.without_lora:
+            probes = repair_results(reference, base)
+            repaired, baseline = base, base_baseline(baseline, base, repaired, probes)
+        check, gap = check_repairs(reference, repaired, baseline, probes, self._tolerance)
         if gap is None or check.status == "failed":
             return check
         self._warn(f"{gap}.")
         return dataclasses.replace(check, detail=gap)
+
+    @functools.cached_property
+    def _lora(self) -> Check | None:
+        """The part of the graph check that judges the LoRA branches. Its detail is a sentence."""
+        if self._prepared.without_lora is None or isinstance(self.baseline, str):
+            return None
+        self._progress("Checking the LoRA branches", None)
+        base = self._prepared.without_lora
+        return check_lora(base, self._repaired, self.baseline, self._tolerance)
 
     def _fusions(self, rewrite: Prepared, baseline: Baseline) -> Check:
         self._progress("Checking the graph", None)
@@ -212,7 +225,7 @@ class Checker:
         self._progress("Running the original model", None)
         prepared = self._prepared
         probes = {} if self._source else site_results(prepared.original, prepared.fused)
-        if self._is_repaired:
+        if self._is_repaired and prepared.without_lora is None:
             self._repair_probes = repair_results(prepared.reference, self._repaired)
         try:
             baseline = run_baseline(

@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 from trt_fuse.builder.checks.input_roles import Role, RoleFinder
 from trt_fuse.builder.checks.reference import Evaluator
+from trt_fuse.builder.common.lora_inputs import layout_of, without_factors
 from trt_fuse.builder.common.shapes import Shape
 from trt_fuse.builder.common.signature import ModelInput, Tensors, is_float
 from trt_fuse.graph_passes.io.model_io import Model
+from trt_fuse.graph_passes.lora.packing import random_inputs
 
 _TIMESTEP = re.compile(r"^t$|time_?step")
 _TIMESTEPS = 1000
@@ -25,6 +27,8 @@ class InputGenerator:
     """The same shapes always give the same values."""
 
     def __init__(self, model: Model, inputs: Sequence[ModelInput]) -> None:
+        self._lora = layout_of(model.proto)
+        inputs = list(without_factors({i.name: i for i in inputs}, self._lora).values())
         if model.proto.functions:
             model = Model(onnx.inliner.inline_local_functions(model.proto), model.folder)
         finder = RoleFinder(model)
@@ -56,6 +60,8 @@ class InputGenerator:
             )
             values = _values(model_input, shapes[model_input.name], role, limit, rng)
             feed[model_input.name] = np.asarray(values).astype(model_input.dtype)
+        if self._lora:
+            feed |= random_inputs(self._lora, rank=shapes[self._lora.inputs[0].name][1])
         return feed
 
 

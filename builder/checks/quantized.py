@@ -34,6 +34,7 @@ def without_quantization(prepared: Prepared) -> Prepared | None:
     return dataclasses.replace(
         prepared,
         reference=plain(prepared.reference),
+        without_lora=prepared.without_lora and plain(prepared.without_lora),
         converted=dataclasses.replace(
             converted, model=plain(converted.model), source=source and plain(source)
         ),

@@ -35,6 +35,7 @@ class Prepared:
     # The user's model in standard ONNX and its own precision, repaired only to be valid.
     # It is the same object as `original` if nothing else was repaired or converted.
     reference: Model
+    without_lora: Model | None = None  # repaired, if it was then given LoRA branches
     converted: Converted  # repaired, and in the chosen precision: what the fusions start from
     original: Model  # the same in standard ONNX, even if the model came fused
     fused: Model  # with plugin nodes, and the code of its CompiledKernel nodes

@@ -20,6 +20,7 @@ from trt_fuse.builder.runtime.session import Session
 from trt_fuse.builder.trt.profiles import Ranges
 from trt_fuse.builder.trt.weight_streaming import NOT_STREAMABLE
 from trt_fuse.errors import InputError
+from trt_fuse.graph_passes.lora.packing import Lora, pack
 
 
 class Engine:
@@ -60,6 +61,7 @@ class Engine:
         self.inputs = MappingProxyType(plan.inputs)
         self.outputs = MappingProxyType(plan.outputs)
         self.profiles = tuple(plan.profiles)
+        self._lora = provenance.lora
         self._lock = threading.Lock()
         self._release = weakref.finalize(self, self._session.close)
         # Registered last, so it runs before pycuda.autoinit's handler destroys the context.
@@ -87,6 +89,18 @@ class Engine:
         handle = None if stream is None else stream_handle(stream)
         with self._in_use():
             return self._session.run(inputs, {} if out is None else out, handle)
+
+    def lora_inputs(self, *loras: Lora) -> dict[str, Any]:
+        """Returns the further inputs, as NumPy arrays, that make a run apply all of `loras`.
+
+        Each maps layers' names to their factors (A, B), and a layer's weight gains B @ A. With
+        none, the run gives the base model's result.
+        """
+        if self._lora is None:
+            raise InputError(
+                "The engine takes no LoRA, or has lost its ENGINE.json. Build it with --lora-rank."
+            )
+        return pack(self._lora, loras)
 
     def latency_ms(self, inputs: Mapping[str, Any]) -> float:
         """Runs `inputs` many times, and returns the median time of a run without its copies."""

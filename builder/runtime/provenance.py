@@ -9,6 +9,7 @@ from trt_fuse.builder.common.backends import TENSORRT, Backend
 from trt_fuse.builder.options import BuildOptions
 from trt_fuse.builder.trt.config import AMPERE
 from trt_fuse.errors import InputError
+from trt_fuse.graph_passes.lora.layout import Layout
 from trt_fuse.plugins.gpu import Gpu
 
 
@@ -22,6 +23,7 @@ class Provenance:
     gpu: Gpu | None = None
     options: BuildOptions = field(default_factory=BuildOptions)
     has_record: bool = False
+    lora: Layout | None = None
 
     @classmethod
     def of(cls, plan: Path, record: Record | None) -> "Provenance":
@@ -29,7 +31,8 @@ class Provenance:
         if record is None:
             return cls(plan, backend)
         version = record.versions.get(backend.module)
-        return cls(plan, backend, version, record.gpu, record.build_options, has_record=True)
+        options = record.build_options
+        return cls(plan, backend, version, record.gpu, options, has_record=True, lora=record.lora)
 
     def require_runs_on(self, gpu: Gpu) -> None:
         if gpu.compute_capability in self.backend.refused_gpus:

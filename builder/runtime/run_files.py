@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from trt_fuse.builder.artifacts.record import Record, read_record
+from trt_fuse.builder.common.lora_inputs import without_factors
 from trt_fuse.builder.common.paths import protect_inputs, record_path
 from trt_fuse.builder.common.signature import ModelInput, Tensors, is_float
 from trt_fuse.builder.common.user_inputs import read_inputs
@@ -18,6 +19,8 @@ from trt_fuse.builder.runtime.plan import Input
 from trt_fuse.builder.trt.profiles import Ranges
 from trt_fuse.errors import InputError
 from trt_fuse.files import staged_files
+from trt_fuse.graph_passes.lora.layout import Layout
+from trt_fuse.graph_passes.lora.packing import pack
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ def run_engine(
             raise InputError(f"Cannot write {output}: the outputs need a name that ends in .npz.")
         protect_inputs([output], path, filter(None, [record_path(path), inputs]), data=())
     if record is not None and record.bindings:
-        feeds = _feeds(*_recorded_inputs(record), inputs)
+        feeds = _feeds(*_recorded_inputs(record), inputs, record.lora)
     with ExitStack() as stack:
         archive = None if output is None else stack.enter_context(_staged_archive(output))
         engine = stack.enter_context(
@@ -94,12 +97,17 @@ def _recorded_inputs(record: Record) -> tuple[dict[str, Input], list[Ranges]]:
 
 
 def _feeds(
-    inputs: Mapping[str, Input], profiles: Sequence[Ranges], path: Path | None
+    inputs: Mapping[str, Input],
+    profiles: Sequence[Ranges],
+    path: Path | None,
+    lora: Layout | None = None,
 ) -> list[Tensors]:
+    """An engine with LoRA branches gets zero factors, and so runs as the base model."""
+    inputs, factors = without_factors(inputs, lora), pack(lora) if lora else {}
     if path is None:
-        return [_random_feed(inputs, profile) for profile in profiles]
+        return [_random_feed(inputs, profile) | factors for profile in profiles]
     any_sizes = [ModelInput(n, i.dtype, (None,) * len(i.min_shape)) for n, i in inputs.items()]
-    feeds = read_inputs(path, any_sizes)
+    feeds = [feed | factors for feed in read_inputs(path, any_sizes)]
     for feed in feeds:
         choose_profile(profiles, feed, feed)
     return feeds

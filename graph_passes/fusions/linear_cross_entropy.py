@@ -25,7 +25,13 @@ from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, requi
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match.cross_entropy import losses
 from trt_fuse.graph_passes.match.loss import Loss
-from trt_fuse.graph_passes.match.product import Product, Route, product_of, route_from_product
+from trt_fuse.graph_passes.match.product import (
+    Product,
+    Route,
+    product_of,
+    require_no_lora,
+    route_from_product,
+)
 from trt_fuse.graph_passes.match.site import Decline, Site
 from trt_fuse.graph_passes.match.walks import (
     CASTS,
@@ -75,6 +81,7 @@ def _route_to(logits: Value) -> tuple[Node, Route] | None:
 
 def _projection_of(start: Node, route: Route) -> Projection:
     """Reads the steps after the product. Each may only add a bias, or move or drop rows."""
+    require_no_lora(start, start, route)
     product, shape = product_of(start), _shape_after(start)
     stages = [Stage(start, shape, len(shape) - 1)]
     bias = product.addend and _as_bias(product.addend, start, stages[0])

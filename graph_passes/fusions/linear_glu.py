@@ -28,7 +28,13 @@ from trt_fuse.graph_passes.match.gated_activation import (
     GatedActivation,
     gated_activations,
 )
-from trt_fuse.graph_passes.match.product import Product, Route, product_of, route_from_product
+from trt_fuse.graph_passes.match.product import (
+    Product,
+    Route,
+    product_of,
+    require_no_lora,
+    route_from_product,
+)
 from trt_fuse.graph_passes.match.site import Decline, Site, attempt
 from trt_fuse.graph_passes.match.slices import cuts_of, is_first_half
 from trt_fuse.graph_passes.match.walks import (
@@ -115,6 +121,7 @@ def _site(gated: GatedActivation) -> Site | None:
 
 def _projection(anchor: Node, start: Node, route: Route) -> _Projection:
     """Reads a product and the steps after it. Those may only add one bias, or regroup the rows."""
+    require_no_lora(anchor, start, route)
     product = product_of(start)
     a, b = product.a, product.b
     casts.require_floats(anchor, a, b)

@@ -7,6 +7,7 @@ from trt_fuse.graph_passes.match.site import Decline
 from trt_fuse.graph_passes.match.walks import MAX_STEPS, permutation, trace
 
 PRODUCTS = ("MatMul", "Gemm")
+LORA_SUM = "Adds a LoRA branch."  # the doc string of such an Add
 
 Route = list[tuple[Node, Value]]  # each node after a product, and the result as it reads it
 
@@ -44,6 +45,13 @@ def route_from_product(value: Value, through: tuple[str, ...]) -> tuple[Node, Ro
         route.insert(0, (node, value))
     node = value.made_by(*PRODUCTS)
     return (node, route) if node else None
+
+
+def require_no_lora(anchor: Node, product: Node, route: Route) -> None:
+    """Declines a site that would take in a product whose result a LoRA branch is added to."""
+    if any(node.proto.doc_string == LORA_SUM for node, _ in route):
+        reason = f"the product {product.label!r} has a LoRA branch, which the plugin can't add"
+        raise Decline(anchor, "operand", reason)
 
 
 def _likeness_to_a_result(operand: Value) -> tuple[int, int, bool]:

@@ -95,6 +95,7 @@ def test_every_option_counts_but_those_that_say_where_files_go(asked, tmp_path):
         "fusions": "all",
         "max_builds": 3,
         "precision": "fp16",
+        "lora_rank": 8,
         "check": False,
         "inputs": tmp_path / "inputs.npz",
         "rtol": 0.0,
@@ -104,9 +105,10 @@ def test_every_option_counts_but_those_that_say_where_files_go(asked, tmp_path):
         "kernels": [EXAMPLE_KERNEL / "kernels.py"],
     }
     places = {"timing_cache": "timings", "triton_repo": "models", "cache": False}
-    assert changes.keys() | places.keys() == {"model", *OPTIONS}
+    assert changes.keys() | places.keys() == {"model", *OPTIONS} - {"lora_layers"}
     assert key(asked, **places) == key(asked)
     keys = [key(asked), *(key(asked, **{name: value}) for name, value in changes.items())]
+    keys.append(key(asked, lora_rank=8, lora_layers="q"))
     assert all(keys.count(each) == 1 for each in keys)
 
 
