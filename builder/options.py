@@ -251,6 +251,7 @@ class BuildOptions:
     timing_cache: Path | None = _path("Reuse the tactic timings in this file, and add to them.")
     triton_repo: Path | None = _path("Also add each engine to this Triton model repository.", "DIR")
     check: bool = _switch(True, "Skip all three checks.")
+    full_check: bool = _switch(False, "Check at the full shapes, however long that takes.")
     inputs: Path | None = _path("Your own inputs (.npz or Polygraphy JSON).")
     rtol: float | None = _option(
         None, _read_tolerance, "Relative tolerance, if not the type's own.", flag_type=float
@@ -324,6 +325,7 @@ DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.f
 class _CommonKeywords(TypedDict, total=False):
     fusions: str | Iterable[str] | None
     precision: str | None
+    full_check: bool
     rtol: float | None
     atol: float | None
     error_limit: float | None

@@ -20,6 +20,7 @@ from trt_fuse.builder.artifacts.triton_config import refuse_scalars
 from trt_fuse.builder.artifacts.writer import BuildArtifacts, Destination
 from trt_fuse.builder.cache.engines import Store
 from trt_fuse.builder.checks.baseline import measurer
+from trt_fuse.builder.checks.cases import shrink_for
 from trt_fuse.builder.checks.checker import Checker
 from trt_fuse.builder.checks.compare import Tolerance
 from trt_fuse.builder.checks.lossy import LossyScreen
@@ -143,7 +144,8 @@ def prepare(
     if set(fusions).issuperset(FUSIONS):  # `all` keeps what the model came fused with
         fusions = (*fusions, *sorted(carried_fusions(repaired.model).difference(fusions)))
     as_built = built.fusions.lossy if built else ()
-    screen = LossyScreen(options, profiles, feeds, loaded.progress, as_built)
+    shrink = shrink_for(options.full_check, bool(repaired.needs_profile))
+    screen = LossyScreen(options, profiles, feeds, loaded.progress, shrink, as_built)
     fused, expanded, report, cache_warnings = fuse_and_expand(
         converted.model, fusions, kernels, options, screen, loaded.progress
     )
@@ -225,7 +227,8 @@ def _convert(
 
     if measure_opt_only:
         profiles = [Profile(each.opt, each.opt, each.opt) for each in profiles]
-    measure = measurer(profiles, feeds) if profiles else cannot_measure
+    shrink = shrink_for(loaded.options.full_check, bool(repaired.needs_profile))
+    measure = measurer(profiles, feeds, shrink) if profiles else cannot_measure
     converted = convert(
         repaired.model,
         FORMATS[loaded.options.precision] if loaded.options.precision else None,
@@ -387,7 +390,8 @@ def _fuse_unchecked(
     if any(map(is_lossy, plugin_nodes(fused))):
         can_run = has_shapes or _is_static(loaded.model)
         runs, feeds = _profiles_and_feeds(loaded) if can_run else ((), [])
-        screen = LossyScreen(loaded.options, runs, feeds, loaded.progress)
+        shrink = shrink_for(loaded.options.full_check, bool(repaired.needs_profile))
+        screen = LossyScreen(loaded.options, runs, feeds, loaded.progress, shrink)
         fused, sites = screen(fused, sites, fusions)
     conversion, not_run = converted.conversion, Check("graph", "not run", _NO_SHAPES)
     warnings = each_once(

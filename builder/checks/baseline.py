@@ -1,14 +1,13 @@
 """Runs the original model once on each set of inputs, for all three checks to compare with."""
 
 import dataclasses
-import math
-import re
 from collections import ChainMap
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from trt_fuse.builder.checks.cases import Case, CaseRunner, NoBaseline, Shrink, run_case
 from trt_fuse.builder.checks.compare import (
     ACCUMULATED,
     QUANTIZED,
@@ -17,19 +16,15 @@ from trt_fuse.builder.checks.compare import (
     Defaults,
 )
 from trt_fuse.builder.checks.flow import downstream, joined_into
-from trt_fuse.builder.checks.generated_inputs import InputGenerator
 from trt_fuse.builder.checks.reference import (
-    EndlessLoop,
-    EvaluationError,
     Evaluator,
     LoadError,
     Results,
 )
+from trt_fuse.builder.checks.workload import Workload
 from trt_fuse.builder.common.check_result import Check
 from trt_fuse.builder.common.profile import Profile
-from trt_fuse.builder.common.shapes import Shapes, spell_shapes
-from trt_fuse.builder.common.signature import ModelInput, Tensors, is_float, model_inputs
-from trt_fuse.errors import InputError
+from trt_fuse.builder.common.signature import Tensors, is_float
 from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.io.proto_walk import model_nodes
 from trt_fuse.graph_passes.ir import dtypes
@@ -37,21 +32,7 @@ from trt_fuse.graph_passes.ir.quantize_ops import QUANTIZE, TRT_QUANTIZE
 from trt_fuse.graph_passes.precision.convert import Measure, NotMeasured
 from trt_fuse.graph_passes.view import open_view
 
-MAX_GENERATED_VALUES = 2**30
-
 _MANY_VALUES = 16  # fewer may all be equal by chance, as the classes of a small batch are
-_ABOUT_SHAPES = re.compile(r"shape|broadcast|dimension|\baxis\b", re.IGNORECASE)
-
-
-class NoBaseline(Exception):
-    """The original model can't be evaluated, so there is nothing to compare with."""
-
-
-@dataclass(frozen=True)
-class Case:
-    label: str
-    feed: Tensors
-    expected: Results  # the outputs and the probes
 
 
 @dataclass(frozen=True)
@@ -67,11 +48,27 @@ class Baseline:
     varying: Collection[str] = ()  # the outputs that depend on the inputs' values
     # The tensors that were concatenated into each output. The cases hold them too.
     joined: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    too_costly: Sequence[str] = ()  # the labels of the cases that didn't run at their own shapes
+    # The largest of those, run on the start of the graph. It shows what only large shapes do.
+    partial: Case | None = None
+
+    @property
+    def all_cases(self) -> list[Case]:
+        return [*self.cases, self.partial] if self.partial else self.cases
 
     @property
     def scope(self) -> str:
         labels = [case.label for case in self.cases]
-        return ", ".join(labels) if len(labels) <= 3 else f"{len(labels)} sets of inputs"
+        scope = ", ".join(labels) if len(labels) <= 3 else f"{len(labels)} sets of inputs"
+        if not self.too_costly:
+            return scope
+        if len(labels) > 3:
+            scope += "".join([f", such as {label}" for label in labels if " reduced " in label][:1])
+        note = f"{', '.join(self.too_costly[:3])}{' and others' * (len(self.too_costly) > 3)}"
+        note += " need --full-check"
+        if self.partial and self.partial.start:
+            note += f"; {self.partial.start.share} ran at {self.partial.label}"
+        return f"{scope} ({note})"
 
     @property
     def says_nothing(self) -> bool:
@@ -116,16 +113,18 @@ def run_baseline(
     user_feeds: Sequence[Tensors],
     probes: Iterable[str],
     in_order: bool = False,
+    shrink: Shrink = "freely",
+    with_partial: bool = False,
 ) -> Baseline:
+    """Runs the model, at smaller shapes where the requested ones would take too long."""
     graph = original.proto.graph
     joined = joined_into(graph, (value.name for value in graph.output))
     probes = [*probes, *(name for parts in joined.values() for name in parts)]
     try:
         evaluate = Evaluator(original, probes, in_order=in_order, limit_loops=not user_feeds)
-        if user_feeds:
-            cases = _user_cases(evaluate, user_feeds)
-        else:
-            cases = _generated_cases(evaluate, original, profiles)
+        runner = CaseRunner(original, evaluate, profiles, user_feeds)
+        cases = runner.run(shrink)
+        partial = runner.run_start(probes) if with_partial else None
     except LoadError as error:
         raise NoBaseline(f"ONNX Runtime can't load the original model: {error}") from error
     fed = downstream(graph, cases[0].feed)
@@ -141,27 +140,43 @@ def run_baseline(
         blank=blank,
         varying=varying,
         joined=joined,
+        too_costly=[request.label for request in runner.left_out],
+        partial=partial,
     )
 
 
-def measurer(profiles: Sequence[Profile], user_feeds: Sequence[Tensors]) -> Measure:
+def measurer(
+    profiles: Sequence[Profile], user_feeds: Sequence[Tensors], shrink: Shrink = "freely"
+) -> Measure:
     """Returns a function that measures activations on the inputs that the checks use."""
 
     def measure(model: Model, probes: Collection[str]) -> list[Results]:
         try:
-            baseline = run_baseline(model, profiles, user_feeds, probes, in_order=True)
+            baseline = run_baseline(
+                model, profiles, user_feeds, probes, in_order=True, shrink=shrink, with_partial=True
+            )
         except NoBaseline as error:
             raise NotMeasured(str(error)) from error
-        return [ChainMap(case.expected, case.feed) for case in baseline.cases]  # type: ignore[arg-type]
+        # A partial case takes what it lacks from a whole one.
+        first = baseline.cases[0].expected
+        return [ChainMap(case.expected, case.feed, first) for case in baseline.all_cases]  # type: ignore[arg-type]
 
     return measure
 
 
-def rerun_baseline(baseline: Baseline, model: Model, probes: Iterable[str]) -> Baseline:
+def rerun_baseline(baseline: Baseline, model: Model, probes: Collection[str]) -> Baseline:
     """Runs another form of the model, or gathers other tensors, on the same inputs."""
     evaluate = Evaluator(model, probes, limit_loops=baseline.generated)
-    cases = [Case(case.label, case.feed, evaluate(case.feed)) for case in baseline.cases]
-    return dataclasses.replace(baseline, cases=cases, precision=evaluate.precision, joined={})
+    cases = [run_case(case, evaluate, probes) for case in baseline.cases]
+    partial = baseline.partial and run_case(partial_on(model, baseline.partial), evaluate, probes)
+    return dataclasses.replace(
+        baseline, cases=cases, partial=partial, precision=evaluate.precision, joined={}
+    )
+
+
+def partial_on(model: Model, case: Case) -> Case:
+    """Returns a partial case for another form of the model, whose tensors have other names."""
+    return Case(case.label, case.feed, {}, Workload(model).start(case.shapes))
 
 
 def blankness(name: str, cases: Sequence[Case]) -> str | None:
@@ -187,73 +202,3 @@ def _quantization_of(model: Model) -> str | None:
         for node in nodes
     )
     return "float8" if is_float8 else "int8"
-
-
-def _user_cases(evaluate: Evaluator, feeds: Sequence[Tensors]) -> list[Case]:
-    cases = []
-    for number, feed in enumerate(feeds, 1):
-        label = f"input set {number}" if len(feeds) > 1 else "the given inputs"
-        try:
-            cases.append(Case(label, feed, evaluate(feed)))
-        except LoadError:
-            raise
-        except EvaluationError as error:
-            raise InputError(
-                f"The original model fails on {label} from --inputs: {error}. "
-                "Pass inputs that it accepts."
-            ) from error
-    return cases
-
-
-def _generated_cases(
-    evaluate: Evaluator, original: Model, profiles: Sequence[Profile]
-) -> list[Case]:
-    if any(sum(map(math.prod, p.max.values())) > MAX_GENERATED_VALUES for p in profiles):
-        raise NoBaseline(
-            f"the largest inputs hold over {MAX_GENERATED_VALUES:,} values; pass smaller --inputs"
-        )
-    inputs = model_inputs(original.proto.graph)
-    try:
-        generate = InputGenerator(original, inputs)
-    except EvaluationError as error:
-        raise NoBaseline(f"no inputs can be generated ({error}); pass --inputs") from error
-    cases: list[Case] = []
-    for label, flag, shapes in _distinct_shapes(profiles):
-        try:
-            feed = generate(shapes)
-            cases.append(Case(label, feed, evaluate(feed)))
-        except LoadError:
-            raise
-        except EvaluationError as error:
-            if _shapes_are_at_fault(inputs, error, others_ran=bool(cases)):
-                raise InputError(
-                    f"The original model can't run at the {label} {spell_shapes(shapes)}: "
-                    f"{error}. Pass {flag} that it accepts or, if it needs particular "
-                    "values, --inputs."
-                ) from error
-            raise NoBaseline(
-                f"the original model fails on generated inputs ({error}); pass --inputs"
-            ) from error
-    return cases
-
-
-def _distinct_shapes(profiles: Sequence[Profile]) -> Iterator[tuple[str, str, Shapes]]:
-    """Yields the opt, min and max shapes of each profile once, with a label and their flag."""
-    seen = []
-    for number, profile in enumerate(profiles):
-        for level, shapes in profile.distinct().items():
-            if not profiles[1:]:
-                yield f"{level} shapes", f"--{level}-shapes", shapes
-            elif shapes not in seen:
-                yield f"{level} shapes of profile {number}", "a --profile", shapes
-            seen.append(shapes)
-
-
-def _shapes_are_at_fault(
-    inputs: Sequence[ModelInput], error: EvaluationError, others_ran: bool
-) -> bool:
-    if isinstance(error, EndlessLoop) or "alloc" in str(error).lower():
-        return False
-    if not any(i.is_dynamic for i in inputs):
-        return False
-    return others_ran or bool(_ABOUT_SHAPES.search(str(error)))

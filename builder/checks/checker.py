@@ -5,7 +5,8 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
-from trt_fuse.builder.checks.baseline import Baseline, NoBaseline, rerun_baseline, run_baseline
+from trt_fuse.builder.checks.baseline import Baseline, rerun_baseline, run_baseline
+from trt_fuse.builder.checks.cases import NoBaseline, shrink_for
 from trt_fuse.builder.checks.compare import Tolerance
 from trt_fuse.builder.checks.engine import check_engine
 from trt_fuse.builder.checks.graph import check_graph, site_results
@@ -43,6 +44,7 @@ class Checker:
         self._broken_repair: str | None = None
         self._warnings: dict[str, None] = {}  # in order, and once each
         self._enabled = enabled
+        self._shrink = shrink_for(prepared.options.full_check, bool(prepared.needs_profile))
         self._unfused: Baseline | None = None  # the results before fusing, with those of the sites
 
     @functools.cached_property
@@ -123,11 +125,31 @@ class Checker:
         lossy: Sequence[LossySite] = (),
     ) -> Check:
         """Checks a plan, which was built with these `lossy` sites."""
-        if isinstance(self.baseline, str):
-            return Check("engine", "not run", self.baseline)
+        baseline = self.baseline if backend.why_no_run() else self._engine_baseline
+        if isinstance(baseline, str):
+            return Check("engine", "not run", baseline)
         self._progress("Checking the engine", None)
-        check = check_engine(backend, plan, self.baseline, self._tolerance, allow_host_code, lossy)
+        check = check_engine(backend, plan, baseline, self._tolerance, allow_host_code, lossy)
         return self._explained(check)
+
+    @functools.cached_property
+    def _engine_baseline(self) -> Baseline | str:
+        """An engine runs only whole, and only at shapes that a profile holds."""
+        baseline, prepared = self.baseline, self._prepared
+        if isinstance(baseline, str) or not baseline.too_costly:
+            return baseline
+        if self._shrink == "within its profile":
+            return dataclasses.replace(baseline, partial=None)
+        self._progress("Running the original model at the engine's shapes", None)
+        try:
+            within = run_baseline(
+                self._repaired, prepared.profiles, prepared.feeds, (), shrink="within its profile"
+            )
+        except NoBaseline as error:
+            return str(error)
+        return dataclasses.replace(
+            within, precision=baseline.precision, quantization=baseline.quantization
+        )
 
     @functools.cached_property
     def rounding(self) -> Check | None:
@@ -229,7 +251,12 @@ class Checker:
             self._repair_probes = repair_results(prepared.reference, self._repaired)
         try:
             baseline = run_baseline(
-                self._repaired, prepared.profiles, prepared.feeds, probes | self._repair_probes
+                self._repaired,
+                prepared.profiles,
+                prepared.feeds,
+                probes | self._repair_probes,
+                shrink=self._shrink,
+                with_partial=True,
             )
         except (NoBaseline, InputError) as error:
             if self._repairs_broke_it(error):
@@ -250,7 +277,11 @@ class Checker:
             return False
         try:
             run_baseline(
-                self._prepared.reference, self._prepared.profiles, self._prepared.feeds, ()
+                self._prepared.reference,
+                self._prepared.profiles,
+                self._prepared.feeds,
+                (),
+                shrink=self._shrink,
             )
         except (NoBaseline, InputError):
             return False

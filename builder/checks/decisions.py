@@ -51,17 +51,18 @@ def decision_faults(
     operands = [value.name for node in nodes for value in _operands(node)]
     # One after the other, so that only one copy of the weights is in memory.
     evaluate = Evaluator(exact, [*results, *operands])
-    expected = [evaluate(case.feed) for case in baseline.cases]
+    expected = [case.run(evaluate, [*results, *operands]) for case in baseline.all_cases]
     del evaluate
     overridden, own = _overridden(narrow, results)
     evaluate = Evaluator(overridden, own.values(), rounded=rounded, limit_loops=baseline.generated)
     rtol = ACCUMULATED[baseline.precision] if tolerance.rtol is None else tolerance.rtol
     steps = [node.output.name for node in view.nodes if node.op in _STEP_FUNCTIONS]
     stepped = downstream(view.proto, steps)
-    for case, wanted in zip(baseline.cases, expected, strict=True):
-        actual = evaluate(case.feed | {name: wanted[name] for name in results})
+    for case, wanted in zip(baseline.all_cases, expected, strict=True):
+        right = {name: wanted[name] for name in case.reached(results)}
+        actual = evaluate(case.feed | right, [own[name] for name in right] if case.start else None)
         measured = _measurements(view, case.feed)
-        for node in nodes:
+        for node in (node for node in nodes if node.outputs[-1].name in right):
             name, read = node.outputs[-1].name, [value.name for value in _operands(node)]
             floats, got = [wanted[operand] for operand in read], actual[own[name]]
             are_counts = stepped.isdisjoint(read) and all(map(_is_whole, floats))

@@ -41,11 +41,14 @@ class InputGenerator:
         if self._computed:
             self._measure = Evaluator(model, self._computed, limit_loops=True)
 
-    def __call__(self, shapes: Mapping[str, Shape]) -> Tensors:
+    def __call__(
+        self, shapes: Mapping[str, Shape], smaller: Mapping[str, Shape] | None = None
+    ) -> Tensors:
+        """If the model must run to show the range of an index, it runs at the `smaller` shapes."""
         known = self._weights
         if self._measure is not None:
             # Shape inference often loses the class count of an export; a run with index 0 doesn't.
-            results = self._measure(self._feed(shapes, None))
+            results = self._measure(self._feed(smaller or shapes, None), only=self._computed)
             known = known | {name: results[name].shape for name in self._computed}
         return self._feed(shapes, known)
 

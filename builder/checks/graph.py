@@ -57,12 +57,11 @@ def check_graph(
     comparison = Comparison("graph", ROUNDING, tolerance, by_parts=True)
     try:
         evaluate = Evaluator(expanded, tensors, limit_loops=baseline.generated)
-        for case in baseline.cases:
-            actual = evaluate(case.feed)
-            for name, what in tensors.items():
-                comparison.add(
-                    f"{what} at {case.label}", actual[name], case.expected[name], baseline.precision
-                )
+        for case in baseline.all_cases:
+            actual = case.run(evaluate, tensors)
+            for name in case.reached(tensors):
+                what = f"{tensors[name]} at {case.label}"
+                comparison.add(what, actual[name], case.expected[name], baseline.precision)
     except EvaluationError as error:
         comparison.fail(f"the original model runs, but the rewritten one doesn't: {error}")
     check = comparison.verdict(

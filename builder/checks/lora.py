@@ -2,7 +2,8 @@
 
 import dataclasses
 
-from trt_fuse.builder.checks.baseline import Baseline, Case, rerun_baseline
+from trt_fuse.builder.checks.baseline import Baseline, rerun_baseline
+from trt_fuse.builder.checks.cases import Case
 from trt_fuse.builder.checks.compare import ROUNDING, Comparison, Tolerance, counted
 from trt_fuse.builder.checks.quantized import bypass_quantization
 from trt_fuse.builder.checks.reference import EvaluationError, Evaluator

@@ -6,7 +6,8 @@ from collections.abc import Collection, Sequence
 import onnx
 
 from trt_fuse.builder.checks import checker, sites
-from trt_fuse.builder.checks.baseline import NoBaseline, run_baseline
+from trt_fuse.builder.checks.baseline import run_baseline
+from trt_fuse.builder.checks.cases import NoBaseline, Shrink
 from trt_fuse.builder.checks.reference import EvaluationError
 from trt_fuse.builder.common.child import Progress
 from trt_fuse.builder.common.profile import Profile
@@ -35,6 +36,7 @@ class LossyScreen:
         profiles: Sequence[Profile],
         feeds: Sequence[Tensors],
         progress: Progress,
+        shrink: Shrink,
         built: Sequence[LossySite] = (),
     ) -> None:
         self._limit = ERROR_LIMIT if options.error_limit is None else options.error_limit
@@ -42,6 +44,7 @@ class LossyScreen:
         self._profiles = profiles
         self._feeds = feeds
         self._progress = progress
+        self._shrink = shrink
         self._was_fused = {site.node: site.fused for site in built}
         self._measured: dict[str, _Measured] = {}
 
@@ -84,16 +87,24 @@ class LossyScreen:
 
     def _run(self, fused: Model, nodes: Sequence[onnx.NodeProto]) -> dict[str, _Measured]:
         activations = sites.Activations(fused, nodes)
-        baseline = run_baseline(activations.model, self._profiles, self._feeds, ())
+        baseline = run_baseline(
+            activations.model,
+            self._profiles,
+            self._feeds,
+            (),
+            shrink=self._shrink,
+            with_partial=True,
+        )
         runner = checker.gpu_plugin_runner()
         method = "by emulation on the CPU" if isinstance(runner, str) else "with the plugin"
         method += f", on {'generated' if baseline.generated else 'the given'} inputs"
+        method += f", at {baseline.scope}" * bool(baseline.too_costly)
         errors: dict[str, list[float]] = {node.name: [] for node in nodes}
-        for case in baseline.cases:
-            tensors = activations.in_plugin_types(case.expected)
+        for case in baseline.all_cases:
             for node in nodes:
-                attributes = sites.plugin_attributes(node)
-                inputs, output = [tensors[name] for name in node.input], None
+                if (inputs := activations.inputs_of(node, case.expected)) is None:
+                    continue
+                attributes, output = sites.plugin_attributes(node), None
                 if not isinstance(runner, str):
                     (output,) = runner.run_plugin(node.op_type, attributes, inputs, Format.LINEAR)
                 if (found := error.measure(attributes, inputs, output)) is not None:

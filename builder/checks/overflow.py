@@ -59,11 +59,18 @@ def _first_overflow(model: Model, baseline: Baseline) -> str | None:
     observed, summaries = with_summaries(model, halves)
     try:
         evaluate = Evaluator(observed, summaries.values(), in_order=True)
-        results = [evaluate(case.feed) for case in baseline.cases]
+        results = [
+            evaluate(
+                case.feed, [summaries[n] for n in case.reached(summaries)] if case.start else None
+            )
+            for case in baseline.all_cases
+        ]
     except EvaluationError:
         return None
     for name, summary in summaries.items():
-        for case, result in zip(baseline.cases, results, strict=True):
+        for case, result in zip(baseline.all_cases, results, strict=True):
+            if summary not in result:
+                continue
             low, high = np.nan_to_num(result[summary], posinf=0, neginf=0)
             peak, node = max(low, high, key=abs), values[name].producer
             if low > high or not FP16.overflows(abs(peak)) or node is None:  # the first if empty

@@ -85,10 +85,10 @@ def _compare(
     tensors |= {name: f"output {name!r}" for name in baseline.outputs}
     evaluate = Evaluator(reference, tensors, limit_loops=baseline.generated)
     comparison = Comparison("graph", ROUNDING, tolerance, by_parts=True)
-    for case in baseline.cases:
-        expected = evaluate(case.feed)
-        for name, what in tensors.items():
-            where = f"after the repairs, {what} at {case.label}"
+    for case in baseline.all_cases:
+        expected = case.run(evaluate, tensors)
+        for name in case.reached(tensors):
+            where = f"after the repairs, {tensors[name]} at {case.label}"
             comparison.add(where, case.expected[name], expected[name], evaluate.precision)
     return comparison.verdict("The repairs agree with the original")
 

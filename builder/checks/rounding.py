@@ -3,13 +3,15 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from trt_fuse.builder.checks.baseline import Baseline, Case
+from trt_fuse.builder.checks.baseline import Baseline
+from trt_fuse.builder.checks.cases import Case
 from trt_fuse.builder.checks.compare import ACCUMULATED, Comparison, Defaults, Tolerance
 from trt_fuse.builder.checks.decisions import decision_faults
 from trt_fuse.builder.checks.reference import EvaluationError, Evaluator
 from trt_fuse.builder.common.check_result import Check
 from trt_fuse.graph_passes.io.model_io import Model
 from trt_fuse.graph_passes.ir import dtypes
+from trt_fuse.graph_passes.ir.order import producers_of
 from trt_fuse.graph_passes.precision.formats import NARROW_TYPES
 from trt_fuse.graph_passes.precision.summaries import with_summaries
 from trt_fuse.graph_passes.view import open_view
@@ -42,6 +44,13 @@ def compare_rounded(
         for name in baseline.outputs:
             what = f"in {baseline.precision}, output {name!r} at {case.label}"
             baseline.compare_output(comparison, what, actual, case, name)
+    if (partial := baseline.partial) and partial.start:
+        computed = producers_of(model.proto.graph.node)
+        names = [name for name in partial.start.results if name in computed]
+        actual = partial.run(evaluate, names)
+        for name in names:
+            what = f"in {baseline.precision}, {name!r} at {partial.label}"
+            comparison.add(what, actual[name], partial.expected[name], baseline.precision)
     return comparison
 
 

@@ -1,7 +1,6 @@
 """The site check: each plugin, given what really reaches it, computes its op's definition."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +9,12 @@ import onnx
 from numpy.typing import NDArray
 
 from trt_fuse.builder.checks.allowance import allowance_for, explicit_roundings
-from trt_fuse.builder.checks.baseline import Baseline, Case
+from trt_fuse.builder.checks.baseline import Baseline, partial_on
+from trt_fuse.builder.checks.cases import Case
 from trt_fuse.builder.checks.compare import ROUNDING, Comparison, Tolerance, counted
-from trt_fuse.builder.checks.reference import EvaluationError, Evaluator
+from trt_fuse.builder.checks.reference import EvaluationError, Evaluator, Results
 from trt_fuse.builder.common.check_result import Check
 from trt_fuse.builder.common.protos import plugin_nodes
-from trt_fuse.builder.common.signature import Tensors
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.graph_passes import DOMAIN, expand
 from trt_fuse.graph_passes.fusions import compiled_node
@@ -50,10 +49,13 @@ def check_sites(
     formats: set[str] = set()
     try:
         activations = Activations(fused, sites)
-        for case in baseline.cases:
-            tensors = activations(case.feed)
+        evaluate = Evaluator(activations.model)
+        partial = [partial_on(activations.model, baseline.partial)] if baseline.partial else []
+        for case in [*baseline.cases, *partial]:
+            results = case.run(evaluate, evaluate.outputs)
             for site in sites:
-                inputs = [tensors[name] for name in site.input]
+                if (inputs := activations.inputs_of(site, results)) is None:
+                    continue
                 types = [activations.dtypes[name] for name in site.output]
                 expected = _definition(fused, site, inputs, types)
                 formats |= _compare_site(comparison, runner, site, case, inputs, expected, types)
@@ -97,27 +99,24 @@ class Activations:
                 raise EvaluationError(f"it declares no type for {name!r}")
             self.dtypes[name] = onnx.helper.tensor_dtype_to_np_dtype(types[name])
         needed = {name for site in sites for name in site.input}
-        self._weights = {
-            t.name: read_tensor(t, fused.folder) for t in graph.initializer if t.name in needed
-        }
-        self._computed = sorted(needed - self._weights.keys())
+        self._weights = {tensor.name: tensor for tensor in graph.initializer}
+        computed = sorted(needed - self._weights.keys())
         # As outputs, they are sure to outlive the expansion under their own names.
         observed, outputs = copy_of(fused), {value.name for value in graph.output}
-        observed.proto.graph.output.extend(declared[n] for n in self._computed if n not in outputs)
+        observed.proto.graph.output.extend(declared[n] for n in computed if n not in outputs)
         self.model = expand(observed)
 
-    @functools.cached_property
-    def _evaluate(self) -> Evaluator:
-        return Evaluator(self.model)
-
-    def __call__(self, feed: Tensors) -> Tensors:
-        return self.in_plugin_types(self._evaluate(feed))
-
-    def in_plugin_types(self, results: Mapping[str, NDArray[Any]]) -> Tensors:
-        """Returns the sites' inputs, given the outputs of `model`."""
+    def inputs_of(self, site: onnx.NodeProto, results: Results) -> Arrays | None:
+        """Loads one site's inputs from the outputs of `model`, if that ran as far as the site."""
+        if not all(name in self._weights or name in results for name in site.input):
+            return None
         with np.errstate(over="ignore"):
-            stored = {name: results[name].astype(self.dtypes[name]) for name in self._computed}
-        return self._weights | stored
+            return [
+                read_tensor(self._weights[name], self.model.folder)
+                if name in self._weights
+                else results[name].astype(self.dtypes[name])
+                for name in site.input
+            ]
 
 
 def _definition(

@@ -97,6 +97,7 @@ def test_every_option_counts_but_those_that_say_where_files_go(asked, tmp_path):
         "precision": "fp16",
         "lora_rank": 8,
         "check": False,
+        "full_check": True,
         "inputs": tmp_path / "inputs.npz",
         "rtol": 0.0,
         "error_limit": 0.01,

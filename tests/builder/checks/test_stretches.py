@@ -4,7 +4,8 @@ import pytest
 
 from support.builder_models import numpy_type, parse
 from trt_fuse.builder.checks import reference, spill, stretches
-from trt_fuse.builder.checks.baseline import NoBaseline, run_baseline
+from trt_fuse.builder.checks.baseline import run_baseline
+from trt_fuse.builder.checks.cases import NoBaseline
 from trt_fuse.builder.checks.reference import EvaluationError, Evaluator
 from trt_fuse.graph_passes.io.model_io import Model, load_model
 
