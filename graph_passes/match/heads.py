@@ -110,9 +110,10 @@ class HeadWalker:
     def sides(self, result: Value) -> Iterator[Side]:
         """Yields each way in which the plugin could compute `result`."""
         for layout in {4: ("bhsd", "bshd", "bhds"), 3: (PACKED,)}.get(result.rank or 0, ()):
-            yield from self._walk(Stream((View(result, layout),)))
+            yield from self.walk(Stream((View(result, layout),)))
 
-    def _walk(self, start: Stream) -> Iterator[Side]:
+    def walk(self, start: Stream) -> Iterator[Side]:
+        """Yields each way in which the plugin could extend `start` towards the inputs."""
         stream: Stream | None = start
         while stream and len(stream.views) < 2 * MAX_STEPS and (stream := _with_heads(stream)):
             value, layout = stream.source
@@ -137,7 +138,7 @@ class HeadWalker:
             stream, joined_at=len(stream.views), is_rotated_jointly=stream.rotation is not None
         )
         first, second = (
-            best_by_form(self._walk(joint.through((concat,), part, layout)))
+            best_by_form(self.walk(joint.through((concat,), part, layout)))
             for part in concat.inputs
         )
         for form, (a,) in first.items():

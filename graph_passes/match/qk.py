@@ -93,7 +93,7 @@ def pair(
     declines = []
     for form in sorted((form for form in q if form in k), key=rank, reverse=True):
         found = QueryKey(_anchor(q[form][0]), (q[form], k[form]))
-        if not (reason := _mismatch(walker.graph, found)):
+        if not (reason := mismatch(walker.graph, found)):
             return found
         declines.append(Decline(found.anchor, "operand", reason))
     query, key = (max(sides.values(), key=merit)[0] for sides in (q, k))
@@ -156,7 +156,7 @@ def _describe(form: Form) -> str:
     return " and ".join([norm] * (form.norm != "none") + [rotated] * bool(form.rotary_size))
 
 
-def _mismatch(graph: Graph, found: QueryKey) -> str | None:
+def mismatch(graph: Graph, found: QueryKey) -> str | None:
     """Says why the plugin's one pair of tables can't stand for those of all streams."""
     if found.results[0] is found.results[1]:
         return "Q and K are one tensor"

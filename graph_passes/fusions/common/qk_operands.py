@@ -17,16 +17,21 @@ from trt_fuse.plugins.ops.qk_rope.spec import SPEC, pairing
 
 def write(writer: Writer, pair: QueryKey) -> tuple[list[Value], dict[str, Any]]:
     """Returns QKRoPE's inputs, and all of its attributes but `output_layout`."""
-    sources = [stream.source.value for stream in pair.streams]
-    dtype = dtypes.common_float([value.dtype for value in (*sources, *pair.results)]) or dtypes.FP32
-    inputs = [writer.cast(value, dtype) for value in sources]
+    dtype = type_of(pair)
+    inputs = [writer.cast(stream.source.value, dtype) for stream in pair.streams]
     if pair.form.norm != "none":
         inputs += _weights(writer, pair.streams, dtype)
     if pair.form.rotation != "none":
         inputs += _tables(writer, pair.sides[0], dtype)
     for side in pair.sides:
-        _rebuild_shape_readers(writer, side)
+        rebuild_shape_readers(writer, side)
     return inputs, _attributes(pair)
+
+
+def type_of(pair: QueryKey) -> int:
+    """Returns the type in which the plugin reads Q and K."""
+    ends = [*(stream.source.value for stream in pair.streams), *pair.results]
+    return dtypes.common_float([value.dtype for value in ends]) or dtypes.FP32
 
 
 def _attributes(pair: QueryKey) -> dict[str, Any]:
@@ -115,22 +120,27 @@ def _joined(writer: Writer, parts: Sequence[Value], axis: int) -> Value:
     return parts[0] if len(parts) == 1 else writer.op("Concat", *parts, axis=axis)
 
 
-def _rebuild_shape_readers(writer: Writer, side: Side) -> None:
+def rebuild_shape_readers(writer: Writer, side: Side) -> None:
     """Computes the shapes of the absorbed tensors from the inputs', so that those can go."""
     for stream in side:
         for index, (value, layout) in enumerate(stream.views[1:-1], 1):
             streams = side if index < stream.joined_at else (stream,)
-            readers, value.shape_readers = value.shape_readers, []
-            for reader in readers:
-                axes = layout[reader.attrs.get("start", 0) : reader.attrs.get("end")]
-                lengths = [_length(writer, streams, axis) for axis in axes] or [writer.ints([])]
-                sizes = writer.op("Concat", *lengths, axis=0)
-                if reader.op == "Size":
-                    sizes = writer.op("ReduceProd", sizes, keepdims=0)
-                writer.replace(reader.output, sizes)
+            if value.shape_readers:
+                replace_shape_readers(writer, value, [length(writer, streams, a) for a in layout])
 
 
-def _length(writer: Writer, streams: Side, axis: str) -> Value:
+def replace_shape_readers(writer: Writer, value: Value, lengths: Sequence[Value]) -> None:
+    """Computes the Shape and Size nodes on `value` from the lengths of its axes."""
+    readers, value.shape_readers = value.shape_readers, []
+    for reader in readers:
+        wanted = lengths[reader.attrs.get("start", 0) : reader.attrs.get("end")]
+        sizes = writer.op("Concat", *wanted or [writer.ints([])], axis=0)
+        if reader.op == "Size":
+            sizes = writer.op("ReduceProd", sizes, keepdims=0)
+        writer.replace(reader.output, sizes)
+
+
+def length(writer: Writer, streams: Side, axis: str) -> Value:
     """Returns the length of the streams' joint axis of that name, as a vector of one."""
     count, size = streams[0].heads or (0, 0)
     known = {"h": count, "d": size, "c": dims.product([count, size])}.get(axis)
