@@ -1,6 +1,6 @@
 """Reads softmax(scale Q K^T, masked) V from an Attention node, or from two products."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from trt_fuse.graph_passes.ir import dims, dtypes
@@ -11,10 +11,10 @@ from trt_fuse.graph_passes.match.layouts import Layout, Placed
 from trt_fuse.graph_passes.match.site import Decline
 from trt_fuse.graph_passes.match.walks import (
     MAX_STEPS,
-    RESHAPES,
     is_float_cast,
     is_view,
     steps_after,
+    trace,
 )
 
 _PRODUCTS = ("MatMul", "Einsum")
@@ -67,8 +67,7 @@ def dot_product(anchor: Node, reader: MaskReader, heads: int) -> DotProduct:
     scale, masks = _scale_and_masks(anchor, reader, before[1:], scores)
     second = after[-1][0]
     value, result = _second_product(anchor, second, scores[-1].layout)
-    guards = [guard for node, p in after if (guard := _nan_test(node, p))]
-    scores += [Placed(guard.output, _layout_of(guard.inputs[0], scores)) for guard in guards]
+    guards = [guard for node, p in after for guard in _nan_test(node, p)]
     nodes = [first, *(node for node, _ in steps), *guards, second]
     return DotProduct(anchor, (query, key, value), result, scale, masks, nodes, scores)
 
@@ -81,10 +80,6 @@ def scaling(node: Node) -> tuple[Value, float] | None:
         if factor.scalar is not None:
             return x, float(factor.scalar)
     return None
-
-
-def _layout_of(value: Value, scores: Sequence[Placed]) -> Layout:
-    return next(placed.layout for placed in scores if placed.value is value)
 
 
 def _route_before(value: Value) -> Route:
@@ -107,44 +102,44 @@ def _route_before(value: Value) -> Route:
 
 def _route_after(p: Value) -> Route:
     """Returns the nodes from the probabilities to their product with V, or none."""
-    route: Route = []
-    while len(route) < MAX_STEPS and (node := next(_passing_on(p), None)):
-        route.append((node, p))
-        if node.op in _PRODUCTS:
-            return route
-        p = node.output
+    pending: list[tuple[Value, Route]] = [(p, [])]
+    for x, route in pending:
+        for node in x.readers if len(pending) < MAX_STEPS else ():
+            is_data = not node.fault and node.inputs[0] is x
+            if is_data and node.op in _PRODUCTS:
+                return [*route, (node, x)]
+            if (is_data and (is_view(node) or _is_idle_dropout(node))) or _nan_test(node, x):
+                pending.append((node.output, [*route, (node, x)]))
     return []
 
 
-def _passing_on(p: Value) -> Iterator[Node]:
-    for node in p.readers:
-        is_idle = node.op == "Dropout" and not ((mode := node.input(2)) and mode.scalar != 0)
-        is_step = node.op in (*_PRODUCTS, *RESHAPES) or is_float_cast(node) or is_idle
-        if not node.fault and ((is_step and node.inputs[0] is p) or _nan_test(node, p)):
-            yield node
+def _is_idle_dropout(node: Node) -> bool:
+    return node.op == "Dropout" and ((training := node.input(2)) is None or training.scalar == 0)
 
 
-def _nan_test(node: Node, p: Value) -> Node | None:
-    """Returns the IsNaN, if the node zeroes the probabilities of a query that has no key."""
+def _nan_test(node: Node, p: Value) -> list[Node]:
+    """Returns the IsNaN and its casts, if the node zeroes the `p` of a query that has no key."""
     if node.op != "Where" or node.inputs[2] is not p or node.inputs[1].scalar != 0:
-        return None
-    test = node.inputs[0].made_by("IsNaN")
-    return test if test and test.inputs[0] is p else None
+        return []
+    if (test := node.inputs[0].made_by("IsNaN")) is None:
+        return []
+    tested, casts = trace(test.inputs[0], is_float_cast)
+    return [*casts, test] if tested is trace(p, is_float_cast)[0] else []
 
 
 def _scale_and_masks(
     anchor: Node, reader: MaskReader, route: Route, scores: Sequence[Placed]
 ) -> tuple[float, list[KeyMask]]:
+    layouts = {placed.value: placed.layout for placed in scores}
     scale, masks = 1.0, []
     for node, x in reversed(route):
-        layout = _layout_of(x, scores)
         if scaled := scaling(node):
             scale *= scaled[1]
         elif node.op == "Add":
-            masks += reader.added(anchor, node.inputs[node.inputs[0] is x], layout, scale)
+            masks += reader.added(anchor, node.inputs[node.inputs[0] is x], layouts[x], scale)
         elif node.op == "Where":
             keeps = node.inputs[1] is x
-            masks += reader.chosen(anchor, node.inputs[0], layout, keeps)
+            masks += reader.chosen(anchor, node.inputs[0], layouts[x], keeps)
             reader.require_dropping(anchor, node.inputs[1 + keeps], scale)
     return scale, masks
 

@@ -83,8 +83,8 @@ def assert_declined(original, words):
         (SCORES, 1),
         (SCORES.replace("scores =", "raw =") + " scores = Div(raw, two)", 0.5),
         (
-            """keys = Transpose<perm=[0,1,3,2]>(k) shape = Shape<start=3>(q) size = Cast<to=1>(shape)
-            root = Sqrt(size) inverse = Div(one, root) factor = Sqrt(inverse)
+            """keys = Transpose<perm=[0,1,3,2]>(k) shape = Shape<start=3>(q)
+            size = Cast<to=1>(shape) root = Sqrt(size) inverse = Div(one, root) factor = Sqrt(inverse)
             a = Mul(q, factor) b = Mul(factor, keys) scores = MatMul(a, b)""",
             8**-0.5,
         ),
@@ -231,7 +231,8 @@ def test_the_key_mask_of_a_node():
 
 
 def prompted(keys):
-    heads = f"pk = MatMul(tk, w) pv = MatMul(tk, w) pq = MatMul(xq, w) {each(SPLIT_HEADS, HEADS_FIRST, source='p{}')}"
+    heads = "pq = MatMul(xq, w) pk = MatMul(tk, w) pv = MatMul(tk, w)"
+    heads += each(SPLIT_HEADS, HEADS_FIRST, source="p{}")
     return model(heads=heads, inputs=f"float[b,s,16] xq, float[b,{keys},16] tk")
 
 

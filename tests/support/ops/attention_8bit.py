@@ -1,3 +1,4 @@
+from support.graphs import model_of
 from support.kernels import FP32, normal
 from support.op_cases import INT32, OpCases, tensors
 from support.ops import qk_rope
@@ -12,6 +13,12 @@ def attention_inputs(shape, dtype, seed=0):
     inputs = qk_rope.qk_rope_inputs(shape, dtype, seed)
     tables = [table / 2 for table in inputs[2:]]
     return [*inputs[:2], *tables, (normal(inputs[0].shape, FP32, seed + 1) + 1).astype(dtype)]
+
+
+def unfused():
+    text = """(float16[n,4,s,8] q, float16[n,2,s,8] k, float16[n,2,s,8] v)
+        => (float16[n,4,s,8] y) { y = Attention(q, k, v) }"""
+    return [model_of(text, 23, ir_version=10)]
 
 
 CASES = OpCases(
@@ -43,4 +50,5 @@ CASES = OpCases(
         (PLAIN, tensors(HEADS, HEADS, (2, 6, 4, 8)), "V must have K's"),
         (MASKED, [*tensors(*[HEADS] * 3), *tensors((2, 4), dtype=INT32)], "the mask must be"),
     ],
+    unfused=unfused,
 )
