@@ -84,8 +84,9 @@ def assert_declined(original, words):
         (SCORES.replace("scores =", "raw =") + " scores = Div(raw, two)", 0.5),
         (
             """keys = Transpose<perm=[0,1,3,2]>(k) shape = Shape<start=3>(q)
-            size = Cast<to=1>(shape) root = Sqrt(size) inverse = Div(one, root) factor = Sqrt(inverse)
-            a = Mul(q, factor) b = Mul(factor, keys) scores = MatMul(a, b)""",
+            size = Cast<to=1>(shape) root = Sqrt(size) inverse = Div(one, root)
+            factor = Sqrt(inverse) a = Mul(q, factor) b = Mul(factor, keys)
+            scores = MatMul(a, b)""",
             8**-0.5,
         ),
         (
