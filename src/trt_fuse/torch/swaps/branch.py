@@ -36,4 +36,4 @@ def fork(compute: Callable[[Tensor], T], x: Tensor) -> Callable[[], T]:
 
 @functools.cache
 def _side_stream(main: torch.cuda.Stream) -> torch.cuda.Stream:
-    return torch.cuda.Stream(main.device, priority=-1)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(main.device, priority=-1)
