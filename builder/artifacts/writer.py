@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from trt_fuse import files
 from trt_fuse.builder.artifacts.record import Record, read_record
 from trt_fuse.builder.artifacts.triton import NOT_FOR_RTX, TritonModel
 from trt_fuse.builder.artifacts.triton_config import config_text
@@ -14,7 +15,6 @@ from trt_fuse.builder.common.backends import BACKENDS
 from trt_fuse.builder.common.paths import record_path
 from trt_fuse.builder.common.results import BuildResult
 from trt_fuse.errors import on_os_error
-from trt_fuse.files import staged_files
 from trt_fuse.plugins.library import library_path
 
 
@@ -43,7 +43,7 @@ class Destination:
     @contextmanager
     def writing(self) -> Iterator["Drafts"]:
         """Claims every file. The drafts replace them if the block ends without an error."""
-        with self.triton.folders() if self.triton else nullcontext(), staged_files() as stage:
+        with self.triton.folders() if self.triton else nullcontext(), files.staged_files() as stage:
             yield self.staged(stage)
 
     def staged(self, stage: Callable[[Path], Path]) -> "Drafts":
@@ -56,8 +56,8 @@ class Destination:
             return drafts.copy(built)
 
     def require_writable(self) -> None:
-        with suppress(_DryRun), self.writing():
-            raise _DryRun
+        with self.triton.folders() if self.triton else nullcontext():
+            files.require_writable(*self.files)
 
     def read_timing_cache(self) -> bytes:
         failure = f"Cannot read {self.timing_cache}"
@@ -79,11 +79,8 @@ class Drafts:
 
     def finish(self, artifacts: BuildArtifacts) -> BuildResult:
         """Fills the other files. Returns the result as the user should get it."""
-        to, result = self.destination, artifacts.result
-        record, warnings = (
-            dataclasses.replace(artifacts.record, cache=result.cache),
-            result.warnings,
-        )
+        to, result, warnings = self.destination, artifacts.result, artifacts.result.warnings
+        record = dataclasses.replace(artifacts.record, cache=result.cache)
         self.of[record_path(to.engine)].write_text(record.to_text())
         if to.timing_cache:
             self.of[to.timing_cache].write_bytes(artifacts.timing_cache)
@@ -106,11 +103,4 @@ class Drafts:
 
 def require_writable(file: Path, others: list[Path]) -> None:
     """Refuses `file` now if it couldn't be written later, or is one of `others`."""
-    with suppress(_DryRun), staged_files() as stage:
-        for path in (file, *(other for other in others if other.resolve() == file.resolve())):
-            stage(path)
-        raise _DryRun
-
-
-class _DryRun(Exception):
-    """Leaves a block of staged files without writing any."""
+    files.require_writable(file, *(other for other in others if other.resolve() == file.resolve()))

@@ -72,6 +72,18 @@ def staged_files() -> Iterator[Callable[[Path], Path]]:
                 raise
 
 
+def require_writable(*paths: Path) -> None:
+    """Raises now what `staged_files` would raise for these paths later. It writes nothing."""
+    with suppress(_DryRun), staged_files() as stage:
+        for path in paths:
+            stage(path)
+        raise _DryRun
+
+
+class _DryRun(Exception):
+    pass
+
+
 @contextmanager
 def made_folder(folder: Path, failure: str) -> Iterator[None]:
     """Makes the missing folders down to `folder`, and afterwards removes those left empty."""

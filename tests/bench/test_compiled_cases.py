@@ -11,6 +11,7 @@ from trt_fuse.bench import report
 from trt_fuse.bench.cases.pointwise import CASES as POINTWISE_CASES
 from trt_fuse.bench.choice import choose_cases
 from trt_fuse.bench.kernels import Measurement
+from trt_fuse.bench.targets import floor_target
 from trt_fuse.bench.workload import inputs_of
 from trt_fuse.cli.commands import app
 from trt_fuse.errors import InputError, TrtFuseError
@@ -42,7 +43,7 @@ def test_each_group_is_one_plugin_with_the_right_reference(case):
     layer = layer_of(case, inputs_of(case)[1])
     assert layer.outputs == [TensorSpec(case.shape, np.dtype(case.dtype))]
     moved = sum(spec.nbytes for spec in (*layer.inputs, *layer.outputs))
-    target = report.floor_target(Measurement(case, moved, 1, 1, {}))
+    target = floor_target(Measurement(case, moved, 1, 1, {}))
     assert target == (0.75 if case is POINTWISE_CASES[-1] else 0.9)
 
     inputs = case.make_inputs((3, 8), np.random.default_rng(0))

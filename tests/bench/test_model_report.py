@@ -50,7 +50,7 @@ def test_json():
     ("installed", "arguments", "message"),
     [
         ([], [], r"needs PyTorch: .*pip install .*'torch>="),
-        (["torch"], [], "needs diffusers"),
+        (["torch"], [], "need diffusers"),
         (["torch"], ["--only", "transformer", "--json", "kept.json"], "the models: no GPU"),
         (["torch", "diffusers"], ["--json", "missing/run.json"], "there is no folder"),
         (["torch", "diffusers"], ["--no-compile", "--compile-fused"], "Drop one"),

@@ -7,7 +7,7 @@ import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from cuda.core import Device, Stream
@@ -37,22 +37,14 @@ _WARM_UPS = 2
 _PROFILED_REPLAYS = 3
 
 
-class Timer(Protocol):
-    def record(self, run: Callable[[], Any]) -> tuple[Replay, Any]:
-        """Returns what replays `run`, and the output of one replay."""
-
-    def milliseconds(self, replays: Sequence[Replay]) -> list[float]: ...
-
-    def kernels(self, replay: Replay) -> list[KernelTime]: ...
-
-
 @dataclass(frozen=True)
-class _GraphTimer:
+class Timer:
     stream: Stream
     # Every graph is kept: dropping one may free cuBLAS's workspace, which the others share.
     graphs: list[Any] = field(default_factory=list)
 
     def record(self, run: Callable[[], Any]) -> tuple[Replay, Any]:
+        """Returns what replays `run`, and the output of one replay."""
         for _ in range(_WARM_UPS):  # compiling and choosing kernels can't be captured
             run()
         graph = torch.cuda.CUDAGraph()
@@ -86,7 +78,7 @@ def graph_timer() -> Iterator[Timer]:
     """Times CUDA graphs. Its stream is PyTorch's current one meanwhile."""
     stream = Device().create_stream()
     with torch.cuda.stream(torch.cuda.ExternalStream(int(stream.handle))):
-        yield _GraphTimer(stream)
+        yield Timer(stream)
     stream.sync()
 
 

@@ -9,7 +9,7 @@ import torch
 from cuda.core import Device
 
 from trt_fuse.bench.case import Case, Peer
-from trt_fuse.bench.timing import Replay, graph_of, median_microseconds, medians_in_turns
+from trt_fuse.bench.timing import Replay, graph_of, medians_in_turns
 from trt_fuse.bench.workload import Workload
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.plugins.harness.device_memory import DeviceMemory
@@ -33,7 +33,7 @@ def time_peers(workload: Workload) -> dict[str, float]:
         stream = Device().create_stream()
         with torch.cuda.stream(torch.cuda.ExternalStream(int(stream.handle))), torch.no_grad():
             calls = len(workload.rotation)
-            times[name] = median_microseconds(_replay(name, peer, workload), calls, stream)
+            (times[name],) = medians_in_turns([_replay(name, peer, workload)], calls, stream)
     torch.cuda.empty_cache()
     return times
 

@@ -13,9 +13,7 @@ import numpy as np
 from trt_fuse.bench.case import BF16, FP16, Baseline, Case
 from trt_fuse.bench.kernels import Measurement
 from trt_fuse.bench.markdown import markdown_table
-from trt_fuse.bench.targets import floor_target, shortfalls
-
-__all__ = ["as_json", "draw_chart", "floor_target", "shortfalls", "summary", "table"]
+from trt_fuse.bench.targets import shortfalls
 
 FORMAT_VERSION = 1
 _PEER_STYLES = {"eager": ("o", "C0"), "torch.compile": ("D", "C1"), "liger": ("^", "C2")}

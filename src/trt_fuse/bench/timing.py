@@ -43,10 +43,6 @@ def medians_in_turns(
     return [1000 * statistics.median(times) / calls for times in milliseconds]
 
 
-def median_microseconds(replay: Replay, calls: int, stream: Stream) -> float:
-    return medians_in_turns([replay], calls, stream)[0]
-
-
 def graph_of(launches: Launches) -> CapturedGraph:
     def launch_all(stream: int) -> None:
         for launch in launches:
@@ -57,4 +53,4 @@ def graph_of(launches: Launches) -> CapturedGraph:
 
 def time_as_graph(launches: Launches) -> float:
     graph = graph_of(launches)
-    return median_microseconds(graph.launch, len(launches), graph.stream)
+    return medians_in_turns([graph.launch], len(launches), graph.stream)[0]

@@ -1,6 +1,6 @@
 """`trt-fuse bench models`."""
 
-import contextlib
+import functools
 import importlib.util
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +9,7 @@ import typer
 
 from trt_fuse.bench.model_catalog import MODELS, make_case, needs_diffusers
 from trt_fuse.errors import InputError, TrtFuseError
-from trt_fuse.files import staged_files
+from trt_fuse.files import require_writable, staged_files
 from trt_fuse.install import install_command
 
 
@@ -35,7 +35,7 @@ def models(
     names = list(MODELS) if only is None else _chosen(only)
     _require_packages(names)
     if json:
-        _require_writable(json)
+        require_writable(json)
     device = _gpu_name()
 
     import torch
@@ -47,11 +47,12 @@ def models(
     results: dict[str, model_report.Standings] = {}
     commit, version = source_commit(), str(torch.__version__)
     typer.echo(f"{device}, PyTorch {version}, CUDA graphs. {model_report.CAVEAT}")
+    note = functools.partial(typer.echo, err=True)
     with graph_timer() as timer:
         for name in names:
             case = make_case(name)
             # Each stage is printed and saved, so that it outlives a compilation that is stopped.
-            for standings in compete(case, timer, not no_compile, compile_fused, _note, profile):
+            for standings in compete(case, timer, not no_compile, compile_fused, note, profile):
                 results[name] = standings
                 typer.echo(f"\n{model_report.as_text(standings)}")
                 if json:
@@ -69,10 +70,6 @@ def _chosen(only: str) -> list[str]:
     return names
 
 
-def _note(text: str) -> None:
-    typer.echo(text, err=True)
-
-
 def _require_packages(names: list[str]) -> None:
     if not importlib.util.find_spec("torch"):
         raise InputError(f"Timing the models needs PyTorch: {install_command('torch')}")
@@ -81,16 +78,6 @@ def _require_packages(names: list[str]) -> None:
             "The diffusion models need diffusers. Pass --only transformer, or install it: "
             + install_command("diffusion")
         )
-
-
-class _OnlyTrying(Exception):
-    """Leaves `staged_files` without replacing anything."""
-
-
-def _require_writable(path: Path) -> None:
-    with contextlib.suppress(_OnlyTrying), staged_files() as stage:
-        stage(path)
-        raise _OnlyTrying
 
 
 def _gpu_name() -> str:

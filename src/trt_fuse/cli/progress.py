@@ -81,7 +81,7 @@ def _bars() -> Iterator[BatchProgress]:
 
 
 class _Lines:
-    """Prints a line when a job starts and when it ends, and each job's status on `repeat`."""
+    """Prints a line when a job starts and when it ends, and each job's status now and then."""
 
     def __init__(self) -> None:
         self._start, self._status = time.monotonic(), "Starting"
@@ -102,10 +102,11 @@ class _Lines:
             self._running.pop(name, None)
             self._print(f"{name}: {outcome}")
 
-    def repeat(self) -> None:
-        with self._lock:
-            for status in self._running.values() or [self._status]:
-                self._print(status)
+    def repeat_until(self, finished: threading.Event) -> None:
+        while not finished.wait(_SECONDS_BETWEEN_LINES):
+            with self._lock:
+                for status in self._running.values() or [self._status]:
+                    self._print(status)
 
     def _print(self, text: str) -> None:
         print(_stamped(self._start, text), file=sys.stderr, flush=True)
@@ -114,12 +115,7 @@ class _Lines:
 @contextmanager
 def _lines() -> Iterator[BatchProgress]:
     lines, finished = _Lines(), threading.Event()
-
-    def repeat() -> None:
-        while not finished.wait(_SECONDS_BETWEEN_LINES):
-            lines.repeat()
-
-    printer = threading.Thread(target=repeat, daemon=True)
+    printer = threading.Thread(target=lines.repeat_until, args=[finished], daemon=True)
     printer.start()
     try:
         yield lines

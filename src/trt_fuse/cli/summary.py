@@ -103,10 +103,6 @@ def show_serve_command(keywords: Mapping[str, Any], model: str | None = None) ->
 def show_build(result: trt_fuse.BuildResult) -> None:
     show_sites(result)
     show_checks(result.checks)
-    show_engine(result)
-
-
-def show_engine(result: trt_fuse.BuildResult) -> None:
     show_candidates(result.candidates)
     size = result.engine.stat().st_size / 1e6
     layers = f"plugin layers: {len(result.plugin_layers)}"
