@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, dataclass_transform
 
 import ml_dtypes
 import numpy as np
@@ -122,16 +122,20 @@ class Call:
         return f"trt_fuse.{self.name} needs {need}. It got {', '.join(given)}."
 
 
+@dataclass_transform()
 class OpCall(Call):
     """A call of one of the library's ops. Its name, plugin and limits come from `spec`.
 
-    A subclass has a field or a property for each of the spec's attributes.
+    A subclass is a dataclass, with a field or a property for each of the spec's attributes. It
+    needs none for `with_NAME`, which says that the tensor NAME is given, or for `output_NAME`,
+    which asks for a second output.
     """
 
     spec: ClassVar[OpSpec]
     dtypes: ClassVar[Sequence[torch.dtype]] = FLOATS  # of the first tensor
 
     def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(cls)
         if "spec" in vars(cls):
             cls.name, cls.plugin = cls.spec.name, cls.spec.plugin
 
@@ -149,10 +153,16 @@ class OpCall(Call):
 
     def attributes(self) -> Attributes:
         attributes = self.spec.attributes.items()
-        return {name: type(a.default)(getattr(self, name)) for name, a in attributes}
+        return {name: type(a.default)(self._attribute(name)) for name, a in attributes}
 
     def evaluate(self, inputs: Sequence[Array]) -> list[Array]:
         return self.spec.evaluate(self.attributes(), inputs)
+
+    def _attribute(self, name: str) -> Any:
+        kind, _, subject = name.partition("_")
+        if hasattr(self, name) or kind not in ("with", "output"):
+            return getattr(self, name)
+        return getattr(self, subject) is not None if kind == "with" else self.output_count == 2
 
 
 def _type_name(dtype: torch.dtype) -> str:

@@ -1,19 +1,15 @@
 """The operators `adaln` and `adaln_with_sum`."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-from trt_fuse.plugins.host import Attributes
-from trt_fuse.plugins.ops.adaln.spec import AFFINE, MODULATION, OPERANDS, SPEC
+from trt_fuse.plugins.ops.adaln.spec import AFFINE, MODULATION, SPEC
 from trt_fuse.torch.call import OpCall, TensorType
 from trt_fuse.torch.registration import register
 from trt_fuse.torch.rows import broadcast_type, check_broadcast
 
 
 @register
-@dataclass
 class AdaLn(OpCall):
     spec = SPEC
 
@@ -26,16 +22,6 @@ class AdaLn(OpCall):
     shift: Tensor | None = None
     norm: str = SPEC.defaults["norm"]
     epsilon: float = SPEC.defaults["epsilon"]
-
-    def attributes(self) -> Attributes:
-        flags = {f"with_{name}": int(getattr(self, name) is not None) for name in OPERANDS}
-        output_sum = self.output_count - 1
-        return {
-            "norm": self.norm,
-            "epsilon": float(self.epsilon),
-            **flags,
-            "output_sum": output_sum,
-        }
 
     def check_operands(self) -> None:
         x, given = self.x, self.tensors()

@@ -1,7 +1,5 @@
 """The operators `add_layernorm` and `add_layernorm_with_sum`."""
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
 from trt_fuse.plugins.ops.add_layernorm.spec import SPEC
@@ -12,7 +10,6 @@ from trt_fuse.torch.rows import broadcast_type, check_broadcast
 
 
 @register
-@dataclass
 class AddLayerNorm(OpCall):
     spec = SPEC
 
@@ -22,14 +19,6 @@ class AddLayerNorm(OpCall):
     beta: Tensor
     bias: Tensor | None = None
     epsilon: float = SPEC.defaults["epsilon"]
-
-    @property
-    def with_bias(self) -> bool:
-        return self.bias is not None
-
-    @property
-    def output_sum(self) -> bool:
-        return self.output_count == 2
 
     def check_operands(self) -> None:
         self.require_tensor("residual", [self.x.dtype], 1)

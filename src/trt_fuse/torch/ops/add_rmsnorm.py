@@ -1,7 +1,5 @@
 """The operators `add_rmsnorm` and `add_rmsnorm_with_sum`."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
@@ -12,7 +10,6 @@ from trt_fuse.torch.rows import broadcast_type, check_broadcast
 
 
 @register
-@dataclass
 class AddRmsNorm(OpCall):
     spec = SPEC
 
@@ -20,10 +17,6 @@ class AddRmsNorm(OpCall):
     residual: Tensor
     gamma: Tensor
     epsilon: float = SPEC.defaults["epsilon"]
-
-    @property
-    def output_sum(self) -> bool:
-        return self.output_count == 2
 
     def check_operands(self) -> None:
         self.require_tensor("residual", [self.x.dtype], 1)

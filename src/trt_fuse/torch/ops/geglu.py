@@ -1,7 +1,5 @@
 """The operator `geglu`."""
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
 from trt_fuse.plugins.ops.geglu.spec import SPEC
@@ -10,7 +8,6 @@ from trt_fuse.torch.registration import register
 
 
 @register
-@dataclass
 class GeGlu(OpCall):
     spec = SPEC
 

@@ -1,7 +1,5 @@
 """The operator `groupnorm`."""
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
 from trt_fuse.plugins.ops.groupnorm.spec import MAX_HWC8_CHANNELS, SPEC
@@ -11,7 +9,6 @@ from trt_fuse.torch.registration import register
 
 
 @register
-@dataclass
 class GroupNorm(OpCall):
     spec = SPEC
 
@@ -22,10 +19,6 @@ class GroupNorm(OpCall):
     groups: int = SPEC.defaults["groups"]
     epsilon: float = SPEC.defaults["epsilon"]
     activation: str = SPEC.defaults["activation"]
-
-    @property
-    def with_addend(self) -> bool:
-        return self.addend is not None
 
     def check_operands(self) -> None:
         images, channels = self.x.shape[:2]

@@ -1,7 +1,5 @@
 """The operator `linear_cross_entropy`."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
@@ -12,7 +10,6 @@ from trt_fuse.torch.registration import register
 
 
 @register
-@dataclass
 class LinearCrossEntropy(OpCall):
     spec = SPEC
 
@@ -22,10 +19,6 @@ class LinearCrossEntropy(OpCall):
     bias: Tensor | None = None
     reduction: str = SPEC.defaults["reduction"]
     ignore_index: int = TORCH_IGNORE_INDEX
-
-    @property
-    def with_bias(self) -> bool:
-        return self.bias is not None
 
     def check_operands(self) -> None:
         *rows, hidden = self.x.shape

@@ -1,7 +1,5 @@
 """The operator `linear_glu`."""
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
 from trt_fuse.plugins.ops.linear_glu.spec import SPEC
@@ -10,7 +8,6 @@ from trt_fuse.torch.registration import register
 
 
 @register
-@dataclass
 class LinearGlu(OpCall):
     spec = SPEC
 
@@ -27,10 +24,6 @@ class LinearGlu(OpCall):
     def weights(self) -> int:
         return 1 if self.weight2 is None else 2
 
-    @property
-    def with_bias(self) -> bool:
-        return self.bias is not None
-
     def check_operands(self) -> None:
         dtypes, depth = [self.x.dtype], self.x.shape[-1]
         self.require_tensor("weight", dtypes, 2)
@@ -42,7 +35,7 @@ class LinearGlu(OpCall):
         self.require_operand("weight2", dtypes, shape, "weight's shape")
         if self.weights == 1:
             self.require(columns % 2 == 0, "a second weight, or one with an even N")
-        needs_bias2 = self.with_bias and self.weights == 2
+        needs_bias2 = self.bias is not None and self.weights == 2
         self.require((self.bias2 is not None) == needs_bias2, "a bias for each weight, or none")
         for name in ("bias", "bias2"):
             self.require_operand(name, dtypes, [columns], "shape (N)")

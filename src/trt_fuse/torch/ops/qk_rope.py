@@ -1,7 +1,5 @@
 """The operator `qk_rope`."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
@@ -12,7 +10,6 @@ from trt_fuse.torch.registration import register
 _SIDES = (("q", "q2"), ("k", "k2"))
 
 
-@dataclass
 class QkCall(OpCall):
     """The arguments that prepare Q and K, which `attention_8bit` has too."""
 
@@ -119,7 +116,6 @@ class QkCall(OpCall):
 
 
 @register
-@dataclass
 class QkRope(QkCall):
     spec = SPEC
     output_count = 2

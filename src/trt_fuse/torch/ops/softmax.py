@@ -1,7 +1,5 @@
 """The operator `softmax`."""
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
 from trt_fuse.plugins.ops.softmax.spec import SPEC
@@ -10,7 +8,6 @@ from trt_fuse.torch.registration import register
 
 
 @register
-@dataclass
 class Softmax(OpCall):
     spec = SPEC
 

@@ -1,7 +1,5 @@
 """The operators `softmax_cross_entropy` and `softmax_cross_entropy_with_softmax`."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
@@ -13,7 +11,6 @@ TORCH_IGNORE_INDEX = -100  # PyTorch's default; the plugin's is to ignore no lab
 
 
 @register
-@dataclass
 class SoftmaxCrossEntropy(OpCall):
     spec = SPEC
 
@@ -57,7 +54,6 @@ class SoftmaxCrossEntropy(OpCall):
 
 
 @register
-@dataclass
 class SoftmaxCrossEntropyWithSoftmax(SoftmaxCrossEntropy):
     name = "softmax_cross_entropy_with_softmax"
     output_count = 2

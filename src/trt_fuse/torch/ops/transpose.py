@@ -1,7 +1,5 @@
 """The operator `transpose`."""
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
 from trt_fuse.plugins.host import Attributes
@@ -11,7 +9,6 @@ from trt_fuse.torch.registration import register
 
 
 @register
-@dataclass
 class Transpose(OpCall):
     spec = SPEC
     dtypes = (*FLOATS, *INDICES)

@@ -1,7 +1,5 @@
 """The operators `transpose_layernorm` and `transpose_layernorm_with_transposed`."""
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
 from trt_fuse.plugins.ops.transpose_layernorm.spec import SPEC
@@ -11,7 +9,6 @@ from trt_fuse.torch.registration import register
 
 
 @register
-@dataclass
 class TransposeLayerNorm(OpCall):
     spec = SPEC
 
@@ -19,10 +16,6 @@ class TransposeLayerNorm(OpCall):
     gamma: Tensor
     beta: Tensor
     epsilon: float = SPEC.defaults["epsilon"]
-
-    @property
-    def output_transposed(self) -> bool:
-        return self.output_count == 2
 
     def check_operands(self) -> None:
         check_parameters(self, self.x.shape[1])
