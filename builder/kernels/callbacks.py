@@ -11,7 +11,7 @@ import numpy as np
 from trt_fuse.builder.kernels.user_code import LocatedError, Location, running_user_code
 from trt_fuse.graph_passes.user_ops.formula import Parameters
 from trt_fuse.plugins.jit.extent import Extent, symbolic_shapes
-from trt_fuse.plugins.jit.program import Size
+from trt_fuse.plugins.jit.program import Launch, Requirement, Size
 
 # A function of the op's inputs, and of those of its attributes that it names.
 Callback = Callable[..., Any]
@@ -33,25 +33,9 @@ class Operand:
         return math.prod(self.shape, start=Extent("1"))  # so that a scalar's has the methods too
 
 
-@dataclass(frozen=True)
-class Requirement:
-    need: str
-    left: tuple[Size, ...]
-    right: tuple[Size, ...]
-
-
-@dataclass(frozen=True)
-class Launch:
-    requirements: tuple[Requirement, ...]
-    output_shapes: tuple[tuple[Size, ...], ...]
-    blocks: Size
-    threads: Size
-    shared_bytes: Size
-
-
 @dataclass
 class UnmetRequirement(Exception):
-    """A requirement that types and ranks alone callback out."""
+    """A requirement that types and ranks alone rule out."""
 
     need: str
 

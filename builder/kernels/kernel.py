@@ -17,22 +17,22 @@ from trt_fuse.builder.kernels import shape_check
 from trt_fuse.builder.kernels.callbacks import (
     Callback,
     Callbacks,
-    Launch,
     UnmetRequirement,
     same_type_and_shape,
 )
 from trt_fuse.builder.kernels.examples import read_example
 from trt_fuse.builder.kernels.onnx_text import FunctionLike, read_function
-from trt_fuse.builder.kernels.operands import FLOATS, RANKS, Operands, numpy_type
+from trt_fuse.builder.kernels.operands import FLOATS, RANKS, Operands
 from trt_fuse.builder.kernels.user_code import LocatedError, Text, caller, read_text
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.fusions import compiled_node
+from trt_fuse.graph_passes.ir.dtypes import to_numpy
 from trt_fuse.graph_passes.user_ops import formula
 from trt_fuse.graph_passes.user_ops.agreement import Mismatch, with_defaults
 from trt_fuse.graph_passes.user_ops.formula import Parameters
 from trt_fuse.graph_passes.user_ops.fusion import Use, UserOp
 from trt_fuse.graph_passes.user_ops.pattern import FunctionPattern
-from trt_fuse.plugins.jit.program import MAX_TENSORS, Program, kernel_program
+from trt_fuse.plugins.jit.program import MAX_TENSORS, Launch, Program, kernel_program
 
 # This list never grows: a kernel takes the name of any later fusion, so that it keeps working.
 RESERVED = (
@@ -109,21 +109,10 @@ class Kernel:
                 f"Node {node.name!r} doesn't suit the kernel {self.name!r} at {self.place}: "
                 f"{mismatch.reason}. Expand the model, and fuse it again."
             ) from None
-        pairs = [pair for r in launch.requirements for pair in zip(r.left, r.right, strict=True)]
+        text, start = self._source.content, self._source.start
+        signature = types, output_types, input_ranks
         return kernel_program(
-            self._source.content,
-            self._source.start.file,
-            self._source.start.line,
-            self.name,
-            types,
-            output_types,
-            input_ranks,
-            launch.output_shapes,
-            launch.blocks,
-            launch.threads,
-            launch.shared_bytes,
-            parameters,
-            pairs,
+            text, start.file, start.line, self.name, *signature, launch, parameters
         )
 
     @functools.cached_property
@@ -159,7 +148,7 @@ class Kernel:
 
     def _check_site(self, use: Use) -> None:
         inputs, outputs = ([v.shape or () for v in side] for side in (use.inputs, use.outputs))
-        types = [numpy_type(value) for value in use.inputs]
+        types = [to_numpy(value.dtype) for value in use.inputs]
         launch = self._launch(types, list(map(len, inputs)), use.parameters)
         if reason := shape_check.find_mismatch(launch, inputs, outputs):
             raise Mismatch("shape", reason)

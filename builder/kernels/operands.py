@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.fusions.compiled_node import BOUNDARY_TYPES
@@ -34,7 +33,8 @@ class Operands:
                 raise Mismatch("dtype", reason)
             if value.shape is None:
                 raise Mismatch("shape", f"the rank of {value.name!r} isn't known")
-        self.check_types(list(map(numpy_type, inputs)), [value.rank or 0 for value in inputs])
+        types = [dtypes.to_numpy(value.dtype) for value in inputs]
+        self.check_types(types, [value.rank or 0 for value in inputs])
 
     def check_types(self, types: Sequence[np.dtype[Any]], ranks: Sequence[int]) -> None:
         for index, name in enumerate(self._names):
@@ -70,12 +70,8 @@ class Operands:
         return lists
 
 
-def numpy_type(value: Value) -> np.dtype[Any]:
-    return onnx.helper.tensor_dtype_to_np_dtype(value.dtype)
-
-
 def _type(given: Any) -> np.dtype[Any]:
-    known = [onnx.helper.tensor_dtype_to_np_dtype(dtype) for dtype in BOUNDARY_TYPES]
+    known = [dtypes.to_numpy(dtype) for dtype in BOUNDARY_TYPES]
     for dtype in known:
         if given in (dtype.name, dtype.type) or given is dtype:
             return dtype

@@ -1,25 +1,14 @@
 """Checks a kernel's requirements and output shapes against a graph's symbolic shapes."""
 
 import functools
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
-from trt_fuse.builder.kernels.callbacks import Launch
 from trt_fuse.graph_passes.ir import dims
 from trt_fuse.graph_passes.ir.dims import Dim, Shape
-from trt_fuse.plugins.jit.extent import postfix_of
-from trt_fuse.plugins.jit.program import Size
+from trt_fuse.plugins.jit import extent
+from trt_fuse.plugins.jit.program import Launch, Size
 
 _MAX_THREADS = 1024
-_OPERATORS: dict[str, Callable[[int, int], int]] = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "floor_div": operator.floordiv,
-    "ceil_div": lambda a, b: -(-a // b),
-    "min": min,
-    "max": max,
-}
 
 
 def find_mismatch(launch: Launch, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> str | None:
@@ -27,7 +16,7 @@ def find_mismatch(launch: Launch, inputs: Sequence[Shape], outputs: Sequence[Sha
     apply = functools.cache(_apply)  # so that a size which can't be worked out equals itself
 
     def evaluate(sizes: Iterable[Size]) -> Shape:
-        return tuple(_evaluate(size, inputs, apply) for size in sizes)
+        return tuple(extent.evaluate(extent.postfix_of(size), inputs, apply) for size in sizes)
 
     for requirement in launch.requirements:
         if difference := _difference(evaluate(requirement.left), evaluate(requirement.right)):
@@ -46,24 +35,11 @@ def _difference(left: Shape, right: Shape) -> str | None:
     return None if left == right else f"{dims.describe(left)} {verb} {dims.describe(right)}"
 
 
-def _evaluate(size: Size, shapes: Sequence[Shape], apply: Callable[[str, Dim, Dim], Dim]) -> Dim:
-    stack: list[Dim] = []
-    for word in postfix_of(size).split():
-        if word in _OPERATORS:
-            stack[-2:] = [apply(word, *stack[-2:])]
-        elif word.startswith("x"):
-            index, axis = map(int, word[1:].split("."))
-            stack.append(shapes[index][axis])
-        else:
-            stack.append(int(word))
-    return stack[0]
-
-
 def _apply(word: str, a: Dim, b: Dim) -> Dim:
     if word.endswith("_div") and b == 0:
         return dims.unknown()
     if isinstance(a, int) and isinstance(b, int):
-        return _OPERATORS[word](a, b)
+        return extent.OPERATORS[word](a, b)
     if any(isinstance(size, int) and size < 0 for size in (a, b)):
         return dims.unknown()
     if word == "*":

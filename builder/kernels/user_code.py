@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
-from trt_fuse.errors import InputError
+from trt_fuse.errors import InputError, on_os_error
 
 _OUR_MODULES = ("trt_fuse", "importlib", "contextlib")
 
@@ -71,10 +71,8 @@ def running_user_code(
 
 
 def read_file(path: Path) -> bytes:
-    try:
+    with on_os_error(f"Cannot read {path}", "Check the path."):
         content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     if b"\0" in content:
         raise InputError(f"{path} isn't UTF-8 text. Check the path, or save it as UTF-8.")
     return content

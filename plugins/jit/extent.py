@@ -1,9 +1,31 @@
 """Sizes that are known only once an engine has its inputs."""
 
 import numbers
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import NoReturn, TypeVar
+
+T = TypeVar("T")
+
+# What each operator of a formula does to integers.
+OPERATORS: dict[str, Callable[[int, int], int]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "floor_div": operator.floordiv,
+    "ceil_div": lambda a, b: -(-a // b),
+    "min": min,
+    "max": max,
+}
+
+
+def _method(word: str, reflected: bool = False) -> Callable[["Extent", "Extent | int"], "Extent"]:
+    def apply(own: "Extent", other: "Extent | int") -> "Extent":
+        left, right = (other, own) if reflected else (own, other)
+        return Extent(f"{postfix_of(left)} {postfix_of(right)} {word}")
+
+    return apply
 
 
 @dataclass(frozen=True)
@@ -15,29 +37,11 @@ class Extent:
 
     postfix: str
 
-    def __add__(self, other: "Extent | int") -> "Extent":
-        return _apply("+", self, other)
-
-    def __radd__(self, other: int) -> "Extent":
-        return _apply("+", other, self)
-
-    def __sub__(self, other: "Extent | int") -> "Extent":
-        return _apply("-", self, other)
-
-    def __rsub__(self, other: int) -> "Extent":
-        return _apply("-", other, self)
-
-    def __mul__(self, other: "Extent | int") -> "Extent":
-        return _apply("*", self, other)
-
-    def __rmul__(self, other: int) -> "Extent":
-        return _apply("*", other, self)
-
-    def __floordiv__(self, other: "Extent | int") -> "Extent":
-        return _apply("floor_div", self, other)
-
-    def __rfloordiv__(self, other: int) -> "Extent":
-        return _apply("floor_div", other, self)
+    __add__, __radd__ = _method("+"), _method("+", reflected=True)
+    __sub__, __rsub__ = _method("-"), _method("-", reflected=True)
+    __mul__, __rmul__ = _method("*"), _method("*", reflected=True)
+    __floordiv__, __rfloordiv__ = _method("floor_div"), _method("floor_div", reflected=True)
+    ceil_div, minimum, maximum = _method("ceil_div"), _method("min"), _method("max")
 
     def __mod__(self, other: "Extent | int") -> "Extent":
         return self - self // other * other
@@ -47,15 +51,6 @@ class Extent:
 
     def __neg__(self) -> "Extent":
         return 0 - self
-
-    def ceil_div(self, other: "Extent | int") -> "Extent":
-        return ceil_div(self, other)
-
-    def minimum(self, other: "Extent | int") -> "Extent":
-        return minimum(self, other)
-
-    def maximum(self, other: "Extent | int") -> "Extent":
-        return maximum(self, other)
 
     def _not_known_yet(self, *_: object) -> NoReturn:
         raise TypeError(
@@ -83,18 +78,6 @@ def symbolic_shapes(ranks: Iterable[int]) -> list[tuple[Extent, ...]]:
     ]
 
 
-def ceil_div(value: Extent | int, divisor: Extent | int) -> Extent:
-    return _apply("ceil_div", value, divisor)
-
-
-def minimum(first: Extent | int, second: Extent | int) -> Extent:
-    return _apply("min", first, second)
-
-
-def maximum(first: Extent | int, second: Extent | int) -> Extent:
-    return _apply("max", first, second)
-
-
 def postfix_of(size: Extent | int) -> str:
     if isinstance(size, Extent):
         return size.postfix
@@ -103,5 +86,17 @@ def postfix_of(size: Extent | int) -> str:
     return str(int(size))
 
 
-def _apply(operator: str, left: Extent | int, right: Extent | int) -> Extent:
-    return Extent(f"{postfix_of(left)} {postfix_of(right)} {operator}")
+def evaluate(
+    postfix: str, shapes: Sequence[Sequence[T]], apply: Callable[[str, T | int, T | int], T | int]
+) -> T | int:
+    """Works out a formula for inputs of these shapes. `apply` takes an operator and two sizes."""
+    stack: list[T | int] = []
+    for word in postfix.split():
+        if word in OPERATORS:
+            stack[-2:] = [apply(word, *stack[-2:])]
+        elif word.startswith("x"):
+            index, axis = map(int, word[1:].split("."))
+            stack.append(shapes[index][axis])
+        else:
+            stack.append(int(word))
+    return stack[0]

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from trt_fuse.errors import InputError
 from trt_fuse.plugins.jit.extent import Extent, postfix_of
 from trt_fuse.plugins.jit.nvrtc import CODE_FIELDS, Source
+from trt_fuse.plugins.spec import MAX_RANK
 
 PLUGIN_FIELDS = (
     "convention",
@@ -24,7 +25,6 @@ PLUGIN_FIELDS = (
     *CODE_FIELDS,
 )
 
-MAX_RANK = 8
 MAX_POINTWISE_INPUTS, MAX_POINTWISE_OUTPUTS = 8, 4
 MAX_TENSORS = 32
 
@@ -38,6 +38,22 @@ _CUDA_TYPES = {
 }
 
 Size = Extent | int
+
+
+@dataclass(frozen=True)
+class Requirement:
+    need: str
+    left: tuple[Size, ...]
+    right: tuple[Size, ...]
+
+
+@dataclass(frozen=True)
+class Launch:
+    requirements: tuple[Requirement, ...]
+    output_shapes: tuple[tuple[Size, ...], ...]
+    blocks: Size
+    threads: Size
+    shared_bytes: Size
 
 
 @dataclass(frozen=True)
@@ -90,12 +106,8 @@ def kernel_program(
     input_types: Sequence[DTypeLike],
     output_types: Sequence[DTypeLike],
     input_ranks: Sequence[int],
-    output_shapes: Sequence[Sequence[Size]],
-    blocks: Size,
-    threads: Size,
-    shared_bytes: Size = 0,
-    constants: Mapping[str, int | float] | None = None,
-    requirements: Sequence[tuple[Size, Size]] = (),
+    launch: Launch,
+    constants: Mapping[str, int | float],
 ) -> Program:
     """Wraps a user's `source`, which defines `function(Input0, ..., Output0, ...)`.
 
@@ -106,13 +118,13 @@ def kernel_program(
         raise InputError(
             f"A kernel needs an input and an output, and {MAX_TENSORS} at most in all."
         )
-    _require_ranks(map(len, output_shapes))
+    _require_ranks(map(len, launch.output_shapes))
     tensors = {
         f"Input{i}": f"{_CUDA_TYPES[name][0]} const, {int(rank)}"
         for i, (name, rank) in enumerate(zip(inputs, input_ranks, strict=True))
     } | {
         f"Output{i}": f"{_CUDA_TYPES[name][0]}, {len(shape)}"
-        for i, (name, shape) in enumerate(zip(outputs, output_shapes, strict=True))
+        for i, (name, shape) in enumerate(zip(outputs, launch.output_shapes, strict=True))
     }
     declaration = f"__global__ void {_identifier(function)}({', '.join(tensors)})"
     at_first_line = f"#line {int(first_line)} {json.dumps(file, ensure_ascii=False)}"
@@ -121,11 +133,12 @@ def kernel_program(
         *(f"using {alias} = trt_fuse::Tensor<{of}>;" for alias, of in tensors.items()),
         at_first_line,
         # The user's definition takes this linkage, so its name isn't mangled.
-        " ".join([*map(_constant, (constants or {}).items()), f'extern "C" {declaration};']),
+        " ".join([*map(_constant, constants.items()), f'extern "C" {declaration};']),
         at_first_line,
         source,
         "",
     ]
+    pairs = [pair for r in launch.requirements for pair in zip(r.left, r.right, strict=True)]
     missing = f"{file}:{first_line}: the source must define `{declaration}`."
     return Program(
         Source("\n".join(lines), "kernel.cu", function, missing),
@@ -133,9 +146,9 @@ def kernel_program(
             ("convention", "tensors"),
             *_signature(inputs, input_ranks, outputs),
             ("function", function),
-            ("output_shapes", ";".join(map(_formulas, output_shapes))),
-            ("launch", _formulas([blocks, threads, shared_bytes])),
-            ("requirements", ";".join(map(_formulas, requirements))),
+            ("output_shapes", ";".join(map(_formulas, launch.output_shapes))),
+            ("launch", _formulas([launch.blocks, launch.threads, launch.shared_bytes])),
+            ("requirements", ";".join(map(_formulas, pairs))),
         ),
     )
 

@@ -3,9 +3,8 @@
 import dataclasses
 import functools
 import keyword
-import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, cast
 
 import onnx
@@ -20,6 +19,7 @@ from trt_fuse.graph_passes.ir.graph import Fault, Value
 from trt_fuse.graph_passes.pointwise.programs import function_program, read_function
 from trt_fuse.graph_passes.user_ops.formula import call_of, defaults_of
 from trt_fuse.plugins.host import Attributes
+from trt_fuse.plugins.jit import extent
 from trt_fuse.plugins.jit.program import Program
 from trt_fuse.plugins.library import COMPILED_OP
 from trt_fuse.plugins.spec import Array
@@ -29,11 +29,7 @@ from trt_fuse.torch.registration import is_built_in, register_for_user
 _TORCH_TYPES = {dtype.name: torch_type for torch_type, dtype in NUMPY_TYPES.items()}
 _MAX_VARIANTS = 256
 _RESERVED_NAMES = ("name", "tensor_names", "fusion", "function", "kernel", "sources", "self")
-_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "floor_div": operator.floordiv,
+_ARITHMETIC = extent.OPERATORS | {
     "ceil_div": lambda value, divisor: (value + divisor - 1) // divisor,
     "min": torch.sym_min,
     "max": torch.sym_max,
@@ -176,7 +172,7 @@ class _KernelCall(_CompiledCall):
         """Evaluates a field of the plugin that holds lists of formulas."""
         shapes = [x.shape for x in self.tensors().values()]
         return [
-            [_size(formula, shapes) for formula in formulas.split(",") if formula]
+            [extent.evaluate(formula, shapes, _apply) for formula in formulas.split(",") if formula]
             for formulas in _fields(self._variant())[field].split(";")
         ]
 
@@ -238,16 +234,5 @@ def _broadcast(shapes: Sequence[Shape]) -> list[int]:
     ]
 
 
-def _size(postfix: str, shapes: Sequence[Shape]) -> int:
-    """Evaluates an Extent, given in postfix form, for these shapes."""
-    stack: list[int] = []
-    for token in postfix.split():
-        if token in _ARITHMETIC:
-            right, left = stack.pop(), stack.pop()
-            stack.append(_ARITHMETIC[token](left, right))
-        elif token.startswith("x"):
-            index, axis = map(int, token[1:].split("."))
-            stack.append(shapes[index][axis])
-        else:
-            stack.append(int(token))
-    return stack.pop()
+def _apply(word: str, left: int, right: int) -> int:
+    return _ARITHMETIC[word](left, right)

@@ -16,10 +16,12 @@ from trt_fuse.plugins.harness.host_api import PluginDeclined
 from trt_fuse.plugins.harness.numpy_run import run_plugin, specs_of
 from trt_fuse.plugins.host import Format, Layer, TensorSpec
 from trt_fuse.plugins.jit import nvrtc
-from trt_fuse.plugins.jit.extent import ceil_div, maximum, minimum, symbolic_shapes
+from trt_fuse.plugins.jit.extent import Extent, symbolic_shapes
 from trt_fuse.plugins.jit.program import (
     PLUGIN_FIELDS,
+    Launch,
     Program,
+    Requirement,
     kernel_program,
     pointwise_program,
 )
@@ -55,11 +57,10 @@ def row_sums(source=ROW_SUMS, **changes):
     x, w = symbolic_shapes([2, 1])
     settings = {
         "output_shapes": [[x[0]]],
-        "blocks": ceil_div(x[0], 64),
+        "blocks": x[0].ceil_div(64),
         "threads": 64,
         "shared_bytes": 60000,  # more than a kernel gets without asking
-        "constants": {"start": 0.5, "last_slot": 14999},
-        "requirements": [(x[1], w[0])],
+        "requirements": [Requirement("a weight for each column", x[1:], w)],
     }
     return kernel_program(
         source,
@@ -69,7 +70,8 @@ def row_sums(source=ROW_SUMS, **changes):
         [FP16, FP32],
         [FP32],
         [2, 1],
-        **settings | changes,
+        Launch(**settings | changes),
+        {"start": 0.5, "last_slot": 14999},
     )
 
 
@@ -124,12 +126,14 @@ def test_formulas_agree_with_python():
             up(n, m),
             9 + up(m - n, 4),
             least(n, m),
-            most(5, n),
+            most(n, 5),
             n % m,
         ]
 
     (n, m), _ = symbolic_shapes([2, 1])
-    program = row_sums(output_shapes=[formulas(n, m, ceil_div, minimum, maximum)])
+    program = row_sums(
+        output_shapes=[formulas(n, m, Extent.ceil_div, Extent.minimum, Extent.maximum)]
+    )
     layer = Layer(COMPILED_OP, compiled(program), row_specs(30, 30), row_specs(1, 1))
     for n, m in [(1, 1), (7, 2), (8, 4), (3, 30)]:
         layer.set_shapes(row_specs(n, m))
