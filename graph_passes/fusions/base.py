@@ -88,7 +88,7 @@ def functions_of(fusions: Sequence[Fusion]) -> dict[FunctionId, onnx.FunctionPro
 
 
 def add_plugin(
-    writer: Writer, op: str, inputs: Sequence[Value], outputs: int, **attrs: Any
+    writer: Writer, op: str, inputs: Sequence[Value], outputs: int = 1, **attrs: Any
 ) -> Node:
     """Adds a plugin node, with the attributes by which TensorRT's parser finds its creator."""
     identity = {"plugin_namespace": DOMAIN, "plugin_version": str(VERSION)}

@@ -10,7 +10,6 @@ value    Gelu             |
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from trt_fuse.graph_passes.fusions.base import add_plugin, plugin_fusion
 from trt_fuse.graph_passes.fusions.common import casts, gating
@@ -25,14 +24,6 @@ from trt_fuse.graph_passes.match.gated_activation import (
 from trt_fuse.graph_passes.match.site import Decline, Site, attempt
 from trt_fuse.graph_passes.match.slices import cuts_of, is_first_half
 from trt_fuse.plugins.ops.geglu.spec import SPEC
-
-
-@dataclass(frozen=True)
-class _Match:
-    product: GatedActivation
-    gate_first: bool
-    boundary: casts.Boundary
-    nodes: list[Node]
 
 
 def _match(graph: Graph) -> Iterator[Site | Decline]:
@@ -51,30 +42,19 @@ def _site(product: GatedActivation) -> Site | None:
     gate_first = is_first_half(anchor, x, product.gate, product.value)
     boundary = casts.boundary(anchor, [x], product.output)
     nodes = [*cuts, *product.nodes, *boundary.casts_after]
-    found = _Match(product, gate_first, boundary, nodes)
-    return Site(
-        anchor,
-        nodes=nodes,
-        inputs=boundary.inputs,
-        outputs=[boundary.output],
-        rewrite=lambda writer, _: _rewrite(writer, found),
-    )
 
+    def rewrite(writer: Writer, _: bool) -> Node:
+        source = writer.cast(boundary.inputs[0], boundary.dtype)
+        form = "tanh" if product.activation == "gelu_tanh" else "none"
+        plugin = add_plugin(
+            writer, SPEC.plugin, [source], approximate=form, gate_first=int(gate_first)
+        )
+        writer.redirect_shape_readers(boundary.casts_before, *boundary.inputs)
+        writer.redirect_shape_readers(nodes[:-1], plugin.output)
+        writer.replace(boundary.output, writer.cast(plugin.output, boundary.output.dtype))
+        return plugin
 
-def _rewrite(writer: Writer, found: _Match) -> Node:
-    boundary = found.boundary
-    plugin = add_plugin(
-        writer,
-        SPEC.plugin,
-        [writer.cast(boundary.inputs[0], boundary.dtype)],
-        outputs=1,
-        approximate="tanh" if found.product.activation == "gelu_tanh" else "none",
-        gate_first=int(found.gate_first),
-    )
-    writer.redirect_shape_readers(boundary.casts_before, *boundary.inputs)
-    writer.redirect_shape_readers(found.nodes[:-1], plugin.output)
-    writer.replace(boundary.output, writer.cast(plugin.output, boundary.output.dtype))
-    return plugin
+    return Site(anchor, nodes, boundary.inputs, [boundary.output], rewrite)
 
 
 def _output_types(node: Node) -> list[TensorType]:
@@ -90,9 +70,8 @@ def _define(writer: Writer, node: Node) -> list[Value]:
     (x,) = node.inputs
     halves = gating.halves(writer, writer.cast(x, dtypes.FP32))
     activation = "gelu_tanh" if node.attrs["approximate"] == "tanh" else "gelu"
-    return [
-        writer.cast(gating.gated(writer, halves, node.attrs["gate_first"], activation), x.dtype)
-    ]
+    y = gating.gated(writer, halves, node.attrs["gate_first"], activation)
+    return [writer.cast(y, x.dtype)]
 
 
 FUSION = plugin_fusion(SPEC, _match, _output_types, _define)

@@ -17,10 +17,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trt_fuse.graph_passes.fusions.base import (
-    add_plugin,
-    plugin_fusion,
-)
+from trt_fuse.graph_passes.fusions.base import add_plugin, plugin_fusion
 from trt_fuse.graph_passes.fusions.common import casts, norms
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.dims import Dim
@@ -67,10 +64,15 @@ def _group_norms(graph: Graph) -> Iterator[GroupNorm]:
     for node in graph.nodes:
         if node.fault or len(node.inputs) != 3 or len(node.outputs) != 1:
             continue
+        x, scale, shift = node.inputs
         if node.op == "GroupNormalization" and "num_groups" in node.attrs:
-            yield _from_node(node, graph.context.opset)
+            groups, epsilon = node.attrs["num_groups"], node.attrs.get("epsilon", 1e-5)
+            norm = GroupNorm(node, (node,), x, node.output, groups, epsilon)
+            if graph.context.opset >= _FIRST_OPSET_WITH_CHANNEL_SCALES:
+                yield dataclasses.replace(norm, gamma=scale, beta=shift)
+            else:
+                yield _with_affine(_with_group_operands(norm, scale, shift))
         elif node.op == "InstanceNormalization":
-            x, scale, shift = node.inputs
             groups = x.shape[1] if x.shape and len(x.shape) > 1 else 0
             norm = GroupNorm(node, (node,), x, node.output, groups, node.attrs["epsilon"])
             yield from _between_reshapes(_with_group_operands(norm, scale, shift))
@@ -82,15 +84,6 @@ def _group_norms(graph: Graph) -> Iterator[GroupNorm]:
             for found in _between_reshapes(norm):
                 if found.output.shape and found.output.shape[1:2] != (groups,):
                     yield found
-
-
-def _from_node(node: Node, opset: int) -> GroupNorm:
-    x, scale, shift = node.inputs
-    groups, epsilon = node.attrs["num_groups"], node.attrs.get("epsilon", 1e-5)
-    norm = GroupNorm(node, (node,), x, node.output, groups, epsilon)
-    if opset >= _FIRST_OPSET_WITH_CHANNEL_SCALES:
-        return dataclasses.replace(norm, gamma=scale, beta=shift)
-    return _with_affine(_with_group_operands(norm, scale, shift))
 
 
 def _is_over_groups(norm: LayerNorm) -> bool:
@@ -168,9 +161,9 @@ def _site(norm: GroupNorm, taken: Container[Node]) -> Site:
     add = x.made_by("Add")
     terms = _image_and_addend(add) if add and add not in taken else None
     is_image = x.shape == norm.output.shape
-    if add and terms and is_image and _serve_only([add, *before], nodes):
+    if add and terms and is_image and is_sealed([add, *before, *nodes], nodes[-1].output):
         (x, addend), before = terms, [add, *before]
-    if _serve_only(before, nodes):
+    if is_sealed([*before, *nodes], nodes[-1].output):
         nodes = [*before, *nodes]
 
     found = _Match(norm, groups, channels, x, addend, grouping, bool(silu), boundary, nodes)
@@ -231,10 +224,6 @@ def _image_and_addend(add: Node) -> tuple[Value, Value] | None:
     return None
 
 
-def _serve_only(first: list[Node], rest: list[Node]) -> bool:
-    return is_sealed([*first, *rest], rest[-1].output)
-
-
 def _rewrite(writer: Writer, found: _Match) -> Node:
     norm, boundary = found.norm, found.boundary
     image, views = found.x, [found.x]
@@ -251,7 +240,6 @@ def _rewrite(writer: Writer, found: _Match) -> Node:
         writer,
         SPEC.plugin,
         inputs,
-        outputs=1,
         groups=found.groups,
         epsilon=float(norm.epsilon),
         activation="silu" if found.with_silu else "none",

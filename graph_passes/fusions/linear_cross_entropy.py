@@ -14,10 +14,7 @@ Slice, Reshape  labels                  LinearCrossEntropy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from trt_fuse.graph_passes.fusions.base import (
-    add_plugin,
-    plugin_fusion,
-)
+from trt_fuse.graph_passes.fusions.base import add_plugin, plugin_fusion
 from trt_fuse.graph_passes.fusions.common import loss_sites
 from trt_fuse.graph_passes.fusions.common.casts import checked_shape, require_floats
 from trt_fuse.graph_passes.ir import dims, dtypes, loss_formula
@@ -69,14 +66,6 @@ class Projection:
     product: Product
     bias: Value | None
     stages: Sequence[Stage]  # the first is the product's
-
-
-def _route_to(logits: Value) -> tuple[Node, Route] | None:
-    """Walks back from the logits to a product with one matrix, if there is one."""
-    found = route_from_product(logits, _BETWEEN_PRODUCT_AND_LOSS)
-    if found is None or found[0].inputs[1].rank != 2 or (found[0].inputs[0].rank or 0) < 2:
-        return None
-    return found
 
 
 def _projection_of(start: Node, route: Route) -> Projection:
@@ -210,13 +199,13 @@ _MOVES: dict[str, Callable[[Node, Stage], Stage]] = {
 
 
 def _match(graph: Graph) -> Iterator[Site | Decline]:
-    """Matches the losses that follow a product. softmax_cross_entropy reports on the others."""
+    """Matches losses after a product with one matrix. softmax_cross_entropy reports on others."""
     for loss in losses(graph):
         if isinstance(loss, Decline) or loss.log_probs.from_probabilities:
             continue
         form = loss.log_probs
-        if found := _route_to(form.logits):
-            start, route = found
+        start, route = route_from_product(form.logits, _BETWEEN_PRODUCT_AND_LOSS) or (None, [])
+        if start and start.inputs[1].rank == 2 and (start.inputs[0].rank or 0) >= 2:
             view = [(form.view, form.view.inputs[0])] if form.view else []
             try:
                 yield _site(graph, loss, _projection_of(start, route + view))
@@ -299,7 +288,6 @@ def _rewrite(writer: Writer, loss: Loss, projection: Projection, nodes: Sequence
         writer,
         SPEC.plugin,
         inputs,
-        outputs=1,
         with_bias=int(bias is not None),
         reduction=loss.reduction,
         ignore_index=ignore_index,
@@ -342,17 +330,8 @@ def _define(writer: Writer, node: Node) -> list[Value]:
     logits, axis = writer.cast(product, dtypes.FP32), (x.rank or 0) - 1
     if bias:
         logits = writer.op("Add", logits, writer.cast(bias[0], dtypes.FP32))
-    reduction = node.attrs["reduction"]
-    loss = loss_formula.cross_entropy(
-        writer,
-        loss_formula.softmax(writer, "LogSoftmax", logits, axis),
-        labels,
-        None,
-        axis=axis,
-        reduction=reduction,
-        ignore_index=loss_sites.ignore_index_of(node),
-    )
-    return [loss if reduction == "none" else writer.along("Unsqueeze", loss, [0])]
+    log_probs = loss_formula.softmax(writer, "LogSoftmax", logits, axis)
+    return [loss_sites.define_loss(writer, node, log_probs, labels, axis)]
 
 
 FUSION = plugin_fusion(SPEC, _match, _output_types, _define, supersedes=("softmax_cross_entropy",))

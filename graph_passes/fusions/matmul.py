@@ -7,27 +7,19 @@ a   Transpose            a   b
  MatMul               DenseMatMul or BatchedMatMul
 """
 
-from collections.abc import Iterator
 from functools import partial
 
 from trt_fuse.graph_passes.fusions.base import Fusion, add_plugin, plugin_fusion
 from trt_fuse.graph_passes.fusions.common.casts import require_floats
 from trt_fuse.graph_passes.fusions.common.single_ops import known_shape, match_each
 from trt_fuse.graph_passes.ir import dims, dtypes
-from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
+from trt_fuse.graph_passes.ir.graph import Node, TensorType, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match.product import PRODUCTS, last_two_swapped, product_of
 from trt_fuse.graph_passes.match.site import Decline, Site
 from trt_fuse.graph_passes.match.walks import only_reader
 from trt_fuse.plugins.ops.matmul.spec import SPEC
 from trt_fuse.plugins.spec import OpSpec
-
-
-def _match(op: str, is_batched: bool, graph: Graph) -> Iterator[Site | Decline]:
-    def is_wanted(node: Node) -> bool:
-        return node.op in PRODUCTS and ((node.inputs[1].rank or 0) > 2) == is_batched
-
-    return match_each(graph, is_wanted, partial(_site, op, is_batched))
 
 
 def _site(op: str, is_batched: bool, node: Node) -> Site:
@@ -42,7 +34,7 @@ def _site(op: str, is_batched: bool, node: Node) -> Site:
     def rewrite(writer: Writer, _: bool) -> Node:
         if transpose:
             writer.rebuild_shape_readers(transpose.output, [b], last_two_swapped(len(right)))
-        plugin = add_plugin(writer, op, [a, b], outputs=1, transpose_b=int(product.transpose_b))
+        plugin = add_plugin(writer, op, [a, b], transpose_b=int(product.transpose_b))
         result = plugin.output
         if product.addend:
             result = writer.op("Add", result, product.addend)
@@ -80,7 +72,12 @@ def _define(writer: Writer, node: Node) -> list[Value]:
 
 def product_fusion(spec: OpSpec, *, is_batched: bool) -> Fusion:
     """Returns the fusion of the products whose `b` has batch axes, or else of the others."""
-    match = partial(_match, spec.plugin, is_batched)
+
+    def is_wanted(node: Node) -> bool:
+        return node.op in PRODUCTS and ((node.inputs[1].rank or 0) > 2) == is_batched
+
+    site = partial(_site, spec.plugin, is_batched)
+    match = partial(match_each, is_wanted=is_wanted, site_of=site)
     return plugin_fusion(spec, match, partial(_output_types, is_batched), _define)
 
 

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 
 from trt_fuse.graph_passes.fusions.base import add_plugin, plugin_fusion
 from trt_fuse.graph_passes.fusions.common import casts
-from trt_fuse.graph_passes.fusions.common.casts import checked_shape, require_floats
 from trt_fuse.graph_passes.fusions.common.single_ops import known_shape, match_each
 from trt_fuse.graph_passes.ir import dtypes, loss_formula
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
@@ -27,7 +26,7 @@ def _match(graph: Graph) -> Iterator[Site | Decline]:
 
 
 def _site(node: Node) -> Site:
-    require_floats(node, node.inputs[0])
+    casts.require_floats(node, node.inputs[0])
     rank = len(known_shape(node, node.inputs[0], SPEC.ranks))
     axis = node.attrs["axis"] % rank
     unscaled, scale, scaling = _unscaled(node.inputs[0])
@@ -42,7 +41,6 @@ def _site(node: Node) -> Site:
             writer,
             SPEC.plugin,
             [writer.op("Flatten", source, axis=axis) if spans_axes else source],
-            outputs=1,
             axis=1 if spans_axes else axis,
             log=int(node.op == "LogSoftmax"),
             scale=scale,
@@ -76,7 +74,7 @@ def _unscaled(value: Value) -> tuple[Value, float, list[Node]]:
 
 def _output_types(node: Node) -> list[TensorType]:
     require(len(node.inputs) == 1, "one input")
-    shape = checked_shape(node.inputs[0], SPEC.ranks)
+    shape = casts.checked_shape(node.inputs[0], SPEC.ranks)
     require(-len(shape) <= node.attrs["axis"] < len(shape), "an axis that X has")
     return [(node.inputs[0].dtype, shape)]
 

@@ -155,18 +155,8 @@ def _define(writer: Writer, node: Node) -> list[Value]:
         log_probs = writer.op("Log", wide)
     else:
         log_probs = loss_formula.softmax(writer, "LogSoftmax", wide, axis)
-    loss = loss_formula.cross_entropy(
-        writer,
-        log_probs,
-        node.inputs[1],
-        node.input(2),
-        axis=axis,
-        reduction=attrs["reduction"],
-        ignore_index=loss_sites.ignore_index_of(node),
-        smoothing=attrs["label_smoothing"],
-    )
-    if attrs["reduction"] != "none":
-        loss = writer.along("Unsqueeze", loss, [0])
+    extras = {"weights": node.input(2), "smoothing": attrs["label_smoothing"]}
+    loss = loss_sites.define_loss(writer, node, log_probs, node.inputs[1], axis, **extras)
     is_softmax = attrs["extra_output"] == "softmax"
     extra = loss_formula.softmax(writer, "Softmax", wide, axis) if is_softmax else log_probs
     return [loss, writer.cast(extra, logits.dtype)][: len(node.outputs)]

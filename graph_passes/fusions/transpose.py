@@ -31,7 +31,7 @@ def _site(node: Node) -> Site:
         raise Decline(node, "permutation", reason)
 
     def rewrite(writer: Writer, _: bool) -> Node:
-        plugin = add_plugin(writer, SPEC.plugin, [x], outputs=1, perm=",".join(map(str, perm)))
+        plugin = add_plugin(writer, SPEC.plugin, [x], perm=",".join(map(str, perm)))
         writer.replace(node.output, plugin.output)
         return plugin
 

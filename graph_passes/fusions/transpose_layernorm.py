@@ -130,12 +130,8 @@ def _rewrite(writer: Writer, found: _Match, with_transposed: bool) -> Node:
 def _unflattened(x: Value) -> Value:
     """Returns the (N,C,H,W) that a 16-bit (N,C,HW) came from, as kHWC8 needs rank 4."""
     reshape = x.made_by("Reshape")
-    if (
-        reshape is None
-        or x.shape is None
-        or x.rank != 3
-        or x.dtype not in (dtypes.FP16, dtypes.BF16)
-    ):
+    is_narrow = x.dtype in (dtypes.FP16, dtypes.BF16)
+    if reshape is None or x.shape is None or x.rank != 3 or not is_narrow:
         return x
     image = reshape.inputs[0]
     return image if image.shape and image.rank == 4 and image.shape[:2] == x.shape[:2] else x

@@ -25,7 +25,7 @@ def cross_entropy(
     writer: Writer,
     log_probs: Value,
     labels: Value,
-    weights: Value | None,
+    weights: Value | None = None,
     *,
     axis: int,
     reduction: str,
@@ -35,7 +35,11 @@ def cross_entropy(
     """The loss, in the type of `log_probs`. It is a scalar unless `reduction` is "none"."""
     weights = weights and writer.cast(weights, log_probs.dtype)
     if labels.dtype in dtypes.FLOATS:
-        rows = _soft_rows(writer, log_probs, labels, weights, axis, smoothing)
+        labels = writer.cast(labels, log_probs.dtype)
+        if smoothing:
+            labels = _smoothed(writer, labels, None, log_probs, axis, smoothing)
+        products = _weighted(writer, writer.op("Mul", log_probs, labels), weights, log_probs, axis)
+        rows = writer.op("Neg", writer.along("ReduceSum", products, [axis], keepdims=0))
         count = writer.op("Div", writer.op("Size", log_probs), writer.size(log_probs, axis))
     else:
         rows, row_weights = _hard_rows(
@@ -46,23 +50,6 @@ def cross_entropy(
         return rows
     total = writer.op("ReduceSum", rows, keepdims=0)
     return total if reduction == "sum" else writer.op("Div", total, writer.cast(count, total.dtype))
-
-
-def _soft_rows(
-    writer: Writer,
-    log_probs: Value,
-    labels: Value,
-    weights: Value | None,
-    axis: int,
-    smoothing: float,
-) -> Value:
-    labels = writer.cast(labels, log_probs.dtype)
-    if smoothing:
-        labels = _smoothed(writer, labels, None, log_probs, axis, smoothing)
-    products = writer.op("Mul", log_probs, labels)
-    if weights:
-        products = writer.op("Mul", products, _along(writer, weights, log_probs, axis))
-    return writer.op("Neg", writer.along("ReduceSum", products, [axis], keepdims=0))
 
 
 def _hard_rows(
@@ -93,9 +80,7 @@ def _hard_rows(
     else:
         row_weights = writer.op("Expand", one, writer.op("Shape", labels))
     if smoothing:
-        weighted = log_probs
-        if weights:
-            weighted = writer.op("Mul", log_probs, _along(writer, weights, log_probs, axis))
+        weighted = _weighted(writer, log_probs, weights, log_probs, axis)
         totals = writer.along("ReduceSum", weighted, [axis], keepdims=0)
         rows = _smoothed(writer, rows, totals, log_probs, axis, smoothing)
     rows = writer.op("Where", in_range, writer.op("Neg", rows), nan)
@@ -116,8 +101,8 @@ def _smoothed(
     return writer.op("Add", kept, writer.op("Mul", uniform, share) if uniform else share)
 
 
-def _along(writer: Writer, weights: Value, log_probs: Value, axis: int) -> Value:
-    """Shapes the weights to broadcast along the class axis."""
-    assert log_probs.rank is not None
-    trailing = range(1, log_probs.rank - axis)
-    return writer.along("Unsqueeze", weights, trailing) if trailing else weights
+def _weighted(writer: Writer, x: Value, weights: Value | None, like: Value, axis: int) -> Value:
+    """Multiplies `x` by the weights, if there are any, along the class axis of `like`."""
+    if weights and (trailing := range(1, (like.rank or 0) - axis)):
+        weights = writer.along("Unsqueeze", weights, trailing)
+    return writer.op("Mul", x, weights) if weights else x

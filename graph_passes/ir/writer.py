@@ -148,9 +148,7 @@ class Writer:
     def redirect_shape_readers(self, nodes: Sequence[Node], *substitutes: Value) -> None:
         """Calls `move_shape_readers` on each output of `nodes` that a substitute fits."""
         for value in (value for node in nodes for value in node.outputs if value.shape is not None):
-            if substitute := next(
-                (substitute for substitute in substitutes if substitute.shape == value.shape), None
-            ):
+            if substitute := next((v for v in substitutes if v.shape == value.shape), None):
                 self.move_shape_readers(value, substitute)
 
     def rebuild_shape_readers(

@@ -9,17 +9,12 @@ r"""Connected elementwise ops, as one generated kernel.
   Mul --- Sub
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 
 import onnx
 
 from trt_fuse.graph_passes.fusions import compiled_node
-from trt_fuse.graph_passes.fusions.compiled_node import (
-    BOUNDARY_TYPES,
-    add_compiled,
-    compiled_fusion,
-)
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.ir.writer import Writer
@@ -27,7 +22,7 @@ from trt_fuse.graph_passes.match.site import Decline, Site
 from trt_fuse.graph_passes.pointwise import ops
 from trt_fuse.graph_passes.pointwise.candidates import candidates, is_inlined
 from trt_fuse.graph_passes.pointwise.grouping import MAX_INPUTS, Group, groups_of, shape_sources
-from trt_fuse.graph_passes.pointwise.structure import BoundStructure, canonical
+from trt_fuse.graph_passes.pointwise.structure import canonical
 
 NAME = "pointwise"
 NEEDED = "pointwise_needed"  # only the groups without which TensorRT can't parse the model
@@ -96,7 +91,7 @@ def _at_a_narrow_boundary(group: Group) -> Iterator[Decline]:
 
 
 def _narrow(values: Collection[Value]) -> set[Value]:
-    return {value for value in values if value.name and value.dtype not in BOUNDARY_TYPES}
+    return {v for v in values if v.name and v.dtype not in compiled_node.BOUNDARY_TYPES}
 
 
 def _is_worthwhile(group: Group) -> bool:
@@ -109,26 +104,20 @@ def _site(group: Group, substitutes: Mapping[Value, Value]) -> Site:
     nodes = sorted(group.nodes, key=lambda node: node.position)
     anchor = next((node for node in nodes if node.op in ops.UNPARSABLE), nodes[-1])
     placed = canonical(nodes, group.outputs, is_inlined)
-    rewrite = partial(_rewrite, placed, nodes, substitutes)
-    return Site(anchor, nodes, placed.inputs, placed.outputs, rewrite)
-
-
-def _rewrite(
-    placed: BoundStructure,
-    nodes: Sequence[Node],
-    substitutes: Mapping[Value, Value],
-    writer: Writer,
-    _: bool,
-) -> Node:
     structure = placed.structure
-    inputs = list(map(partial(_carried, writer), placed.inputs, structure.input_types))
-    plugin = add_compiled(writer, NAME, structure.to_function(writer.opset), inputs)
-    for value in (node.output for node in nodes):
-        if value in substitutes and value not in placed.outputs:
-            writer.move_shape_readers(value, substitutes[value])
-    for old, new in zip(placed.outputs, plugin.outputs, strict=True):
-        writer.replace(old, writer.cast(new, old.dtype))
-    return plugin
+
+    def rewrite(writer: Writer, _: bool) -> Node:
+        inputs = list(map(partial(_carried, writer), placed.inputs, structure.input_types))
+        function = structure.to_function(writer.opset)
+        plugin = compiled_node.add_compiled(writer, NAME, function, inputs)
+        for value in (node.output for node in nodes):
+            if value in substitutes and value not in placed.outputs:
+                writer.move_shape_readers(value, substitutes[value])
+        for old, new in zip(placed.outputs, plugin.outputs, strict=True):
+            writer.replace(old, writer.cast(new, old.dtype))
+        return plugin
+
+    return Site(anchor, nodes, placed.inputs, placed.outputs, rewrite)
 
 
 def _carried(writer: Writer, value: Value, carrier: int) -> Value:
@@ -138,5 +127,5 @@ def _carried(writer: Writer, value: Value, carrier: int) -> Value:
     return writer.cast(value, carrier)
 
 
-EVERY_GROUP = compiled_fusion(NAME, _match)
-NEEDED_GROUPS = compiled_fusion(NAME, _match_needed)
+EVERY_GROUP = compiled_node.compiled_fusion(NAME, _match)
+NEEDED_GROUPS = compiled_node.compiled_fusion(NAME, _match_needed)

@@ -1,6 +1,6 @@
 """Validates and instantiates a user's definition or pattern: an ONNX function of standard ops."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from onnx import AttributeProto
 from trt_fuse.graph_passes.fusions.base import OLDEST_OPSET
 from trt_fuse.graph_passes.io.proto_walk import subgraphs
 from trt_fuse.graph_passes.ir import definition
-from trt_fuse.graph_passes.ir.graph import DOMAIN, Graph, Value
+from trt_fuse.graph_passes.ir.graph import DOMAIN, Graph
 from trt_fuse.graph_passes.ir.inference import schema_of
 from trt_fuse.graph_passes.ir.load import load_call, standard_opset
 
@@ -37,17 +37,14 @@ def call_of(function: onnx.FunctionProto, parameters: Parameters) -> onnx.NodePr
     return call
 
 
-def instantiate(
-    function: onnx.FunctionProto, inputs: Sequence[Value], parameters: Parameters
-) -> Graph:
-    """Returns the body, typed for `inputs`. Raises Fault if it is invalid for them."""
-    arguments = [Value("", value.dtype, value.shape) for value in inputs]
-    return definition.typed(definition.bound(function, call_of(function, parameters)), arguments)
+def instance(function: onnx.FunctionProto, parameters: Parameters) -> onnx.FunctionProto:
+    """Returns the function with these values of its parameters filled in."""
+    return definition.bound(function, call_of(function, parameters))
 
 
 def generic_body(function: onnx.FunctionProto, parameters: Parameters) -> Graph:
     """Returns the body for unknown inputs and parameters. Only its constants have values."""
-    body = load_call(definition.bound(function, call_of(function, parameters)), [], Path())
+    body = load_call(instance(function, parameters), [], Path())
     varying: set[str] = set()
     for node in function.node:
         if any(references(node)) or not varying.isdisjoint(node.input):
@@ -59,7 +56,7 @@ def generic_body(function: onnx.FunctionProto, parameters: Parameters) -> Graph:
 
 def is_instance(bound: onnx.FunctionProto, function: onnx.FunctionProto, given: Parameters) -> bool:
     """Whether `bound` is the function with these parameters."""
-    ours = definition.bound(function, call_of(function, given))
+    ours = instance(function, given)
     parts = ("input", "output", "node", "opset_import")
     return all(getattr(ours, part) == getattr(bound, part) for part in parts)
 
@@ -109,7 +106,8 @@ def _check_body(function: onnx.FunctionProto, parameters: Mapping[str, int]) -> 
             raise InvalidFunction(f"it needs at least one {role}, and a different name for each")
     known = {"", *function.input}
     for node in function.node:
-        _check_node(node, opset, parameters)
+        if flaw := _flaw_of(node, opset, parameters):
+            raise InvalidFunction(flaw, node)
         if unknown := [name for name in node.input if name not in known]:
             raise InvalidFunction(f"{unknown[0]!r} is neither an input nor computed above", node)
         if repeated := [name for name in node.output if name and name in known]:
@@ -126,31 +124,23 @@ def _check_body(function: onnx.FunctionProto, parameters: Mapping[str, int]) -> 
         raise InvalidFunction(f"nothing reads its input {unread[0]!r}")
 
 
-def _check_node(node: onnx.NodeProto, opset: int, parameters: Mapping[str, int]) -> None:
+def _flaw_of(node: onnx.NodeProto, opset: int, parameters: Mapping[str, int]) -> str | None:
     schema = schema_of(node.op_type, opset) if node.domain in ("", "ai.onnx") else None
     if schema is None or schema.deprecated:
-        raise InvalidFunction(f"{node.op_type} is not a standard op of opset {opset}", node)
+        return f"{node.op_type} is not a standard op of opset {opset}"
     if any(subgraphs(node.attribute)) or "seed" in schema.attributes:
-        raise InvalidFunction(
-            f"it can't use {node.op_type}, or any op that has a body or is random", node
-        )
+        return f"it can't use {node.op_type}, or any op that has a body or is random"
     if not schema.min_input <= len(node.input) <= schema.max_input:
-        raise InvalidFunction(
-            f"{node.op_type} can't have {len(node.input)} input(s) in opset {opset}", node
-        )
+        return f"{node.op_type} can't have {len(node.input)} input(s) in opset {opset}"
     given = {attribute.name: attribute.type for attribute in node.attribute}
     if unknown := [name for name in given if name not in schema.attributes]:
-        raise InvalidFunction(
-            f"{node.op_type} has no attribute {unknown[0]!r} in opset {opset}", node
-        )
+        return f"{node.op_type} has no attribute {unknown[0]!r} in opset {opset}"
     for name, formal in schema.attributes.items():
         kind = int(formal.type)  # type: ignore[call-overload]
         if (name in given or formal.required) and given.get(name) != kind:
             kind_name = AttributeProto.AttributeType.Name(kind).lower()
-            raise InvalidFunction(f"{node.op_type} needs {name!r} of type {kind_name}", node)
+            return f"{node.op_type} needs {name!r} of type {kind_name}"
     for attribute in references(node):
-        if parameters.get(attribute.ref_attr_name) != attribute.type:
-            name = attribute.ref_attr_name
-            raise InvalidFunction(
-                f"@{name} is not an attribute of the definition, or has another type", node
-            )
+        if parameters.get(name := attribute.ref_attr_name) != attribute.type:
+            return f"@{name} is not an attribute of the definition, or has another type"
+    return None

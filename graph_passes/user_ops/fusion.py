@@ -16,7 +16,7 @@ from trt_fuse.graph_passes.match.patterns import Match
 from trt_fuse.graph_passes.match.site import Decline, Site, attempt
 from trt_fuse.graph_passes.match.walks import origin, trace
 from trt_fuse.graph_passes.user_ops.agreement import Mismatch, captured, compare, with_defaults
-from trt_fuse.graph_passes.user_ops.formula import Parameters, defaults_of, instantiate
+from trt_fuse.graph_passes.user_ops.formula import Parameters, defaults_of, instance
 from trt_fuse.graph_passes.user_ops.pattern import FunctionPattern
 
 _MAX_MATCHES = 64  # at one node; each symmetry of a pattern doubles their number
@@ -49,7 +49,7 @@ class UserOp:
     ) -> list[Value]:
         """Returns the definition's typed outputs for these inputs, in a model of `opset`."""
         self.admit_inputs(inputs)
-        body = _instance(self.function, inputs, parameters)
+        body = _typed_body(self.function, inputs, parameters)
         try:
             definition.require_opset(body, opset)
         except Fault as fault:
@@ -139,7 +139,7 @@ class UserOp:
         opset = graph.context.opset
         parameters = captured(pattern.function, match, defaults_of(self.function))
         self.admit_inputs(inputs)
-        compare(_instance(pattern.function, inputs, parameters), match, opset)
+        compare(_typed_body(pattern.function, inputs, parameters), match, opset)
         results = self._results_for(inputs, parameters, opset)
         outputs, nodes = [], list(match.nodes)
         for name, result in zip(pattern.function.output, results, strict=True):
@@ -177,9 +177,11 @@ class UserOp:
         return plugin
 
 
-def _instance(function: onnx.FunctionProto, inputs: Sequence[Value], values: Parameters) -> Graph:
+def _typed_body(function: onnx.FunctionProto, inputs: Sequence[Value], values: Parameters) -> Graph:
+    """Returns the function's body, typed for `inputs`."""
+    arguments = [Value("", value.dtype, value.shape) for value in inputs]
     try:
-        return instantiate(function, inputs, values)
+        return definition.typed(instance(function, values), arguments)
     except Fault as fault:
         raise Mismatch("operand", f"the kernel isn't defined for its inputs: {fault}") from None
 

@@ -1,9 +1,10 @@
 """What the two loss fusions share: their limits, and the conversion of labels and results."""
 
 import math
+from typing import Any
 
 from trt_fuse.graph_passes.fusions.common.casts import require_floats
-from trt_fuse.graph_passes.ir import dtypes
+from trt_fuse.graph_passes.ir import dtypes, loss_formula
 from trt_fuse.graph_passes.ir.graph import Node, Value
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match.loss import Loss
@@ -85,6 +86,13 @@ def _shaped_like_output(writer: Writer, result: Value, loss: Loss) -> Value:
     return writer.along("Unsqueeze", result, [loss.axis]) if loss.output.rank == rank else result
 
 
-def ignore_index_of(node: Node) -> int | None:
-    index: int = node.attrs["ignore_index"]
-    return None if index == NO_IGNORE_INDEX else index
+def define_loss(
+    writer: Writer, node: Node, log_probs: Value, labels: Value, axis: int, **extras: Any
+) -> Value:
+    """Writes a plugin node's loss. `extras` are the class weights and the smoothing, if any."""
+    reduction, index = node.attrs["reduction"], node.attrs["ignore_index"]
+    ignored = None if index == NO_IGNORE_INDEX else index
+    loss = loss_formula.cross_entropy(
+        writer, log_probs, labels, axis=axis, reduction=reduction, ignore_index=ignored, **extras
+    )
+    return loss if reduction == "none" else writer.along("Unsqueeze", loss, [0])
