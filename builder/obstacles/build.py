@@ -33,7 +33,8 @@ def is_likely_to_fail(
     if any(parses_but_never_builds(node, backend) for node in model_nodes(model.proto)):
         return True
     try:
-        run_in_child(_job(backend, prepared, timing_cache, plan, is_rehearsal=True), progress)
+        job = _job(backend, prepared, model, timing_cache, plan)
+        run_in_child(dataclasses.replace(job, is_rehearsal=True), progress)
     except TrtFuseError:
         return True
     return False
@@ -43,7 +44,8 @@ def build_plan(
     backend: Backend, prepared: Prepared, timing_cache: bytes, plan: Path, progress: Progress
 ) -> PlanInfo:
     """Writes `plan`, or raises an error that names the nodes in the way and their remedies."""
-    model, job = _model_for(backend, prepared), _job(backend, prepared, timing_cache, plan)
+    model = _model_for(backend, prepared)
+    job = _job(backend, prepared, model, timing_cache, plan)
     try:
         built = run_in_child(job, progress)
     except Refused as refusal:
@@ -65,13 +67,8 @@ def _model_for(backend: Backend, prepared: Prepared) -> Model:
 
 
 def _job(
-    backend: Backend,
-    prepared: Prepared,
-    timing_cache: bytes,
-    plan: Path,
-    is_rehearsal: bool = False,
+    backend: Backend, prepared: Prepared, model: Model, timing_cache: bytes, plan: Path
 ) -> BuildJob:
-    model = _model_for(backend, prepared)
     return BuildJob(
         backend=backend,
         model=serialize(model.proto),
@@ -82,7 +79,6 @@ def _job(
         timing_cache=timing_cache,
         plan=plan,
         options=prepared.options,
-        is_rehearsal=is_rehearsal,
     )
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trt_fuse.builder.common.shapes import Shape, spell_shape
+from trt_fuse.builder.common.shapes import Shape, Shapes, spell_shape
 from trt_fuse.builder.runtime.arrays import View, view_of
 from trt_fuse.builder.runtime.plan import Input
-from trt_fuse.builder.trt.profiles import Ranges, Shaped, holds, profiles_holding
+from trt_fuse.builder.trt.profiles import Ranges, holds, profiles_holding
 from trt_fuse.errors import InputError
 
 
@@ -31,12 +31,12 @@ def input_views(arrays: Mapping[str, Any], inputs: Mapping[str, Input]) -> dict[
 
 
 def choose_profile(
-    profiles: Sequence[Ranges], inputs: Mapping[str, Shaped], values: Mapping[str, NDArray[Any]]
+    profiles: Sequence[Ranges], shapes: Shapes, values: Mapping[str, NDArray[Any]]
 ) -> int:
     """Returns the index of the best profile for the inputs. `values` has the shape tensors."""
-    if indices := profiles_holding(profiles, inputs, values):
+    if indices := profiles_holding(profiles, shapes, values):
         return indices[0]
-    faults = [_why_not_in(profile, inputs, values) for profile in profiles]
+    faults = [_why_not_in(profile, shapes, values) for profile in profiles]
     if len(faults) == 1:
         problem = f"Input {faults[0][0]}, but the engine takes {faults[0][1]}"
     else:
@@ -86,10 +86,10 @@ def _require_type(view: View, dtype: np.dtype[Any], label: str) -> None:
 
 
 def _why_not_in(
-    profile: Ranges, inputs: Mapping[str, Shaped], values: Mapping[str, NDArray[Any]]
+    profile: Ranges, shapes: Shapes, values: Mapping[str, NDArray[Any]]
 ) -> tuple[str, str]:
     """Spells the first input that the profile doesn't hold, and what the profile takes for it."""
-    given = [(name, "shape", inputs[name].shape, r) for name, r in profile.shapes.items()]
+    given = [(name, "shape", shapes[name], r) for name, r in profile.shapes.items()]
     given += [(n, "values", values[n].ravel().tolist(), r) for n, r in profile.values.items()]
     name, what, sizes, (low, _, high) = next(each for each in given if not holds(each[3], each[2]))
     accepted = spell_shape(low) if low == high else f"{spell_shape(low)} to {spell_shape(high)}"

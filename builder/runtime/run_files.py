@@ -109,7 +109,7 @@ def _feeds(
     any_sizes = [ModelInput(n, i.dtype, (None,) * len(i.min_shape)) for n, i in inputs.items()]
     feeds = [feed | factors for feed in read_inputs(path, any_sizes)]
     for feed in feeds:
-        choose_profile(profiles, feed, feed)
+        choose_profile(profiles, {name: array.shape for name, array in feed.items()}, feed)
     return feeds
 
 

@@ -109,7 +109,7 @@ class Session:
         key = (shapes, {name: array.tobytes() for name, array in values.items()})
         if key == self._shapes_key:
             return
-        profile = choose_profile(self._plan.profiles, inputs, values)
+        profile = choose_profile(self._plan.profiles, shapes, values)
         self._stream.synchronize()
         self._launcher.forget()
         self._shapes_key = None  # a refusal leaves the plan with some of the new shapes

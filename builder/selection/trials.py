@@ -35,60 +35,51 @@ def fastest_engine(
 ) -> Selection:
     """Builds at most `builds` engines in `folder`, and returns the one to keep.
 
-    Raises the stock engine's error if none passes.
+    At most three plans are on disk at a time. Raises the stock engine's error if none passes.
     """
-    trials = _Trials(maker, prepared, folder)
-    candidates = search(space, builds, trials)
-    if (chosen := choose(candidates)) is None:
-        raise trials.errors[0]
-    return Selection(trials.engines[chosen.fusions], tuple(candidates))
+    # Every engine, even stock, gets the pointwise plugins that the parser needs.
+    needed = carried_fusions(prepared.fused) & {pointwise.NEEDED}
+    feed, has_host_code = timing.timing_feed(prepared), prepared.options.version_compatible
+    candidates: list[Candidate] = []
+    engines: dict[Fusions, CheckedEngine] = {}
+    errors: list[TrtFuseError] = []
 
-
-class _Trials:
-    """Builds, checks and times one engine per call, keeping at most three plans on disk."""
-
-    def __init__(self, maker: EngineMaker, prepared: Prepared, folder: Path) -> None:
-        self._maker = maker
-        self._prepared = prepared
-        self._folder = folder
-        # Every engine, even stock, gets the pointwise plugins that the parser needs.
-        self._needed = tuple(carried_fusions(prepared.fused) & {pointwise.NEEDED})
-        self._feed = timing.timing_feed(prepared)
-        self._candidates: list[Candidate] = []
-        self.engines: dict[Fusions, CheckedEngine] = {}
-        self.errors: list[TrtFuseError] = []
-
-    def __call__(self, fusions: Fusions) -> Candidate:
-        number = len(self._candidates) + 1
-        self._maker.progress.heading = f"Engine {number}"
-        try:
-            candidate = self._try(fusions, self._folder / f"{number}.plan")
-        except TrtFuseError as error:  # InputError too: a plugin may replace an unknown op
-            self.errors.append(error)
-            candidate = Candidate(fusions, " ".join(str(error).split()))
-        self._candidates.append(candidate)
-        self._discard_losers()
-        return candidate
-
-    def _try(self, fusions: Fusions, plan: Path) -> Candidate:
-        prepared = self._prepared.with_fusions((*fusions, *self._needed))
-        made = self.engines[fusions] = self._maker.make(prepared, plan)
-        baseline = reference(self._candidates)
+    def build_and_time(fusions: Fusions, plan: Path) -> Candidate:
+        made = engines[fusions] = maker.make(prepared.with_fusions((*fusions, *needed)), plan)
+        baseline = reference(candidates)
         if baseline is None:
             return Candidate(fusions)
-        self._maker.progress("Timing", None)
-        plans = (made.plan, self.engines[baseline.fusions].plan)
-        has_host_code = prepared.options.version_compatible
+        maker.progress("Timing", None)
+        plans = (made.plan, engines[baseline.fusions].plan)
         try:
-            rounds = timing.time_plans(self._maker.backend, *plans, self._feed, has_host_code)
+            rounds = timing.time_plans(maker.backend, *plans, feed, has_host_code)
         except TrtFuseError as error:
             raise TrtFuseError(f"It could not be timed: {error}") from error
         return Candidate(fusions, rounds_ms=rounds)
 
-    def _discard_losers(self) -> None:
-        """Deletes all plans but the best and the reference. No other can be chosen later."""
-        needed = {c.fusions for c in (choose(self._candidates), reference(self._candidates)) if c}
-        self.engines = {fusions: self.engines[fusions] for fusions in needed}
-        kept = {engine.plan for engine in self.engines.values()}
-        for plan in set(self._folder.glob("*.plan")) - kept:
-            plan.unlink()
+    def trial(fusions: Fusions) -> Candidate:
+        number = len(candidates) + 1
+        maker.progress.heading = f"Engine {number}"
+        try:
+            candidates.append(build_and_time(fusions, folder / f"{number}.plan"))
+        except TrtFuseError as error:  # InputError too: a plugin may replace an unknown op
+            errors.append(error)
+            candidates.append(Candidate(fusions, " ".join(str(error).split())))
+        _discard_losers(engines, candidates, folder)
+        return candidates[-1]
+
+    search(space, builds, trial)
+    if (chosen := choose(candidates)) is None:
+        raise errors[0]
+    return Selection(engines[chosen.fusions], tuple(candidates))
+
+
+def _discard_losers(
+    engines: dict[Fusions, CheckedEngine], candidates: list[Candidate], folder: Path
+) -> None:
+    """Deletes all plans but the best and the reference. No other can be chosen later."""
+    kept = {c.fusions for c in (choose(candidates), reference(candidates)) if c}
+    for fusions in engines.keys() - kept:
+        del engines[fusions]
+    for plan in set(folder.glob("*.plan")) - {engine.plan for engine in engines.values()}:
+        plan.unlink()

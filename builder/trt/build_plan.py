@@ -77,8 +77,8 @@ class BuildJob:
             return PlanInfo(str(trt.__version__), plugin_layers, self.timing_cache, bindings)
         config = self._config(trt, parsed, progress_monitor(trt, progress))
         cache = self._attach_timing_cache(config)
-        plan = _serialized_plan(parsed, config)
-        if plan is None:
+        plan = parsed.builder.build_serialized_network(parsed.network, config)
+        if plan is None:  # TensorRT has logged why
             raise JobFailed()
         warnings = plain_messages(logger_of(trt).warnings)
         if faults := [warning for warning in warnings if _CANNOT_RUN.search(warning)]:
@@ -102,7 +102,8 @@ class BuildJob:
             monitor = progress_monitor(trt, no_progress, FirstStepOnly)
             config = self._config(trt, parsed, monitor, end)
             self._attach_timing_cache(config)
-            if _serialized_plan(parsed, config) is None and not monitor.has_cancelled:
+            plan = parsed.builder.build_serialized_network(parsed.network, config)
+            if plan is None and not monitor.has_cancelled:
                 raise JobFailed()
 
     def _parse(self, progress: Progress) -> tuple[Any, Parsed, list[str]]:
@@ -166,11 +167,6 @@ class BuildJob:
         return cache
 
 
-def _serialized_plan(parsed: Parsed, config: Any) -> Any:
-    """Returns None if the build fails. TensorRT has then logged why."""
-    return parsed.builder.build_serialized_network(parsed.network, config)
-
-
 def numpy_name(dtype: Any) -> str:
     """Returns what NumPy, with ml_dtypes, calls one of TensorRT's DataTypes."""
     return _NUMPY_NAMES.get(dtype.name, str(dtype.name).lower())
@@ -184,12 +180,6 @@ def _bindings(network: Any) -> list[Binding]:
     tensors = [(network.get_input(i), True) for i in range(network.num_inputs)]
     tensors += [(network.get_output(i), False) for i in range(network.num_outputs)]
     return [
-        Binding(
-            tensor.name,
-            is_input,
-            numpy_name(tensor.dtype),
-            list(tensor.shape),
-            is_input and tensor.is_shape_tensor,
-        )
-        for tensor, is_input in tensors
+        Binding(t.name, given, numpy_name(t.dtype), list(t.shape), given and t.is_shape_tensor)
+        for t, given in tensors
     ]

@@ -14,7 +14,11 @@ _OLDEST_TENSORRT = 10
 
 def import_tensorrt(backend: Backend) -> Any:
     """Imports the backend, points Polygraphy at it, and registers the plugins if it takes them."""
-    _point_polygraphy_at(backend)
+    is_rtx = backend.module == RTX.module
+    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(is_rtx))
+    from polygraphy import config
+
+    config.USE_TENSORRT_RTX = is_rtx  # a sitecustomize may have imported Polygraphy already
     try:
         trt = importlib.import_module(backend.module)
     except Exception as error:  # a missing shared library surfaces as several types
@@ -39,15 +43,6 @@ def import_tensorrt(backend: Backend) -> Any:
         register(trt)
     trt.init_libnvinfer_plugins(logger, "")  # the parser uses some, as for RoiAlign
     return trt
-
-
-def _point_polygraphy_at(backend: Backend) -> None:
-    """Makes Polygraphy use the backend, even if a sitecustomize has imported it already."""
-    is_rtx = backend.module == RTX.module
-    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(is_rtx))
-    from polygraphy import config
-
-    config.USE_TENSORRT_RTX = is_rtx
 
 
 def tensorrt_version(backend: Backend, progress: Progress) -> str:

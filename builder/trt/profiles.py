@@ -3,20 +3,14 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from numpy.typing import NDArray
 
 from trt_fuse.builder.common.profile import Profile
+from trt_fuse.builder.common.shapes import Shapes
 
 Range = tuple[Sequence[int], Sequence[int], Sequence[int]]  # min, opt, max
-
-
-class Shaped(Protocol):
-    """An array, or a view of one."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
 
 
 @dataclass(frozen=True)
@@ -42,7 +36,7 @@ def holds(limits: Range, sizes: Sequence[int]) -> bool:
 
 
 def profiles_holding(
-    profiles: Sequence[Ranges], inputs: Mapping[str, Shaped], values: Mapping[str, NDArray[Any]]
+    profiles: Sequence[Ranges], shapes: Shapes, values: Mapping[str, NDArray[Any]]
 ) -> list[int]:
     """Returns the indices of the profiles that hold the inputs, with the best one first.
 
@@ -51,7 +45,7 @@ def profiles_holding(
     """
 
     def pairs(profile: Ranges) -> Iterator[tuple[Range, Sequence[int]]]:
-        yield from ((limits, inputs[name].shape) for name, limits in profile.shapes.items())
+        yield from ((limits, shapes[name]) for name, limits in profile.shapes.items())
         yield from ((limits, values[n].ravel().tolist()) for n, limits in profile.values.items())
 
     distances = {

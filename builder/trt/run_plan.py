@@ -91,9 +91,9 @@ def profiles_for(trt: Any, engine: Any, feed: Tensors) -> list[int]:
     profiles = read_profiles(trt, engine)
     if missing := profiles[0].shapes.keys() - feed.keys():
         raise JobFailed(f"the engine has inputs that the model lacks: {missing}")
-    if not (indices := profiles_holding(profiles, feed, feed)):
-        shapes = spell_shapes({name: array.shape for name, array in feed.items()})
-        raise JobFailed(f"none of its profiles holds the inputs {shapes}")
+    shapes = {name: array.shape for name, array in feed.items()}
+    if not (indices := profiles_holding(profiles, shapes, feed)):
+        raise JobFailed(f"none of its profiles holds the inputs {spell_shapes(shapes)}")
     return indices
 
 

@@ -172,10 +172,7 @@ def _ask_onnx(
         found = onnx.shape_inference.infer_node_outputs(
             schema,
             node.proto,
-            {
-                v.name: v.other_type or onnx.helper.make_tensor_type_proto(types[v.name], v.shape)
-                for v in inputs
-            },
+            {v.name: _type_proto(v, types[v.name], v.shape) for v in inputs},
             {
                 v.name: onnx.numpy_helper.from_array(v.constant)
                 for v in inputs
@@ -202,11 +199,7 @@ def _ask_onnx(
 
 def _infer_types(node: Node, schema: onnx.defs.OpSchema, context: Context) -> bool:
     """Infers the outputs' types alone. Returns False if no input shapes would suit the node."""
-    types = {
-        value.name: value.other_type or onnx.helper.make_tensor_type_proto(value.dtype, None)
-        for value in node.inputs
-        if value.name
-    }
+    types = {v.name: _type_proto(v, v.dtype, None) for v in node.inputs if v.name}
     imports = [onnx.helper.make_opsetid("", context.opset)]
     try:
         found = onnx.shape_inference.infer_node_outputs(schema, node.proto, types, {}, {}, imports)
@@ -216,6 +209,10 @@ def _infer_types(node: Node, schema: onnx.defs.OpSchema, context: Context) -> bo
         if value.name in found:
             value.dtype = found[value.name].tensor_type.elem_type
     return True
+
+
+def _type_proto(value: Value, dtype: int, shape: dims.Shape | None) -> onnx.TypeProto:
+    return value.other_type or onnx.helper.make_tensor_type_proto(dtype, shape)
 
 
 def _listed_constant(node: Node) -> np.ndarray[Any, Any] | None:

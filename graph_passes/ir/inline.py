@@ -99,11 +99,8 @@ class _Inliner:
 
     def _is_chosen(self, node: onnx.NodeProto, call: Call) -> bool:
         key = callee_of(node)
-        if (
-            key in self._keep
-            or key not in self.functions
-            or not (self.holds(key) or self._also(call))
-        ):
+        is_local = key in self.functions and key not in self._keep
+        if not is_local or not (self.holds(key) or self._also(call)):
             return False
         function = self.functions[key]
         opsets = standard_opset(function.opset_import), standard_opset(self._model.opset_import)

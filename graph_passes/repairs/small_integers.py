@@ -66,17 +66,12 @@ def small_integers(graph: Graph, node: Node, profile: ProfileShapes) -> Fix | De
         claimed = [carrier, *carrier.nested_nodes()]
         return Fix(text, lambda: _widen_signature(owner, carrier), claimed, _MOD_OPSET)
 
-    def apply() -> None:
-        widener = _Widener()
-        for owner, member in group:
-            widener.rewrite(owner, member)
-
     subject = f"and {len(group) - 1} more use" if group[1:] else "uses"
     description = (
         f"Node {node.label!r} ({node.op}) {subject} {name} inside the "
         f"graph, which TensorRT doesn't allow. Computed the same values in {wide_name}."
     )
-    return Fix(description, apply, [member for _, member in group], _MOD_OPSET)
+    return Fix(description, lambda: _widen(group), [member for _, member in group], _MOD_OPSET)
 
 
 def _needs_repair(graph: Graph, node: Node) -> bool:
@@ -139,37 +134,35 @@ def _depth(graph: Graph) -> int:
     return 0 if graph.parent is None else 1 + _depth(graph.parent)
 
 
-class _Widener:
+def _widen(group: list[Member]) -> None:
     """Rewrites the nodes of one group, in order."""
-
-    def __init__(self) -> None:
-        self._wide: dict[Value, Value] = {}
-
-    def rewrite(self, graph: Graph, node: Node) -> None:
+    widened: dict[Value, Value] = {}
+    for graph, node in group:
         writer = Writer(graph, node)
-        inputs = [self._operand(writer, graph, value) for value in node.inputs]
+        inputs = [_operand(writer, graph, value, widened) for value in node.inputs]
         for old, new in zip(node.outputs, _compute(writer, node, inputs), strict=True):
             # A node that nothing reads is kept, so its result must not be narrowed again.
             if old.dtype in _WIDE and (old.outputs or old.escapes):
-                self._wide[old] = new
+                widened[old] = new
                 writer.replace(old, _convert(writer, new, old.dtype))  # dropped unless it is read
             elif old.name:
                 writer.replace(old, new)
 
-    def _operand(self, writer: Writer, graph: Graph, value: Value) -> Value:
-        if value.dtype not in _WIDE:
-            return value
-        owner, source = graph.origin(value)
-        if source in self._wide:
-            return self._wide[source]
-        # The parser reads UINT8 weights, which a Cast keeps small, but not the other types.
-        is_read = value.dtype == TensorProto.UINT8 and value.constant is None
-        stored = None if is_read else stored_values(graph, value)
-        wide = _WIDE[value.dtype]
-        made = _convert(writer, value, wide) if stored is None else writer.constant(stored, wide)
-        if owner is graph:
-            self._wide[source] = made
-        return made
+
+def _operand(writer: Writer, graph: Graph, value: Value, widened: dict[Value, Value]) -> Value:
+    if value.dtype not in _WIDE:
+        return value
+    owner, source = graph.origin(value)
+    if source in widened:
+        return widened[source]
+    # The parser reads UINT8 weights, which a Cast keeps small, but not the other types.
+    is_read = value.dtype == TensorProto.UINT8 and value.constant is None
+    stored = None if is_read else stored_values(graph, value)
+    wide = _WIDE[value.dtype]
+    made = _convert(writer, value, wide) if stored is None else writer.constant(stored, wide)
+    if owner is graph:
+        widened[source] = made
+    return made
 
 
 def _convert(writer: Writer, value: Value, dtype: int) -> Value:

@@ -52,16 +52,17 @@ def on_device(shape, address=4096, **fields):
 )
 def test_a_wrong_input_is_named(arrays, message):
     with pytest.raises(InputError, match=message):
-        choose_profile([PROFILE], input_views(arrays, INPUTS), {})
+        views = input_views(arrays, INPUTS)
+        choose_profile([PROFILE], {name: view.shape for name, view in views.items()}, {})
 
 
 def test_inputs_that_no_profile_holds_get_a_reason_for_each():
     other = Ranges(PROFILE.shapes | {"x": ((5, 3),) * 3}, {"size": ((8,), (8,), (9,))})
-    inputs = {"x": np.zeros((5, 3)), "size": np.array(8)}
-    assert choose_profile([PROFILE, other], inputs, inputs) == 1
-    inputs["size"] = np.array(2)
+    shapes, values = {"x": (5, 3), "size": ()}, {"size": np.array(8)}
+    assert choose_profile([PROFILE, other], shapes, values) == 1
+    values["size"] = np.array(2)
     with pytest.raises(InputError) as refusal:
-        choose_profile([PROFILE, other], inputs, inputs)
+        choose_profile([PROFILE, other], shapes, values)
     assert (
         "'x' has the shape [5,3], but profile 0 takes [1,3] to [4,3]; "
         "'size' has the values [2], but profile 1 takes [8] to [9]."

@@ -23,12 +23,12 @@ DECODE = Ranges({"ids": ((1, 1), (8, 1), (32, 1)), "past": ((1,), (512,), (4096,
     ],
 )
 def test_the_profile_with_the_nearest_opt_shapes_comes_first(ids, past, expected):
-    inputs = {"ids": np.empty(ids), "past": np.empty(past)}
+    inputs = {"ids": ids, "past": past}
     assert profiles_holding([PREFILL, DECODE], inputs, {}) == expected
 
 
 def test_of_equal_profiles_the_first_is_taken():
-    inputs = {"ids": np.empty((8, 1)), "past": np.empty(5)}
+    inputs = {"ids": (8, 1), "past": (5,)}
     assert profiles_holding([PREFILL, DECODE, DECODE], inputs, {}) == [1, 2]
 
 
@@ -39,4 +39,4 @@ def test_the_values_of_a_shape_tensor_choose_too(size, expected):
         for low, high in ((1, 8), (9, 64))
     ]
     inputs = {"size": np.array(size)}
-    assert profiles_holding(profiles, inputs, inputs) == expected
+    assert profiles_holding(profiles, {"size": (2,)}, inputs) == expected
