@@ -112,14 +112,9 @@ def resolve_profile(
 
 def profile_around(inputs: Sequence[ModelInput], feeds: Sequence[Tensors]) -> Profile:
     """The narrowest profile that holds every feed. The first feed gives the opt shapes."""
-    sizes = {
-        i.name: list(zip(*(feed[i.name].shape for feed in feeds), strict=True)) for i in inputs
-    }
-    low, usual, high = (
-        {name: [pick(axis) for axis in axes] for name, axes in sizes.items()}
-        for pick in (min, lambda axis: axis[0], max)
-    )
-    return resolve_profile(inputs, low, usual, high)
+    shapes = [{i.name: feed[i.name].shape for i in inputs} for feed in feeds]
+    around = envelope([Profile(each, each, each) for each in shapes])
+    return resolve_profile(inputs, around.min, around.opt, around.max)
 
 
 def require_within(

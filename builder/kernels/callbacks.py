@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from trt_fuse.builder.kernels.user_code import LocatedError, Location, running_user_code
+from trt_fuse.graph_passes.user_ops.agreement import Mismatch
 from trt_fuse.graph_passes.user_ops.formula import Parameters
 from trt_fuse.plugins.jit.extent import Extent, symbolic_shapes
 from trt_fuse.plugins.jit.program import Launch, Requirement, Size
@@ -33,13 +34,6 @@ class Operand:
         return math.prod(self.shape, start=Extent("1"))  # so that a scalar's has the methods too
 
 
-@dataclass
-class UnmetRequirement(Exception):
-    """A requirement that types and ranks alone rule out."""
-
-    need: str
-
-
 def same_type_and_shape(*inputs: Operand) -> dict[str, Any]:
     """The default `requires`: all inputs have the same type and shape."""
     shapes = {
@@ -58,6 +52,7 @@ class Callbacks:
     blocks: Callback | int
     threads: Callback | int
     shared_bytes: Callback | int
+    output_count: int
 
     @property
     def files(self) -> list[str]:
@@ -65,12 +60,9 @@ class Callbacks:
         return sorted({self.place.file, *(self._location_of(each).file for each in callbacks)})
 
     def evaluate(
-        self,
-        types: Sequence[np.dtype[Any]],
-        ranks: Sequence[int],
-        parameters: Parameters,
-        outputs: int,
+        self, types: Sequence[np.dtype[Any]], ranks: Sequence[int], parameters: Parameters
     ) -> Launch:
+        """Raises Mismatch if these types and ranks alone fail a requirement."""
         inputs = list(map(Operand, types, symbolic_shapes(ranks)))
 
         def call(name: str, read: Callable[[Any], Any]) -> Any:
@@ -85,8 +77,9 @@ class Callbacks:
                 raise LocatedError(message, self._location_of(callback)) from None
 
         return Launch(
-            call("requires", _requirements),  # first, so that the others can rely on it
-            call("outputs", lambda given: _shapes(given, outputs)),
+            # First, so that the others can rely on it.
+            call("requires", lambda given: _requirements(given, inputs)),
+            call("outputs", lambda given: _shapes(given, self.output_count)),
             *(call(name, _size) for name in ("blocks", "threads", "shared_bytes")),
         )
 
@@ -122,21 +115,22 @@ def _shapes(given: Any, count: int) -> tuple[tuple[Size, ...], ...]:
     return tuple(tuple(map(_size, shape)) for shape in given)
 
 
-def _requirements(given: Any) -> tuple[Requirement, ...]:
+def _requirements(given: Any, inputs: Sequence[Operand]) -> tuple[Requirement, ...]:
     expected = "a dict from what it needs to a bool, or to a pair of sizes or shapes to be equal"
     if not isinstance(given, Mapping):
         raise TypeError(expected)
+    gets = ", ".join(f"{x.dtype} of rank {x.ndim}" for x in inputs)
     found = []
     for need, condition in given.items():
         if isinstance(condition, bool | np.bool_):
             if not condition:
-                raise UnmetRequirement(need)
+                raise Mismatch("operand", f"the kernel needs {need}, and gets {gets}")
             continue
         pair = condition if isinstance(condition, list | tuple) else ()
         sides = [(side,) if _is_size(side) else side for side in pair]
         if len(sides) != 2 or not all(map(_is_shape, sides)):
             raise TypeError(f"{expected}, unlike that of {need!r}")
         if len(sides[0]) != len(sides[1]):
-            raise UnmetRequirement(need)
+            raise Mismatch("operand", f"the kernel needs {need}, and gets {gets}")
         found.append(Requirement(need, *_shapes(sides, 2)))
     return tuple(found)

@@ -14,12 +14,7 @@ import onnx
 from numpy.typing import DTypeLike
 
 from trt_fuse.builder.kernels import shape_check
-from trt_fuse.builder.kernels.callbacks import (
-    Callback,
-    Callbacks,
-    UnmetRequirement,
-    same_type_and_shape,
-)
+from trt_fuse.builder.kernels.callbacks import Callback, Callbacks, same_type_and_shape
 from trt_fuse.builder.kernels.examples import read_example
 from trt_fuse.builder.kernels.onnx_text import FunctionLike, read_function
 from trt_fuse.builder.kernels.operands import FLOATS, RANKS, Operands
@@ -32,7 +27,7 @@ from trt_fuse.graph_passes.user_ops.agreement import Mismatch, with_defaults
 from trt_fuse.graph_passes.user_ops.formula import Parameters
 from trt_fuse.graph_passes.user_ops.fusion import Use, UserOp
 from trt_fuse.graph_passes.user_ops.pattern import FunctionPattern
-from trt_fuse.plugins.jit.program import MAX_TENSORS, Launch, Program, kernel_program
+from trt_fuse.plugins.jit.program import MAX_TENSORS, Program, kernel_program
 
 # This list never grows: a kernel takes the name of any later fusion, so that it keeps working.
 RESERVED = (
@@ -81,7 +76,8 @@ class Kernel:
             raise
         except InputError as error:
             raise LocatedError(str(error), place) from error
-        self._callbacks = Callbacks(name, place, requires, outputs, blocks, threads, shared_bytes)
+        callbacks = requires, outputs, blocks, threads, shared_bytes
+        self._callbacks = Callbacks(name, place, *callbacks, len(self.definition.output))
         spellings = [
             FunctionPattern(f, self.definition) for f in (self.definition, *self._patterns)
         ]
@@ -103,7 +99,7 @@ class Kernel:
         try:
             parameters = self._parameters_at(node)
             self._operands.check_types(types, input_ranks)
-            launch = self._launch(types, input_ranks, parameters)
+            launch = self._callbacks.evaluate(types, input_ranks, parameters)
         except Mismatch as mismatch:
             raise InputError(
                 f"Node {node.name!r} doesn't suit the kernel {self.name!r} at {self.place}: "
@@ -123,11 +119,10 @@ class Kernel:
         for file in self._callbacks.files:
             with contextlib.suppress(OSError):
                 parts.append(Path(file).read_bytes())
+        defaults = formula.defaults_of(self.definition)
         for types, ranks in self._operands.sample_signatures():
             with contextlib.suppress(Mismatch, InputError):
-                parts.append(
-                    (ranks, self._launch(types, ranks, formula.defaults_of(self.definition)))
-                )
+                parts.append((ranks, self._callbacks.evaluate(types, ranks, defaults)))
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def _parameters_at(self, node: onnx.NodeProto) -> Parameters:
@@ -137,19 +132,10 @@ class Kernel:
             raise Mismatch("operand", "it was fused with another definition")
         return parameters
 
-    def _launch(
-        self, types: Sequence[np.dtype[Any]], ranks: Sequence[int], parameters: Parameters
-    ) -> Launch:
-        try:
-            return self._callbacks.evaluate(types, ranks, parameters, len(self.definition.output))
-        except UnmetRequirement as unmet:
-            given = ", ".join(f"{t} of rank {n}" for t, n in zip(types, ranks, strict=True))
-            raise Mismatch("operand", f"the kernel needs {unmet.need}, and gets {given}") from None
-
     def _check_site(self, use: Use) -> None:
         inputs, outputs = ([v.shape or () for v in side] for side in (use.inputs, use.outputs))
         types = [to_numpy(value.dtype) for value in use.inputs]
-        launch = self._launch(types, list(map(len, inputs)), use.parameters)
+        launch = self._callbacks.evaluate(types, list(map(len, inputs)), use.parameters)
         if reason := shape_check.find_mismatch(launch, inputs, outputs):
             raise Mismatch("shape", reason)
 

@@ -105,12 +105,12 @@ class _Finder:
         always = self._survey.long_sorts(profile.min)
         for label, k in self._survey.long_sorts(profile.max).items():
             problem = f"{{}} has a K over {self._title}'s limit of {MAX_TOP_K}"
-            remedy = "sort outside the engine, or export the model with a smaller K."
+            remedy = "outside the engine, or export the model with a smaller K."
             if label in always:
-                yield Obstacle(f"{problem}: {k}.", _capital(remedy), "TopK", label)
+                yield Obstacle(f"{problem}: {k}.", f"Sort {remedy}", "TopK", label)
             else:
                 problem = f"{problem}: {k}, at the profile's max shapes."
-                yield Obstacle(problem, f"Lower --max-shapes, or {remedy}", "TopK", label)
+                yield Obstacle(problem, f"Lower --max-shapes, or sort {remedy}", "TopK", label)
         for node in self._survey.nodes:
             if remedies.parses_but_never_builds(node.proto, self._backend):
                 yield self._missing(node)
@@ -210,9 +210,8 @@ class _Finder:
 def _lines(obstacles: Iterable[Obstacle]) -> Iterator[str]:
     groups: dict[tuple[str, str], dict[str, list[str]]] = {}
     for each in obstacles:
-        groups.setdefault((each.problem, each.remedy), {}).setdefault(each.op, []).append(
-            each.label
-        )
+        labels = groups.setdefault((each.problem, each.remedy), {})
+        labels.setdefault(each.op, []).append(each.label)
     for (problem, remedy), labels in groups.items():
         yield f"{problem.format(', '.join(map(_spell, labels, labels.values())))} {remedy}"
 
@@ -232,7 +231,3 @@ def _names(text: str, label: str) -> bool:
 
 def _escaped(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
-
-
-def _capital(text: str) -> str:
-    return text[:1].upper() + text[1:]

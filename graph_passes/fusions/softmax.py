@@ -7,22 +7,20 @@ Mul or Div              x
  Softmax           AxisSoftmax
 """
 
-from collections.abc import Iterator
+from functools import partial
 
 from trt_fuse.graph_passes.fusions.base import add_plugin, plugin_fusion
 from trt_fuse.graph_passes.fusions.common import casts
 from trt_fuse.graph_passes.fusions.common.single_ops import known_shape, match_each
 from trt_fuse.graph_passes.ir import dtypes, loss_formula
-from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
+from trt_fuse.graph_passes.ir.graph import Node, TensorType, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match.log_probs import constant_factor
-from trt_fuse.graph_passes.match.site import Decline, Site
+from trt_fuse.graph_passes.match.site import Site
 from trt_fuse.graph_passes.match.walks import CASTS, MAX_STEPS, only_reader
 from trt_fuse.plugins.ops.softmax.spec import SPEC
 
-
-def _match(graph: Graph) -> Iterator[Site | Decline]:
-    return match_each(graph, lambda node: node.op in ("Softmax", "LogSoftmax"), _site)
+_OPS = ("Softmax", "LogSoftmax")
 
 
 def _site(node: Node) -> Site:
@@ -88,4 +86,5 @@ def _define(writer: Writer, node: Node) -> list[Value]:
     return [writer.cast(loss_formula.softmax(writer, op, wide, axis), x.dtype)]
 
 
+_match = partial(match_each, is_wanted=lambda node: node.op in _OPS, site_of=_site)
 FUSION = plugin_fusion(SPEC, _match, _output_types, _define)

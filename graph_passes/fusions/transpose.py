@@ -1,12 +1,12 @@
 """A Transpose that moves data."""
 
 import re
-from collections.abc import Iterator
+from functools import partial
 
 from trt_fuse.graph_passes.fusions.base import add_plugin, plugin_fusion
 from trt_fuse.graph_passes.fusions.common.single_ops import known_shape, match_each
 from trt_fuse.graph_passes.ir import dtypes
-from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
+from trt_fuse.graph_passes.ir.graph import Node, TensorType, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.match.site import Decline, Site
 from trt_fuse.graph_passes.match.walks import permutation
@@ -14,10 +14,6 @@ from trt_fuse.plugins.ops.transpose.spec import SPEC
 
 _TYPES = (*dtypes.PLUGIN_FLOATS, *dtypes.INDICES)
 _TYPE_NAMES = "FP32, FP16, BF16, INT32 or INT64"
-
-
-def _match(graph: Graph) -> Iterator[Site | Decline]:
-    return match_each(graph, lambda node: node.op == "Transpose", _site)
 
 
 def _site(node: Node) -> Site:
@@ -58,4 +54,5 @@ def _define(writer: Writer, node: Node) -> list[Value]:
     return [writer.op("Transpose", node.inputs[0], perm=_perm_of(node))]
 
 
+_match = partial(match_each, is_wanted=lambda node: node.op == "Transpose", site_of=_site)
 FUSION = plugin_fusion(SPEC, _match, _output_types, _define)

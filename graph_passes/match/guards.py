@@ -52,7 +52,7 @@ def overlap(site: Site) -> Decline:
 def _find_decline(site: Site, readers: "_OutsideReaders", cyclic: bool) -> Decline | None:
     for node in site.nodes:
         for value in node.outputs:
-            if readers.is_result(value) or not (reader := readers.of(value)):
+            if value in readers.results or not (reader := readers.of(value)):
                 continue
             if value not in site.optional:
                 reason = f"its intermediate {value.name!r} is also read by {reader}"
@@ -68,7 +68,7 @@ class _OutsideReaders:
 
     def __init__(self, sites: list[Site]) -> None:
         self._absorbed = Counter(node for site in sites for node in set(site.nodes))
-        self._results = {value for site in sites for value in site.outputs}
+        self.results = {value for site in sites for value in site.outputs}
         self._plugin_inputs = {value: site for site in sites for value in site.inputs}
         self._sites_at: dict[Node, list[Site]] = defaultdict(list)
         self._staying: dict[Value, Node] = {}
@@ -81,9 +81,6 @@ class _OutsideReaders:
                     if reader not in self._absorbed:
                         self._staying.setdefault(value, reader)
 
-    def is_result(self, value: Value) -> bool:
-        return value in self._results
-
     def of(self, value: Value) -> str | None:
         if value.escapes:
             return "a graph output, or the body of an If or Loop"
@@ -95,7 +92,7 @@ class _OutsideReaders:
 
     def release(self, site: Site) -> list[Site]:
         """Leaves the site's nodes in the graph. Returns the sites to judge again."""
-        self._results.difference_update(site.outputs)
+        self.results.difference_update(site.outputs)
         touched = [value.producer for value in site.outputs]
         for node in dict.fromkeys(site.nodes):
             self._absorbed[node] -= 1

@@ -5,7 +5,7 @@ import importlib
 import pkgutil
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from trt_fuse.graph_passes import repairs
 from trt_fuse.graph_passes.fusions.base import Fusion
@@ -100,12 +100,6 @@ class _Found:
     needs_profile: bool = False
 
 
-@dataclass
-class _Findings:
-    fixes: list[_Found] = field(default_factory=list)
-    unrepaired: list[Unrepaired] = field(default_factory=list)
-
-
 class _Repairer:
     def __init__(self, model: Model, rules: Rules, user_ops: Sequence[Fusion] = ()) -> None:
         self.repairs: list[Repair] = []
@@ -133,15 +127,15 @@ class _Repairer:
             if rule.stage == stage or (isinstance(rule, GraphRule) and stage == Stage.TENSORRT)
         ]
         for _ in range(_MAX_ROUNDS):
-            found = self._find(self._model, self._view, rules, shapes)
-            calls = set() if found.fixes else self._calls_to_inline(rules, shapes, found)
-            if not found.fixes and not calls:
-                self.unrepaired += found.unrepaired
+            fixes, unrepaired = self._find(self._model, self._view, rules, shapes)
+            calls, inside = (set(), []) if fixes else self._calls_to_inline(rules, shapes)
+            if not fixes and not calls:
+                self.unrepaired += unrepaired + inside
                 return self._model
             if self._model is given:
                 self._model = copy_of(given)  # these fixes edit the original, so find them again
-            elif found.fixes:
-                self._apply(found.fixes, stage)
+            elif fixes:
+                self._apply(fixes, stage)
             if calls:
                 inline(self._model.proto, holding=lambda _: False, also=calls.__contains__)
             self._view = open_view(self._model, self._user_ops)
@@ -165,9 +159,9 @@ class _Repairer:
 
     def _find(
         self, model: Model, root: Graph, rules: Rules, shapes: ShapeRange | None
-    ) -> _Findings:
+    ) -> tuple[list[_Found], list[Unrepaired]]:
         """Of two fixes that touch one node, the second waits for the next round."""
-        found, profile = _Findings(), ProfileShapes(model, root, shapes)
+        fixes, unrepaired, profile = [], [], ProfileShapes(model, root, shapes)
         claimed: set[Node] = set()
         users = self._user_nodes(root)
         for graph, node, rule in _candidates(root, rules):
@@ -182,20 +176,20 @@ class _Repairer:
                 )
             if isinstance(verdict, Decline):
                 op = node.proto.op_type
-                found.unrepaired.append(Unrepaired(rule.kind, node.label, op, verdict.reason))
+                unrepaired.append(Unrepaired(rule.kind, node.label, op, verdict.reason))
             elif verdict is not None and claimed.isdisjoint(verdict.also):
                 if not node.bodies and not users.isdisjoint(verdict.also):
                     continue  # a site survives the inlining of its body, but no other rewrite
                 claimed.update((node, *verdict.also))
-                found.fixes.append(_Found(rule, node.label, verdict, profile.was_used))
-        found.fixes[:0] = [
+                fixes.append(_Found(rule, node.label, verdict, profile.was_used))
+        fixes[:0] = [
             _Found(whole, label, fix)
             for whole in rules
             if isinstance(whole, GraphRule)
             for graph in root.walk()
             for label, fix in whole.check(graph)
         ]
-        return found
+        return fixes, unrepaired
 
     def _user_nodes(self, root: Graph) -> set[Node]:
         """Returns the nodes that the users' kernels match."""
@@ -203,9 +197,9 @@ class _Repairer:
         return {node for site in found if isinstance(site, Site) for node in site.nodes}
 
     def _calls_to_inline(
-        self, rules: Rules, shapes: ShapeRange | None, found: _Findings
-    ) -> set[Call]:
-        """Returns the calls of local functions that hold a node to repair.
+        self, rules: Rules, shapes: ShapeRange | None
+    ) -> tuple[set[Call], list[Unrepaired]]:
+        """Returns the calls of local functions that hold a node to repair, and the declined nodes.
 
         Only a call shows the types in a function, so they are all inlined in a trial model.
         """
@@ -215,13 +209,13 @@ class _Repairer:
             rule.ops is None or any(op.rpartition(".")[2] in held for op in rule.ops)
             for rule in node_rules
         ):
-            return set()
+            return set(), []
         trial = Model(without_weights(proto), self._model.folder)
         origins = inline(trial.proto, holding=lambda _: False, also=lambda _: True)
-        inside = self._find(trial, open_view(trial, self._user_ops), node_rules, shapes)
-        found.unrepaired += [node for node in inside.unrepaired if node.node in origins]
-        names = [name for f in inside.fixes for name in (f.label, *(n.name for n in f.fix.also))]
-        return {call for name in names for call in origins.get(name, ())}
+        fixes, declined = self._find(trial, open_view(trial, self._user_ops), node_rules, shapes)
+        names = [name for f in fixes for name in (f.label, *(n.name for n in f.fix.also))]
+        calls = {call for name in names for call in origins.get(name, ())}
+        return calls, [node for node in declined if node.node in origins]
 
 
 def _candidates(root: Graph, rules: Rules) -> Iterator[tuple[Graph, Node, Rule]]:

@@ -2,17 +2,14 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from trt_fuse.plugins.gpu import current_gpu
 from trt_fuse.plugins.harness.device_memory import DeviceMemory
 from trt_fuse.plugins.harness.host_api import PluginDeclined
 from trt_fuse.plugins.host import Attributes, Format, Layer, TensorSpec
-
-Array = NDArray[Any]
+from trt_fuse.plugins.spec import Array
 
 
 def accepted_formats(op: str, attributes: Attributes, inputs: Sequence[Array]) -> list[Format]:
