@@ -1,12 +1,12 @@
 """Runs jobs in a pool of child processes."""
 
 import os
+import selectors
 import tempfile
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from multiprocessing.connection import wait
 from typing import TypeVar
 
 from trt_fuse.builder.common.child import (
@@ -65,7 +65,7 @@ def run_all(
                 worker, index = idle.popleft(), waiting.popleft()
                 worker.child().start(jobs[index])
                 running[worker] = index
-            for worker in wait(list(running)):
+            for worker in _with_messages(running):
                 message = worker.child().receive()
                 if isinstance(message, Phase):
                     progress(running[worker], *message)
@@ -99,12 +99,16 @@ class _Worker:
             self._opened.callback(self._child.close)
         return self._child
 
-    def fileno(self) -> int:
-        return self.child().fileno()
-
     def close(self) -> None:
         self._child = None
         self._opened.close()
+
+
+def _with_messages(workers: Iterable[_Worker]) -> list[_Worker]:
+    with selectors.DefaultSelector() as selector:
+        for worker in workers:
+            selector.register(worker.child(), selectors.EVENT_READ, worker)
+        return [key.data for key, _ in selector.select()]
 
 
 def _thread_limits(workers: int) -> dict[str, str]:

@@ -19,8 +19,7 @@ from trt_fuse.builder.kernels.kernel import Kernel
 from trt_fuse.errors import InputError, TrtFuseError
 from trt_fuse.graph_passes.fusions import compiled_node
 from trt_fuse.graph_passes.io.model_io import Model
-from trt_fuse.graph_passes.ir import definition
-from trt_fuse.graph_passes.user_ops.formula import call_of, defaults_of
+from trt_fuse.graph_passes.user_ops.formula import call_of, defaults_of, instance
 from trt_fuse.plugins.host import TensorSpec
 from trt_fuse.plugins.jit.program import PLUGIN_FIELDS
 from trt_fuse.plugins.spec import Array
@@ -43,7 +42,8 @@ class CompiledCase(Case):
     def plugin(self, inputs: Sequence[TensorSpec]) -> Plugin:
         kernels = [self.kernel] if self.kernel else []
         fusions = [kernel.fusion for kernel in kernels]
-        model = self._model([self._call] if kernels else self._body, inputs)
+        nodes = [call_of(self.function, self.attributes)] if kernels else self._body
+        model = self._model(nodes, inputs)
         fused, report = graph_passes.fuse(model, [self.fusion], fusions)
         if [node.op_type for node in fused.proto.graph.node] != [compiled_node.OP]:
             reason = report.skipped[0].reason if report.skipped else "it is not one plugin node"
@@ -74,12 +74,8 @@ class CompiledCase(Case):
         return verdict.detail if verdict.status == "failed" else None
 
     @property
-    def _call(self) -> onnx.NodeProto:
-        return call_of(self.function, self.attributes)
-
-    @property
     def _body(self) -> list[onnx.NodeProto]:
-        return list(definition.bound(self.function, self._call).node)
+        return list(instance(self.function, self.attributes).node)
 
     def _model(self, nodes: list[onnx.NodeProto], inputs: Sequence[TensorSpec]) -> Model:
         helper = onnx.helper
