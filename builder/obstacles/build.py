@@ -33,8 +33,7 @@ def is_likely_to_fail(
     if any(parses_but_never_builds(node, backend) for node in model_nodes(model.proto)):
         return True
     try:
-        job = _job(backend, prepared, model, timing_cache, plan)
-        run_in_child(dataclasses.replace(job, is_rehearsal=True), progress)
+        run_in_child(_job(backend, prepared, timing_cache, plan, is_rehearsal=True), progress)
     except TrtFuseError:
         return True
     return False
@@ -44,8 +43,7 @@ def build_plan(
     backend: Backend, prepared: Prepared, timing_cache: bytes, plan: Path, progress: Progress
 ) -> PlanInfo:
     """Writes `plan`, or raises an error that names the nodes in the way and their remedies."""
-    model = _model_for(backend, prepared)
-    job = _job(backend, prepared, model, timing_cache, plan)
+    model, job = _model_for(backend, prepared), _job(backend, prepared, timing_cache, plan)
     try:
         built = run_in_child(job, progress)
     except Refused as refusal:
@@ -67,8 +65,13 @@ def _model_for(backend: Backend, prepared: Prepared) -> Model:
 
 
 def _job(
-    backend: Backend, prepared: Prepared, model: Model, timing_cache: bytes, plan: Path
+    backend: Backend,
+    prepared: Prepared,
+    timing_cache: bytes,
+    plan: Path,
+    is_rehearsal: bool = False,
 ) -> BuildJob:
+    model = _model_for(backend, prepared)
     return BuildJob(
         backend=backend,
         model=serialize(model.proto),
@@ -79,6 +82,7 @@ def _job(
         timing_cache=timing_cache,
         plan=plan,
         options=prepared.options,
+        is_rehearsal=is_rehearsal,
     )
 
 
