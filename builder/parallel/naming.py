@@ -20,7 +20,7 @@ def engine_names(models: Sequence[Path]) -> list[str]:
     """
     depths = dict.fromkeys(models, 0)
     while True:
-        names = {m: _name(m, depth) for m, depth in depths.items()}
+        names = {m: "-".join([*m.parts[-1 - depth : -1], m.stem]) for m, depth in depths.items()}
         uses = Counter(names.values())
         clashing = [model for model, name in names.items() if uses[name] > 1]
         if not clashing:
@@ -31,10 +31,6 @@ def engine_names(models: Sequence[Path]) -> list[str]:
             raise InputError(f"The engines of {' and '.join(same)} would share a name. Rename one.")
         for model in deeper:
             depths[model] += 1
-
-
-def _name(model: Path, depth: int) -> str:
-    return "-".join([*model.parts[-1 - depth : -1], model.stem])
 
 
 def options_by_model(

@@ -9,13 +9,10 @@ from polygraphy.logger import G_LOGGER, LogMode
 
 from trt_fuse import graph_passes
 from trt_fuse.builder.polygraphy_plugins.live_graph import LiveGraph, before_next_use, model_of
-from trt_fuse.builder.polygraphy_plugins.sites import OFFERED, SiteId, fuse_sites
+from trt_fuse.builder.polygraphy_plugins.sites import OFFERED, SITE, Instance, SiteId, fuse_sites
 from trt_fuse.errors import InputError, TrtFuseError
 from trt_fuse.graph_passes.io.model_io import Model
 
-Instance = dict[str, Any]  # an entry of config.yaml: inputs, outputs and attributes
-
-_SITE = "site"  # the attribute that says which site an instance is
 _REMEDY = "Run `polygraphy plugin match` on this model again, and only delete from what it writes."
 
 
@@ -57,7 +54,7 @@ class Pattern:
                 raise InputError(
                     f"The op of {self._fusion.name} is {self._fusion.op}, not {op}. {_REMEDY}"
                 )
-            site_id = SiteId(self._fusion.name, str(attributes.get(_SITE)))
+            site_id = SiteId(self._fusion.name, str(attributes.get(SITE)))
             _Replacement.of(graph).choose(site_id, instance)
         return True
 
@@ -71,19 +68,14 @@ class _Listing:
             G_LOGGER.warning(warning, mode=LogMode.ONCE)
         fused = fuse_sites(self.repaired)
         self.skipped = fused.skipped
-        sites = dict(fused.sites)
-        if larger := {site.fusion for site in sites if OFFERED[site.fusion].supersedes}:
-            sites = fuse_sites(self.repaired, without=larger).sites | sites
+        self.instances = dict(fused.sites)
+        if larger := {site.fusion for site in fused.sites if OFFERED[site.fusion].supersedes}:
+            self.instances = fuse_sites(self.repaired, without=larger).sites | fused.sites
         # Polygraphy looks these up, and doesn't see into functions, branches or loops.
         visible = graph.tensors()
-        self.instances: dict[SiteId, Instance] = {
-            site_id: {
-                "inputs": [name for name in site.inputs if name in visible],
-                "outputs": [name for name in site.outputs if name in visible],
-                "attributes": {_SITE: site_id.result, **site.attributes},
-            }
-            for site_id, site in sites.items()
-        }
+        for instance in self.instances.values():
+            for side in ("inputs", "outputs"):
+                instance[side] = [name for name in instance[side] if name in visible]
 
 
 class _Replacement:

@@ -16,6 +16,10 @@ from trt_fuse.graph_passes.match.site import Decline, Site
 
 OFFERED = {fusion.name: fusion for fusion in ALL}
 
+# An entry of config.yaml: a site's inputs and outputs in the unfused model, and its attributes.
+Instance = dict[str, Any]
+SITE = "site"  # the attribute that says which site an instance is
+
 
 class SiteId(NamedTuple):
     """Identifies a site by its result's name, which fusing its neighbours doesn't change."""
@@ -25,18 +29,9 @@ class SiteId(NamedTuple):
 
 
 @dataclass(frozen=True)
-class FusedSite:
-    """What a site reads and writes in the unfused model, and its plugin's attributes."""
-
-    inputs: list[str]
-    outputs: list[str]
-    attributes: dict[str, Any]
-
-
-@dataclass(frozen=True)
 class FusedModel:
     model: Model
-    sites: dict[SiteId, FusedSite]
+    sites: dict[SiteId, Instance]
     skipped: tuple[Skipped, ...]
 
 
@@ -47,16 +42,17 @@ def fuse_sites(
 
     `without` names fusions to leave out altogether.
     """
-    sites: dict[SiteId, FusedSite] = {}
+    sites: dict[SiteId, Instance] = {}
 
     def recorded(site: Site, site_id: SiteId, fusion: Fusion) -> Site:
         def rewrite(writer: Writer, with_optional: bool) -> Node:
             plugin = site.rewrite(writer, with_optional)
-            sites[site_id] = FusedSite(
-                [value.name for value in site.inputs],
-                [value.name for value in (*site.outputs, *site.optional[:with_optional])],
-                {name: value for name, value in plugin.attrs.items() if name in fusion.attributes},
-            )
+            own = {name: value for name, value in plugin.attrs.items() if name in fusion.attributes}
+            sites[site_id] = {
+                "inputs": [value.name for value in site.inputs],
+                "outputs": [v.name for v in (*site.outputs, *site.optional[:with_optional])],
+                "attributes": {SITE: site_id.result, **own},
+            }
             return plugin
 
         return dataclasses.replace(site, rewrite=rewrite)

@@ -131,9 +131,9 @@ class Writer:
         self._graph.replaced.add(old)
         new.name = old.name
 
-    def replace_outputs(self, node: Node, results: Sequence[Value]) -> None:
-        """Replaces each output of `node` that isn't omitted."""
-        for old, new in zip(node.outputs, results, strict=True):
+    def replace_outputs(self, node: Node, results: Sequence[Value], strict: bool = True) -> None:
+        """Replaces each output of `node` that isn't omitted. `strict` needs a result for each."""
+        for old, new in zip(node.outputs, results, strict=strict):
             if old.name:
                 self.replace(old, new)
 

@@ -31,8 +31,6 @@ def write_out_calls(model: Model, fusions: Sequence[Fusion]) -> Model:
                 results = definition.write(writer, body, node.inputs)
             except Fault as fault:
                 node.refuse(str(fault), "Correct the node, or its kernel's definition.")
-            for old, new in zip(node.outputs, results, strict=False):
-                if old.name:
-                    writer.replace(old, new)
+            writer.replace_outputs(node, results, strict=False)
     commit(graph)
     return model

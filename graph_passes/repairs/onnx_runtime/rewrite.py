@@ -31,6 +31,4 @@ def onnx_runtime_ops(graph: Graph, node: Node, _: ProfileShapes) -> Fix | Declin
 
 def _replace(graph: Graph, node: Node) -> None:
     writer, results = write(graph, node, node.inputs)
-    for old, new in zip(node.outputs, results, strict=False):
-        if old.name:
-            writer.replace(old, new)
+    writer.replace_outputs(node, results, strict=False)
