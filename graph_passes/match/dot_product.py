@@ -54,7 +54,7 @@ def dot_product(anchor: Node, reader: MaskReader, heads: int) -> DotProduct:
     before, after = _route_before(anchor.inputs[0]), _route_after(anchor.output)
     if not before or not after:
         raise Decline(anchor, "operand", "it does more to its scores than to scale and mask them")
-    (first, _), *steps = (*before, (anchor, anchor.inputs[0]), *after[:-1])
+    first, steps = before[0][0], [*before[1:], (anchor, anchor.inputs[0]), *after[:-1]]
     query, key, layout = _first_product(anchor, first, heads)
     scores = [Placed(first.output, layout)]
     for node, _ in steps:
@@ -161,7 +161,7 @@ def _leading_axes(term: str) -> list[str]:
 
 def _first_product(anchor: Node, product: Node, heads: int) -> tuple[Placed, Placed, Layout]:
     q, k, scores = _terms(anchor, product)
-    *outer, queries, keys = scores
+    *outer, queries, keys = list(scores)
     if set(q) - {queries} != set(k) - {keys} or not set(outer) < set(q):
         raise Decline(anchor, "axis", f"{product.label!r} doesn't multiply queries by keys")
     roles = dict(zip(scores, [*_leading_axes(scores), "s", "s"], strict=True))
@@ -175,7 +175,7 @@ def _first_product(anchor: Node, product: Node, heads: int) -> tuple[Placed, Pla
 
 def _second_product(anchor: Node, product: Node, scores: Layout) -> tuple[Placed, Placed]:
     p, v, y = _terms(anchor, product)
-    *outer, queries, keys = p
+    *outer, queries, keys = list(p)
     is_weighted_sum = set(v) - {keys} == set(y) - {queries} and set(outer) < set(v)
     if not is_weighted_sum or not scores.fits(*_leading_axes(p), "s", "t"):
         raise Decline(anchor, "axis", f"{product.label!r} doesn't sum each head's values")

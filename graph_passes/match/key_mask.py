@@ -71,7 +71,7 @@ class MaskReader:
     def added(self, anchor: Node, mask: Value, scores: Layout, scale: float) -> list[KeyMask]:
         """Reads a tensor that is added to the scores, which are then multiplied by `scale`."""
         levels = self._levels(mask)
-        masks = [] if levels == {0} else [self._of_keys(anchor, mask, scores, False)]
+        masks = [] if levels == frozenset([0]) else [self._of_keys(anchor, mask, scores, False)]
         if levels is None or not _are_dropped(levels - {0}, scale):
             reason = f"it adds {mask.name!r} to the scores, which may do more than drop keys"
             raise Decline(anchor, "operand", reason)
@@ -79,7 +79,7 @@ class MaskReader:
 
     def chosen(self, anchor: Node, mask: Value, scores: Layout, keeps: bool) -> list[KeyMask]:
         """Reads a boolean tensor that equals `keeps` where a key is kept."""
-        return [] if self._levels(mask) == {keeps} else [self._of_keys(anchor, mask, scores, keeps)]
+        return [] if self._levels(mask) == frozenset([keeps]) else [self._of_keys(anchor, mask, scores, keeps)]
 
     def require_dropping(self, anchor: Node, fill: Value, scale: float) -> None:
         if (levels := self._levels(fill)) is None or not _are_dropped(levels, scale):
