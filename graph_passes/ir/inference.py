@@ -307,6 +307,13 @@ def _expanded(node: Node) -> dims.Shape | None:
     return None if source is None or target is None else dims.broadcast(source, target)
 
 
+def _tiled(node: Node) -> dims.Shape | None:
+    source, repeats = node.inputs[0].shape, _sized_by(1)(node)
+    if source is None or repeats is None or len(source) != len(repeats):
+        return None
+    return tuple(map(dims.product, zip(source, repeats, strict=True)))
+
+
 def _resized(node: Node) -> dims.Shape | None:
     """Infers a Resize. Whole-number scales multiply the dimensions, so 1 keeps the batch."""
     source, found, scales = node.inputs[0].shape, node.output.shape, node.input(2)
@@ -353,6 +360,7 @@ _SHAPE_RULES: dict[str, Callable[[Node], dims.Shape | None]] = {
     "Concat": _concatenated,
     "Conv": _convolved,
     "Expand": _expanded,
+    "Tile": _tiled,
     "MatMul": _multiplied,
     "Range": _counted,
     "Reshape": _reshaped,

@@ -115,6 +115,14 @@ def _reshape(step: _Step) -> Channels | None:
     return Channels(x.labels.reshape(*[1] * count, *inner), axes, x.outer)
 
 
+def _squeeze(step: _Step) -> Channels | None:
+    x, gone = step.x, step.node.axes
+    if x.has_outer_axes_first or gone is None or any(map(x.is_outer, gone)):
+        return _reshape(step)
+    axes = tuple(role for axis, role in enumerate(x.axes) if axis not in gone)
+    return Channels(x.labels.squeeze(gone), axes, x.outer)
+
+
 def _expand(step: _Step) -> Channels | None:
     x, shape = step.x, step.result.shape
     is_no_op = shape is not None and len(shape) == len(x.axes) and all(map(alike, shape, x.shape))
@@ -245,5 +253,6 @@ _RULES: dict[str, Callable[[_Step], Channels | None]] = {
     "Expand": _expand,
     "Gather": _gather,
     "ScatterND": _scatter,
+    "Squeeze": _squeeze,
     "Transpose": _transpose,
 }

@@ -79,7 +79,11 @@ class MaskReader:
 
     def chosen(self, anchor: Node, mask: Value, scores: Layout, keeps: bool) -> list[KeyMask]:
         """Reads a boolean tensor that equals `keeps` where a key is kept."""
-        return [] if self._levels(mask) == frozenset([keeps]) else [self._of_keys(anchor, mask, scores, keeps)]
+        return (
+            []
+            if self._levels(mask) == frozenset([keeps])
+            else [self._of_keys(anchor, mask, scores, keeps)]
+        )
 
     def require_dropping(self, anchor: Node, fill: Value, scale: float) -> None:
         if (levels := self._levels(fill)) is None or not _are_dropped(levels, scale):

@@ -137,26 +137,31 @@ def test_a_result_in_another_layout():
     assert fused(original, input_layout="bhsd").plugin.input == [*"qkv"]
 
 
-def test_one_projection_is_read_in_place():
-    heads = """
-        parts = Reshape(x, [0,0,3,2,8]) stack = Transpose<perm=[2,0,3,1,4]>(parts)
-        q = Gather(stack, index0) k = Gather(stack, index1) v = Gather(stack, index2)
-    """
+@pytest.mark.parametrize(
+    "cut",
+    [
+        "q = Gather(stack, index0) k = Gather(stack, index1) v = Gather(stack, index2)",
+        "aq, ak, av = Split(stack)" + each("$y = Squeeze($x, [0])", source="a{}"),
+    ],
+)
+def test_one_projection_is_read_in_place(cut):
+    heads = f"parts = Reshape(x, [0,0,3,2,8]) stack = Transpose<perm=[2,0,3,1,4]>(parts) {cut}"
     original = model(heads=heads, inputs="float[b,s,48] x", index2=np.int64(2))
     assert_alone(fused(original, key_offset=16, value_offset=32), *"xxx")
 
 
-def grouped(axis):
+def grouped(axis, op="Expand"):
     sizes = "[1,2,1,1,1]" if axis == 1 else "[1,1,2,1,1]"
-    repeat = f"$u = Unsqueeze($x, [{axis}]) $e = Expand($u, {sizes}) $y = Reshape($e, [0,4,-1,8])"
+    repeat = f"$u = Unsqueeze($x, [{axis}]) $e = {op}($u, {sizes}) $y = Reshape($e, [0,4,-1,8])"
     heads = each(SPLIT_HEADS, HEADS_FIRST, sides="q") + each(
         SPLIT_HEADS, HEADS_FIRST, repeat, sides="kv"
     )
     return model(heads=heads, inputs=FLAT.replace("16] xq", "32] xq"))
 
 
-def test_grouped_heads_are_not_repeated():
-    assert_alone(fused(grouped(2), query_heads=4, key_heads=2))
+@pytest.mark.parametrize("op", ["Expand", "Tile"])
+def test_grouped_heads_are_not_repeated(op):
+    assert_alone(fused(grouped(2, op), query_heads=4, key_heads=2))
 
 
 def test_heads_that_repeat_in_another_order_stay_repeated():
