@@ -99,7 +99,8 @@ class ParallelBuilder:
         return {request.name: outcomes[request.name] for request in requests}
 
     def _job(self, request: BuildRequest, folder: Path) -> EngineJob:
-        reads = [*request.files, *self._shared_files]
+        own_inputs = input_files(request.options.inputs) if request.options.inputs else []
+        reads = list(dict.fromkeys([*request.files, *self._shared_files, *own_inputs]))
         return EngineJob(
             self._build, request.model, request.options, self._fingerprints, reads, folder
         )

@@ -1,4 +1,5 @@
-"""Stable Diffusion: builds a pipeline's engines, and swaps them into diffusers.
+"""Builds the engines of a diffusion pipeline, and swaps them into diffusers.
 
-Only `export` and `stand_ins` import PyTorch, so a folder of ONNX models builds without it.
+`families` says which parts a pipeline has, and nothing else depends on a part's name. Only
+`export`, `loading`, `recording` and `stand_ins` import PyTorch, so ONNX folders build without it.
 """

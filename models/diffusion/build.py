@@ -1,4 +1,4 @@
-"""Builds a folder of engines from a Stable Diffusion pipeline."""
+"""Builds a folder of engines from a diffusion pipeline."""
 
 import dataclasses
 import functools
@@ -13,27 +13,24 @@ from trt_fuse.builder.api import build_with_options
 from trt_fuse.builder.artifacts.triton import TritonModel
 from trt_fuse.builder.artifacts.triton_config import refuse_scalars
 from trt_fuse.builder.artifacts.writer import Destination, require_writable
-from trt_fuse.builder.common.child import ChildFailed, Progress, no_progress, run_in_child
+from trt_fuse.builder.common.child import Progress, no_progress
 from trt_fuse.builder.common.paths import StrPath, protect_inputs
 from trt_fuse.builder.common.results import BuildResult
 from trt_fuse.builder.common.signature import model_inputs
 from trt_fuse.builder.options import BuildOptions, PipelineKeywords, takes_options
 from trt_fuse.builder.parallel.builds import BuildOutcome, ParallelBuilder, with_warnings
-from trt_fuse.builder.parallel.paths import scratch_in
+from trt_fuse.builder.parallel.paths import absolute, scratch_in
 from trt_fuse.builder.parallel.requests import BuildRequest
 from trt_fuse.errors import TrtFuseError
 from trt_fuse.files import staged_files
 from trt_fuse.graph_passes.io.model_io import load_model
 from trt_fuse.models.diffusion import manifest
-from trt_fuse.models.diffusion.fingerprint import Fingerprint
-from trt_fuse.models.diffusion.other_parts import unbuilt_parts, unbuilt_warning
+from trt_fuse.models.diffusion.check_inputs import write_check_inputs
+from trt_fuse.models.diffusion.onnx_parts import OnnxPart, onnx_parts
+from trt_fuse.models.diffusion.other_parts import unbuilt_parts, unbuilt_warnings
+from trt_fuse.models.diffusion.parts.base import Part
 from trt_fuse.models.diffusion.sizes import RangeSpec, Sizes, profile_of, resolve_sizes
-from trt_fuse.models.diffusion.source import UNET, VAE_DECODER, Source, find_source, require_utf8
-
-_VAE_NOT_IN_FP16 = (
-    "SDXL's VAE overflows in FP16, so it was not converted. --precision bf16 converts it, and so "
-    "does fp16 if the VAE's config turns force_upcast off."
-)
+from trt_fuse.models.diffusion.source import Source, find_source, require_utf8
 
 
 @takes_options()
@@ -44,6 +41,7 @@ def build_pipeline(
     batch: RangeSpec = 1,
     height: RangeSpec | None = None,
     width: RangeSpec | None = None,
+    frames: RangeSpec | None = None,
     variant: str | None = None,
     jobs: int | None = None,
     ray: str | None = None,
@@ -55,7 +53,7 @@ def build_pipeline(
     `pipeline` is a folder of diffusers weights or of ONNX models, or a name on the hub. A range is
     a size or (min, opt, max). The other options are those of `build_all`, except that local builds
     run one at a time by default. Models that get no engine, such as a ControlNet, are named in the
-    warnings of the UNet's result.
+    warnings of the denoiser's result.
     """
     options = BuildOptions.of(keywords)
     if jobs is None and ray is None:
@@ -63,13 +61,13 @@ def build_pipeline(
     # Created first, so that bad options are refused before the download and the export.
     builder = ParallelBuilder(build_with_options, options, jobs, ray, progress)
     source = find_source(os.fspath(pipeline), variant, progress)
-    sizes = resolve_sizes(source, batch, height, width)
+    sizes = resolve_sizes(source, batch, height, width, frames)
     unbuilt = unbuilt_parts(source)
     folder, repository = Path(output), options.triton_repo
     destinations = {
-        part: Destination(
-            manifest.engine_path(folder, part),
-            TritonModel(repository, part) if repository else None,
+        part.name: Destination(
+            manifest.engine_path(folder, part.name),
+            TritonModel(repository, part.name) if repository else None,
         )
         for part in source.parts
     }
@@ -87,49 +85,55 @@ def build_pipeline(
             require_writable(options.timing_cache, [*outputs, folder / manifest.FILE_NAME])
             outputs.append(options.timing_cache)
 
-        requests, fingerprints = [], {}
+        models = onnx_parts(source, sizes, options, scratch, progress)
+        requests = []
         for part in source.parts:
-            model, fingerprints[part] = _onnx_model(part, source, variant, scratch, progress)
+            model = models[part.name]
             own = _part_options(builder.options, model, part, source, sizes, bool(repository))
-            protect_inputs(outputs, model, options.input_files)
-            requests.append(BuildRequest(part, model, own))
+            protect_inputs(outputs, model.path, options.input_files)
+            requests.append(BuildRequest(part.name, model.path, own))
 
         def deliver(part: str, built: BuildOutcome) -> BuildOutcome:
             shutil.rmtree(scratch / part, ignore_errors=True)  # its export, if it has one
             if isinstance(built, BuildResult):
-                kept = _keeps_type(part, source, options.precision)
-                return drafts[part].copy(with_warnings(built, [_VAE_NOT_IN_FP16] * kept))
+                return drafts[part].copy(with_warnings(built, models[part].warnings))
             if not options.cache:  # nothing would keep the other parts, so don't wait for them
                 _require_all_built({part: built}, cached=False)
             return built
 
         results = _require_all_built(builder.run(requests, scratch, deliver), cached=options.cache)
-        text = manifest.manifest_text(os.fspath(pipeline), sizes, fingerprints, unbuilt)
-        manifest_draft.write_text(text)
-    if unbuilt:
-        results[UNET] = with_warnings(results[UNET], [unbuilt_warning(unbuilt)])
+        entries = {name: model.entry for name, model in models.items()}
+        manifest_draft.write_text(
+            manifest.manifest_text(os.fspath(pipeline), source, sizes, entries, unbuilt)
+        )
+    denoiser = source.family.denoiser.name
+    results[denoiser] = with_warnings(results[denoiser], unbuilt_warnings(source, unbuilt))
     return results
 
 
 def _part_options(
-    options: BuildOptions, model: Path, part: str, source: Source, sizes: Sizes, for_triton: bool
+    options: BuildOptions,
+    model: OnnxPart,
+    part: Part,
+    source: Source,
+    sizes: Sizes,
+    for_triton: bool,
 ) -> BuildOptions:
-    graph = load_model(model).proto.graph
-    profile = profile_of(part, model_inputs(graph), source, sizes)
+    graph = load_model(model.path).proto.graph
+    profile = profile_of(part.name, model_inputs(graph), part.inputs(source, sizes))
     if for_triton:
         refuse_scalars(graph)
+    inputs = absolute(model.path.with_name("inputs.json")) if model.feeds else None
+    if inputs:
+        write_check_inputs(model.feeds, profile, inputs)
     return dataclasses.replace(
         options,
         min_shapes=profile.min,
         opt_shapes=profile.opt,
         max_shapes=profile.max,
-        precision=None if _keeps_type(part, source, options.precision) else options.precision,
+        precision=model.precision,
+        inputs=inputs,
     )
-
-
-def _keeps_type(part: str, source: Source, precision: str | None) -> bool:
-    """Whether to skip FP16 for a VAE. Generated inputs don't overflow, so no check would tell."""
-    return part == VAE_DECODER and precision == "fp16" and source.vae_overflows_fp16
 
 
 def _require_all_built(
@@ -147,30 +151,3 @@ def _require_all_built(
     if built and cached:
         error.add_note(f"The cache keeps {', '.join(built)} for the next run, if it has room.")
     raise error
-
-
-def _onnx_model(
-    part: str, source: Source, variant: str | None, scratch: Path, progress: Progress
-) -> tuple[Path, Fingerprint]:
-    """Returns a part's ONNX file. Exports run before any build, since they need much memory."""
-    if source.is_onnx:
-        return source.onnx_file(part), {}
-    progress(f"{part}: Exporting to ONNX", None)
-    model = scratch / part / "model.onnx"
-    model.parent.mkdir()
-    try:
-        # In a process of its own, whose memory is free again before the builds need it.
-        return model, run_in_child(functools.partial(_export, source, part, variant, model))
-    except ChildFailed as error:
-        raise TrtFuseError(
-            f"Cannot export {part} of {source.folder}: {error}\n"
-            "Free some memory and disk space, or pass a folder that is already ONNX."
-        ) from error
-
-
-def _export(
-    source: Source, part: str, variant: str | None, model: Path, progress: Progress
-) -> Fingerprint:
-    from trt_fuse.models.diffusion.export import export_part
-
-    return export_part(source, part, variant, model)

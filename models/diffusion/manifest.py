@@ -3,15 +3,32 @@
 import dataclasses
 import json
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from trt_fuse.errors import InputError
+from trt_fuse.models.diffusion.families import DEFAULT_FAMILY, FAMILIES
 from trt_fuse.models.diffusion.fingerprint import Fingerprint
+from trt_fuse.models.diffusion.parts.base import Part
 from trt_fuse.models.diffusion.sizes import Sizes
-from trt_fuse.models.diffusion.source import PARTS, UNET, VAE_DECODER, read_json
+from trt_fuse.models.diffusion.source import Source, read_json
 
 FILE_NAME = "pipeline.json"
 FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The model that an engine was built from. An ONNX folder tells nothing about it."""
+
+    weights: Fingerprint = dataclasses.field(default_factory=dict)
+    class_name: str | None = None
+    config: Mapping[str, Any] | None = None
+
+    @classmethod
+    def of(cls, source: Source, part: Part, weights: Fingerprint) -> "Entry":
+        return cls(weights, source.class_name(part.component), source.config(part.component))
 
 
 def engine_path(folder: Path, part: str) -> Path:
@@ -19,19 +36,20 @@ def engine_path(folder: Path, part: str) -> Path:
 
 
 def manifest_text(
-    source: str, sizes: Sizes, parts: Mapping[str, Fingerprint], not_built: Iterable[str] = ()
+    name: str, source: Source, sizes: Sizes, parts: Mapping[str, Entry], not_built: Iterable[str]
 ) -> str:
     manifest = {
         "format_version": FORMAT_VERSION,
-        "source": source,
+        "source": name,
+        "family": source.family.name,
         **dataclasses.asdict(sizes),
-        "parts": {part: {"weights": fingerprint} for part, fingerprint in parts.items()},
+        "parts": {part: dataclasses.asdict(entry) for part, entry in parts.items()},
         "not_built": list(not_built),
     }
     return json.dumps(manifest, indent=2) + "\n"
 
 
-def read_parts(folder: Path) -> dict[str, Fingerprint]:
+def read_entries(folder: Path) -> dict[Part, Entry]:
     path = folder / FILE_NAME
     if not path.is_file():
         raise InputError(f"{folder} has no {FILE_NAME}. Pass a folder from `trt-fuse pipeline`.")
@@ -42,11 +60,22 @@ def read_parts(folder: Path) -> dict[str, Fingerprint]:
                 f"{path} has format version {manifest['format_version']}, and this trt-fuse reads "
                 f"up to {FORMAT_VERSION}. Upgrade trt-fuse."
             )
-        if not {UNET, VAE_DECODER} <= manifest["parts"].keys() <= set(PARTS):
-            raise ValueError("other parts than a pipeline has")
-        return {
-            part: {name: (int(n), float(first)) for name, (n, first) in entry["weights"].items()}
-            for part, entry in manifest["parts"].items()
-        }
+        family = manifest.get("family", DEFAULT_FAMILY.name)
+        if family not in FAMILIES:
+            raise InputError(f"{path} is of an unknown family, {family!r}. Upgrade trt-fuse.")
+        parts = {part.name: part for part in FAMILIES[family].parts}
+        if any(not part.optional and name not in manifest["parts"] for name, part in parts.items()):
+            raise ValueError("a part is missing")
+        return {parts[name]: _entry(**fields) for name, fields in manifest["parts"].items()}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a readable manifest. Build the engines again.") from error
+
+
+def _entry(weights: Any, class_name: Any = None, config: Any = None, **newer: Any) -> Entry:
+    fingerprint = {name: (int(size), float(first)) for name, (size, first) in weights.items()}
+    return Entry(fingerprint, class_name, None if config is None else dict(config))
+
+
+def read_parts(folder: Path) -> dict[str, Fingerprint]:
+    """Returns the fingerprint of each part."""
+    return {part.name: entry.weights for part, entry in read_entries(folder).items()}

@@ -22,14 +22,18 @@ def unbuilt_parts(source: Source) -> dict[str, str | None]:
         match entry:
             case [str(), str(class_name)] if not _NOT_A_MODEL.search(class_name):
                 found[name] = class_name
-    built = {*source.parts, "vae"}
+    built = {name for part in source.parts for name in (part.name, part.component)}
     return {name: class_name for name, class_name in found.items() if name not in built}
 
 
-def unbuilt_warning(parts: Mapping[str, str | None]) -> str:
-    names = ", ".join(f"{name} ({kind})" if kind else name for name, kind in parts.items())
-    return (
-        f"No engine is built for these parts of the pipeline: {names}. A safety checker or a VAE "
-        "encoder can run beside the engines, but the UNet's engine takes nothing from a "
-        "ControlNet, an adapter or a LoRA."
-    )
+def unbuilt_warnings(source: Source, parts: Mapping[str, str | None]) -> list[str]:
+    reasons = source.family.in_pytorch
+    warnings = [f"{name} stays in PyTorch: {reasons[name]}" for name in parts if name in reasons]
+    others = [f"{n} ({kind})" if kind else n for n, kind in parts.items() if n not in reasons]
+    if others:
+        warnings.append(
+            f"No engine is built for these parts of the pipeline: {', '.join(others)}. A safety "
+            "checker or a VAE encoder can run beside the engines, but the denoiser's engine takes "
+            "nothing from a ControlNet, an adapter or a LoRA."
+        )
+    return warnings

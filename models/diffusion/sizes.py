@@ -1,15 +1,19 @@
-"""Turns the ranges of batch size and resolution into each model's optimization profile."""
+"""Turns the ranges of batch size and resolution into each part's optimization profile."""
+
+from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from trt_fuse.builder.common.profile import Profile
 from trt_fuse.builder.common.shapes import spell_shape
-from trt_fuse.builder.common.signature import ModelInput
 from trt_fuse.errors import InputError
-from trt_fuse.models.diffusion.source import TEXT_ENCODERS, UNET, VAE_DECODER, Source
+
+if TYPE_CHECKING:
+    from trt_fuse.builder.common.signature import ModelInput
+    from trt_fuse.models.diffusion.source import Source
 
 RangeSpec = int | str | Sequence[int]
 
@@ -21,37 +25,94 @@ class Range(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Axis:
+    """An axis that is dynamic in the export. Axes of one name are equal."""
+
+    name: str
+    range: Range
+    option: str | None = None  # the flag that sets the range
+    also_fixed_at: tuple[int, ...] = ()  # other sizes at which an ONNX folder may have fixed it
+    multiple: int = 1  # of which its sizes are multiples
+
+
+class Input:
+    """An input of a part. An axis of None is one that an ONNX folder's model must fix.
+
+    `dtype` names a PyTorch type, and is the weights' by default.
+    """
+
+    def __init__(
+        self, *axes: Axis | int | None, dtype: str | None = None, may_be_scalar: bool = False
+    ) -> None:
+        self.axes, self.dtype, self.may_be_scalar = axes, dtype, may_be_scalar
+
+
+@dataclass(frozen=True)
 class Sizes:
-    """The batch size in images, and the height and width in pixels."""
+    """The batch size in images or videos, the height and width in pixels, and a video's frames."""
 
     batch: Range
     height: Range
     width: Range
+    frames: Range | None = None
 
+    def batch_axis(self, guided: bool = False) -> Axis:
+        """With `guided`, it also holds twice the batch, for classifier-free guidance."""
+        low, usual, high = self.batch
+        if not guided:
+            return Axis("batch", self.batch, "--batch")
+        fixed = (low, 2 * low) * (low == high)
+        return Axis("batch", Range(low, 2 * usual, 2 * high), "--batch", fixed)
 
-@dataclass(frozen=True)
-class _Axis:
-    range: Range
-    option: str | None = None
-    also_fixed_at: tuple[int, ...] = ()  # other sizes at which an export may have fixed it
+    def sides(self, pixels: int, multiple: int = 1) -> tuple[Axis, ...]:
+        """Returns the height and width axes, in units of `pixels`."""
+        return tuple(
+            Axis(name, Range(*(side // pixels for side in sides)), f"--{name}", multiple=multiple)
+            for name, sides in (("height", self.height), ("width", self.width))
+        )
+
+    def tokens(self, pixels: int) -> Axis:
+        """Returns the axis of an image's patches, which are `pixels` a side."""
+        counts = (h * w // pixels**2 for h, w in zip(self.height, self.width, strict=True))
+        return Axis("image_tokens", Range(*counts))
 
 
 def resolve_sizes(
-    source: Source, batch: RangeSpec, height: RangeSpec | None, width: RangeSpec | None
+    source: Source,
+    batch: RangeSpec,
+    height: RangeSpec | None,
+    width: RangeSpec | None,
+    frames: RangeSpec | None = None,
 ) -> Sizes:
-    native_height, native_width = source.native_size
+    native_height, native_width = source.family.native_size(source)
     sizes = Sizes(
         parse_range(batch, "--batch"),
         parse_range(native_height if height is None else height, "--height"),
         parse_range(native_width if width is None else width, "--width"),
+        _resolve_frames(source, frames),
     )
+    step = source.family.size_step(source)
     for option, sides in (("--height", sizes.height), ("--width", sizes.width)):
         for side in sides:
-            if side % source.size_step:
+            if side % step:
                 raise InputError(
-                    f"{option} has {side}. Pass multiples of {source.size_step} for this pipeline."
+                    f"{option} has {side}. Pass multiples of {step} for this pipeline."
                 )
     return sizes
+
+
+def _resolve_frames(source: Source, spec: RangeSpec | None) -> Range | None:
+    video = source.family.frames(source)
+    if video is None:
+        if spec is not None:
+            raise InputError(f"{source.family.title} makes no videos. Leave out --frames.")
+        return None
+    native, step = video
+    frames = parse_range(native if spec is None else spec, "--frames")
+    for count in frames:
+        if (count - 1) % step:
+            raise InputError(f"--frames has {count}. Pass 1 more than a multiple of {step}.")
+    return frames
 
 
 def parse_range(spec: RangeSpec, option: str) -> Range:
@@ -64,16 +125,16 @@ def parse_range(spec: RangeSpec, option: str) -> Range:
     return Range(*(sizes * 3)[:3])
 
 
-def profile_of(part: str, inputs: Sequence[ModelInput], source: Source, sizes: Sizes) -> Profile:
-    known = _axes_by_input(part, source, sizes)
+def profile_of(part: str, inputs: Sequence[ModelInput], declared: Mapping[str, Input]) -> Profile:
+    """Returns the profile of a part's ONNX model, or refuses one that a pipeline can't feed."""
     ranges = {}
     for model_input in inputs:
-        if model_input.name not in known:
+        if model_input.name not in declared:
             raise InputError(
-                f"{part} has an input {model_input.name!r}, which a Stable Diffusion pipeline "
-                f"doesn't fill. It may have: {', '.join(known)}. Build it with `trt-fuse build`."
+                f"{part} has an input {model_input.name!r}, which its pipeline doesn't fill. "
+                f"It may have: {', '.join(declared)}. Build it with `trt-fuse build`."
             )
-        ranges[model_input.name] = _ranges(part, model_input, known[model_input.name])
+        ranges[model_input.name] = _ranges(part, model_input, declared[model_input.name])
     low, usual, high = (
         {name: tuple(axis[level] for axis in axes) for name, axes in ranges.items()}
         for level in range(3)
@@ -81,39 +142,10 @@ def profile_of(part: str, inputs: Sequence[ModelInput], source: Source, sizes: S
     return Profile(low, usual, high)
 
 
-def _axes_by_input(part: str, source: Source, sizes: Sizes) -> dict[str, list[_Axis | None]]:
-    """Returns the axes of each possible input. None is an axis that must be static."""
-
-    def single(size: int) -> _Axis:
-        return _Axis(Range(size, size, size))
-
-    low, usual, high = sizes.batch
-    tokens = single(source.tokens)
-    height, width = (
-        _Axis(Range(*(side // source.pixels_per_latent for side in sides)), option)
-        for sides, option in ((sizes.height, "--height"), (sizes.width, "--width"))
-    )
-    if part in TEXT_ENCODERS:  # one prompt may give several images
-        return {"input_ids": [_Axis(Range(1, usual, high), "--batch", (1,)), tokens]}
-    if part == VAE_DECODER:  # an image at a time: at full size, each takes gigabytes
-        channels = single(source.number(part, "latent_channels", 4))
-        return {"latent_sample": [_Axis(Range(1, 1, 1), "--batch"), channels, height, width]}
-    # Classifier-free guidance doubles the batch.
-    batch = _Axis(Range(low, 2 * usual, 2 * high), "--batch", (low, 2 * low) * (low == high))
-    return {
-        "sample": [batch, single(source.number(UNET, "in_channels", 4)), height, width],
-        "timestep": [_Axis(batch.range, "--batch", (1, *batch.also_fixed_at))],
-        "encoder_hidden_states": [batch, tokens, None],
-        "text_embeds": [batch, None],
-        "time_ids": [batch, None],
-        "timestep_cond": [batch, None],
-    }
-
-
-def _ranges(part: str, model_input: ModelInput, axes: Sequence[_Axis | None]) -> list[Range]:
-    dims = model_input.dims
+def _ranges(part: str, model_input: ModelInput, wanted: Input) -> list[Range]:
+    dims, axes = model_input.dims, wanted.axes
     declared = f"{part} declares {model_input.name} as {spell_shape(dims)}"
-    if model_input.name == "timestep" and not dims:
+    if wanted.may_be_scalar and not dims:
         return []
     if len(dims) != len(axes):
         raise InputError(f"{declared}, but a pipeline gives it {len(axes)} axes. Export it again.")
@@ -122,10 +154,15 @@ def _ranges(part: str, model_input: ModelInput, axes: Sequence[_Axis | None]) ->
         if not isinstance(dim, int):
             if axis is None:
                 raise InputError(f"{declared}. Export it with a fixed size on axis {index}.")
-            ranges.append(axis.range)
+            ranges.append(axis.range if isinstance(axis, Axis) else Range(axis, axis, axis))
             continue
         fixed = Range(dim, dim, dim)
-        if axis and axis.option and fixed != axis.range and dim not in axis.also_fixed_at:
+        if (
+            isinstance(axis, Axis)
+            and axis.option
+            and fixed != axis.range
+            and dim not in axis.also_fixed_at
+        ):
             raise InputError(
                 f"{declared}, but {axis.option} needs {axis.range.min} to {axis.range.max} on "
                 f"axis {index}. Change {axis.option}, or export the model with dynamic axes."

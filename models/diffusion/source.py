@@ -1,4 +1,4 @@
-"""Finds or downloads a pipeline's folder, and reads the sizes in its configs."""
+"""Finds or downloads a pipeline's folder, and tells its family."""
 
 import importlib.util
 import json
@@ -10,76 +10,42 @@ from typing import Any
 from trt_fuse.builder.common.child import Progress, run_in_child
 from trt_fuse.errors import InputError
 from trt_fuse.install import install_command
+from trt_fuse.models.diffusion.families import DEFAULT_FAMILY, FAMILIES
+from trt_fuse.models.diffusion.parts.base import Family, Part
+from trt_fuse.models.diffusion.parts.text_encoders import TextEncoder
 
-TEXT_ENCODERS = ("text_encoder", "text_encoder_2")
-UNET, VAE_DECODER = "unet", "vae_decoder"
-PARTS = (*TEXT_ENCODERS, UNET, VAE_DECODER)
-
-_CLIP = ("CLIPTextModel", "CLIPTextModelWithProjection")
-_CLASSES = {
-    **dict.fromkeys(TEXT_ENCODERS, _CLIP),
-    UNET: ("UNet2DConditionModel",),
-    "vae": ("AutoencoderKL",),
-}
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_SUPPORTED = "Pass a pipeline of Stable Diffusion 1.5, 2 or XL."
+_INDEX = "model_index.json"
+_SUPPORTED = f"Pass a pipeline of {'; '.join(family.title for family in FAMILIES.values())}."
 
 
 @dataclass(frozen=True)
 class Source:
-    """A pipeline's folder. Values default to SD 1.5's, since some exports have no configs."""
+    """A pipeline's folder, and those of its family's parts that it has."""
 
     folder: Path
-    is_onnx: bool
-    parts: tuple[str, ...]
+    family: Family
+    parts: tuple[Part, ...]
+    is_onnx: bool = False
+    variant: str | None = None
 
-    def onnx_file(self, part: str) -> Path:
-        return self.folder / part / "model.onnx"
+    def onnx_file(self, part: Part) -> Path:
+        return self.folder / part.name / "model.onnx"
 
-    def config(self, part: str) -> dict[str, Any]:
-        folders = [part, "vae"] if part == VAE_DECODER else [part]
-        paths = (self.folder / folder / "config.json" for folder in folders)
+    def config(self, component: str, file: str = "config.json") -> dict[str, Any]:
+        """Reads a component's config, which is empty if there is none."""
+        # An ONNX folder has a part's config beside its model.
+        folders = [*(part.name for part in self.parts if part.component == component), component]
+        paths = (self.folder / folder / file for folder in folders)
         return next((read_json(path) for path in paths if path.is_file()), {})
 
-    def number(self, part: str, key: str, default: int) -> int:
-        return self._positive(self.config(part).get(key, default), f"{key} of {part}")
+    def class_name(self, component: str) -> str:
+        return str(_class_in(read_json(self.folder / _INDEX), component))
 
-    @property
-    def pixels_per_latent(self) -> int:
-        return self._downscaling(VAE_DECODER)
+    def number(self, component: str, key: str, default: int | None = None) -> int:
+        return self.positive(self.config(component).get(key, default), f"{key} of {component}")
 
-    @property
-    def size_step(self) -> int:
-        """What height and width must be multiples of, for the UNet to halve them exactly."""
-        return self.pixels_per_latent * self._downscaling(UNET)
-
-    @property
-    def native_size(self) -> tuple[int, int]:
-        size = self.config(UNET).get("sample_size") or 64
-        sides = size if isinstance(size, list) and len(size) == 2 else [size, size]
-        height, width = (self._positive(side, "sample_size of unet") for side in sides)
-        return height * self.pixels_per_latent, width * self.pixels_per_latent
-
-    @property
-    def tokens(self) -> int:
-        for name in ("tokenizer", "tokenizer_2"):
-            if (path := self.folder / name / "tokenizer_config.json").is_file():
-                length = read_json(path).get("model_max_length", 77)
-                return self._positive(length, f"model_max_length of {name}")
-        return 77
-
-    @property
-    def vae_overflows_fp16(self) -> bool:
-        """Every VAE has force_upcast on by default, but diffusers honours it only for SDXL."""
-        is_xl = "text_encoder_2" in self.parts
-        return is_xl and bool(self.config(VAE_DECODER).get("force_upcast", True))
-
-    def _downscaling(self, part: str) -> int:
-        blocks = self.config(part).get("block_out_channels", [0] * 4)
-        levels = len(blocks) if isinstance(blocks, list) else blocks
-        return 1 << (self._positive(levels, f"block_out_channels of {part}") - 1)
-
-    def _positive(self, value: object, what: str) -> int:
+    def positive(self, value: object, what: str) -> int:
         if type(value) is not int or not 0 < value < 1 << 16:
             raise InputError(f"In {self.folder}, {what} is {value!r}. {_SUPPORTED}")
         return value
@@ -101,18 +67,21 @@ def _source_at(name: str | Path, variant: str | None, progress: Progress) -> Sou
     if not folder.is_dir():
         raise InputError(f"There is no folder {name}. Pass a pipeline's folder or its hub name.")
     # SDXL's repository holds both kinds. Our own export is the one that has been tested.
-    if any(path.suffix in (".safetensors", ".bin") for path in (folder / UNET).glob("*")):
+    denoisers = {family.denoiser.component for family in FAMILIES.values()}
+    files = (path for name in denoisers for path in (folder / name).glob("*"))
+    if any(path.suffix in (".safetensors", ".bin") for path in files):
         require_utf8(folder)
-        source = Source(folder, is_onnx=False, parts=_parts_with_weights(folder))
-        require_diffusers(f"{folder} holds PyTorch weights, and to export them")
+        source = _with_weights(folder, variant)
+        require_diffusers(f"{folder} holds PyTorch weights, and to export them", "onnxscript")
         return source
-    parts = tuple(part for part in PARTS if (folder / part / "model.onnx").is_file())
-    if not {UNET, VAE_DECODER} < set(parts):
+    family = DEFAULT_FAMILY
+    parts = tuple(part for part in family.parts if (folder / part.name / "model.onnx").is_file())
+    if not {part for part in family.parts if not part.optional} < set(parts):
         raise InputError(
-            f"{folder} holds neither weights in unet/, nor a model.onnx in each of unet/, "
-            f"vae_decoder/ and text_encoder/. {_SUPPORTED}"
+            f"{folder} holds neither weights in {'/ or '.join(sorted(denoisers))}/, nor a "
+            f"model.onnx in each of unet/, vae_decoder/ and text_encoder/. {_SUPPORTED}"
         )
-    return Source(folder, is_onnx=True, parts=parts)
+    return Source(folder, family, parts, is_onnx=True)
 
 
 def require_utf8(folder: Path) -> None:
@@ -123,8 +92,8 @@ def require_utf8(folder: Path) -> None:
         )
 
 
-def require_diffusers(purpose: str) -> None:
-    for module in ("torch", "diffusers", "transformers"):
+def require_diffusers(purpose: str, *more: str) -> None:
+    for module in ("torch", "diffusers", "transformers", *more):
         if importlib.util.find_spec(module) is None:
             raise InputError(f"{purpose}, {module} is needed: {install_command('diffusion')}")
 
@@ -141,21 +110,42 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def _parts_with_weights(folder: Path) -> tuple[str, ...]:
-    index = read_json(folder / "model_index.json")
+def _class_in(index: dict[str, Any], component: str) -> object:
+    entry = index.get(component)
+    return entry[-1] if isinstance(entry, list) and entry else entry
+
+
+def _with_weights(folder: Path, variant: str | None) -> Source:
+    index = read_json(folder / _INDEX)
+    family = _family_of(folder, index)
     parts = []
-    for name, classes in _CLASSES.items():
-        entry = index.get(name)
-        found = entry[-1] if isinstance(entry, list) and entry else entry
-        if found is None and name in TEXT_ENCODERS:
+    for part in family.parts:
+        found = _class_in(index, part.component)
+        if found is None and part.optional:
             continue
-        if found not in classes:
-            raise InputError(f"In {folder}, {name} is {found}, not {classes[0]}. {_SUPPORTED}")
-        read_json(folder / name / "config.json")
-        parts.append(VAE_DECODER if name == "vae" else name)
-    if parts[0] not in TEXT_ENCODERS:
+        if found not in part.classes:
+            raise InputError(
+                f"In {folder}, {part.component} is {found}, not {part.classes[0]}. {_SUPPORTED}"
+            )
+        read_json(folder / part.component / "config.json")
+        parts.append(part)
+    if not any(isinstance(part, TextEncoder) for part in parts):
         raise InputError(f"{folder} has no text encoder. {_SUPPORTED}")
-    return tuple(parts)
+    source = Source(folder, family, tuple(parts), variant=variant)
+    for part in parts:
+        part.require_exportable(source)
+    return source
+
+
+def _family_of(folder: Path, index: dict[str, Any]) -> Family:
+    found = {}
+    for family in FAMILIES.values():
+        denoiser = family.denoiser
+        found[denoiser.component] = _class_in(index, denoiser.component)
+        if found[denoiser.component] in denoiser.classes:
+            return family
+    denoisers = " and ".join(f"{name} is {kind}" for name, kind in found.items() if kind)
+    raise InputError(f"In {folder}, {denoisers or f'{_INDEX} names no denoiser'}. {_SUPPORTED}")
 
 
 @dataclass(frozen=True)

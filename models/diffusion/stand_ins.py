@@ -1,27 +1,65 @@
-"""Drop-in replacements for a diffusers pipeline's modules, which run engines."""
+"""The module that takes a model's place in a diffusers pipeline, and runs its engine."""
 
-import copy
-from collections.abc import Mapping
-from types import SimpleNamespace
-from typing import Any
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
 
+import numpy as np
 import torch
-from diffusers.models.unets.unet_2d_condition import UNet2DConditionOutput
-from transformers.modeling_outputs import BaseModelOutput
-from transformers.models.clip.modeling_clip import CLIPTextModelOutput
 
-from trt_fuse.builder.runtime.engine import Engine
-from trt_fuse.errors import InputError, TrtFuseError
+from trt_fuse.errors import InputError
+from trt_fuse.models.diffusion.loading import model_class, skeleton_of
+from trt_fuse.models.diffusion.manifest import Entry
+from trt_fuse.models.diffusion.parts.base import Part
+
+# Methods of diffusers' models that change what they compute.
+_REFUSED_METHODS = {
+    "enable_freeu": "FreeU",
+    "enable_cache": "a cache of earlier steps",
+    "set_attn_processor": "another attention processor",
+    "load_lora_adapter": "a LoRA",
+    "_load_ip_adapter_weights": "an IP-Adapter",
+    "get_input_embeddings": "new tokens",
+}
 
 
-class _StandIn(torch.nn.Module):
-    def __init__(self, part: str, engine: Engine, original: Any) -> None:
+class StandIn(torch.nn.Module):
+    """Passes the pipeline's calls to its part, which uses `run`.
+
+    `engine` returns the loaded engine. `like` is an empty tensor of the pipeline's type and device.
+    Without an `original`, the model's class and config come from `entry`.
+    """
+
+    def __init__(
+        self,
+        part: Part,
+        engine: Callable[[], Any],
+        entry: Entry,
+        original: Any | None,
+        like: torch.Tensor,
+    ) -> None:
         super().__init__()
-        self.part, self.engine, self.config = part, engine, original.config
+        self.part, self._engine = part, engine
+        if original is None:
+            self.model_class = model_class(part, str(entry.class_name))
+            self._config = entry.config
+            self.config = self.skeleton.config
+        else:
+            self.model_class, self.config = type(original), original.config
+            self._config = getattr(self.config, "to_dict", lambda: self.config)()
         # Follows `.to()`. Pipelines take their device and type from their modules' parameters.
-        empty = torch.empty(0, dtype=original.dtype, device=original.device)
-        self.anchor = torch.nn.Parameter(empty, requires_grad=False)
+        self.anchor = torch.nn.Parameter(like, requires_grad=False)
         self._inputs: dict[str, torch.Tensor] = {}
+
+    @property
+    def engine(self) -> Any:
+        return self._engine()
+
+    @functools.cached_property
+    def skeleton(self) -> Any:
+        """The replaced model on the meta device. It is no submodule, so `.to()` passes it by."""
+        return skeleton_of(self.model_class, self._config or {})
 
     @property
     def dtype(self) -> torch.dtype:
@@ -31,18 +69,67 @@ class _StandIn(torch.nn.Module):
     def device(self) -> torch.device:
         return self.anchor.device
 
-    def _run(self, tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.part.forward(self, *arguments, **keywords)
+
+    def cache_context(self, *arguments: Any, **keywords: Any) -> contextlib.nullcontext[None]:
+        """Pipelines call a transformer inside this, which matters only to `enable_cache`."""
+        return contextlib.nullcontext()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _REFUSED_METHODS:
+            return super().__getattr__(name)
+        return _Refusal(
+            f"The engine for {self.part.name} can't take {_REFUSED_METHODS[name]}. "
+            "Use a pipeline without engines."
+        )
+
+    def keep(self, **attributes: Any) -> None:
+        """Adds attributes of the replaced model that pipelines read."""
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def absent(self, purpose: str) -> torch.nn.Module:
+        """Returns what replaces a layer that the engine lacks, if its weights were not loaded."""
+        name = self.part.component
+        return _Refusal(
+            f"{purpose} needs the weights of {name}. Load the pipeline with its {name}."
+        )
+
+    def run(self, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """Runs the engine. Refuses an input that it lacks: dropping one would alter the image."""
-        given = {name: value for name, value in tensors.items() if value is not None}
-        if unknown := sorted(given.keys() - self.engine.inputs.keys()):
+        engine = self.engine
+        given = {name: value for name, value in arguments.items() if _is_given(value)}
+        if unknown := sorted(given.keys() - engine.inputs.keys()):
             raise InputError(
-                f"The engine for {self.part} doesn't take {', '.join(unknown)}. "
+                f"The engine for {self.part.name} doesn't take {', '.join(unknown)}. "
                 "Leave that out, or use a pipeline without engines."
             )
-        outputs = self.engine.run(
-            {name: self._buffered(name, value) for name, value in given.items()}
-        )
-        return {name: torch.as_tensor(array).to(self.anchor) for name, array in outputs.items()}
+        outputs = engine.run({name: self._buffered(name, value) for name, value in given.items()})
+        return {name: _as_tensor(array).to(self.anchor) for name, array in outputs.items()}
+
+    def run_in_batches(self, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """Like `run`, but splits a batch that is larger than the engine's first input takes."""
+        first, tensor = next(iter(arguments.items()))
+        size = self.engine.inputs[first].max_shape[0]
+        results = [
+            self.run(
+                {
+                    n: v[start : start + size] if torch.is_tensor(v) else v
+                    for n, v in arguments.items()
+                }
+            )
+            for start in range(0, len(tensor), size)
+        ]
+        return {name: torch.cat([result[name] for result in results]) for name in results[0]}
+
+    def only(self, outputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """Returns the single output, whatever an ONNX folder has named it."""
+        if len(outputs) != 1:
+            raise InputError(
+                f"The engine for {self.part.name} must have one output. Export it again."
+            )
+        return next(iter(outputs.values()))
 
     def _buffered(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """Copies an input into a reused buffer, so that the engine can replay its CUDA graph."""
@@ -54,115 +141,53 @@ class _StandIn(torch.nn.Module):
             self._inputs[name] = buffer
         return buffer.copy_(tensor.detach())
 
-    def _run_in_batches(self, name: str, tensor: torch.Tensor, **others: Any) -> dict[str, Any]:
-        size = self.engine.inputs[name].max_shape[0]
-        results = [self._run({name: batch, **others}) for batch in tensor.split(size)]
-        return {key: torch.cat([result[key] for result in results]) for key in results[0]}
 
-    def _single_output(self, outputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        if len(outputs) != 1:
-            raise InputError(f"The engine for {self.part} must have one output. Export it again.")
-        return next(iter(outputs.values()))
+class _Refusal(torch.nn.Module):
+    def __init__(self, message: str) -> None:
+        super().__init__()
+        self.message = message
 
-
-class TextEncoder(_StandIn):
-    def __init__(self, part: str, engine: Engine, original: Any) -> None:
-        super().__init__(part, engine, original)
-        self._projects = hasattr(original, "text_projection")
-        self._states = [f"hidden_states.{i}" for i in range(self.config.num_hidden_layers + 1)]
-        # For clip_skip, which applies this norm to an earlier state.
-        self.final_layer_norm = getattr(original, "text_model", original).final_layer_norm
-        self.text_model = SimpleNamespace(final_layer_norm=self.final_layer_norm)
-
-    def forward(
-        self, input_ids: torch.Tensor, *, output_hidden_states: bool = False, **others: Any
-    ) -> Any:
-        names = ["last_hidden_state"] + ["text_embeds"] * self._projects
-        states = self._states if output_hidden_states else []
-        if missing := [name for name in names + states if name not in self.engine.outputs]:
-            raise InputError(
-                f"The engine for {self.part} has no output {missing[0]!r}. Export the model with "
-                "it, or build the engines from PyTorch weights."
-            )
-        # TensorRT reads zeros for an index that is out of range.
-        if int(input_ids.max()) >= self.config.vocab_size:
-            raise InputError(
-                f"The prompt has a token that the engine for {self.part} lacks. "
-                "Save the pipeline with its added tokens, and build the engines from that."
-            )
-        outputs = self._run_in_batches("input_ids", input_ids, **others)
-        return (CLIPTextModelOutput if self._projects else BaseModelOutput)(
-            **{name: outputs[name] for name in names},
-            hidden_states=tuple(outputs[name] for name in states) or None,
-        )
+    def forward(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise InputError(self.message)
 
 
-class UNet(_StandIn):
-    def __init__(self, part: str, engine: Engine, original: Any) -> None:
-        super().__init__(part, engine, original)
-        if hasattr(original, "add_embedding"):  # SDXL's pipeline checks its width
-            width = original.add_embedding.linear_1.in_features
-            self.add_embedding = SimpleNamespace(linear_1=SimpleNamespace(in_features=width))
-
-    def forward(
-        self,
-        sample: torch.Tensor,
-        timestep: Any,
-        encoder_hidden_states: torch.Tensor,
-        *,
-        added_cond_kwargs: Mapping[str, Any] | None = None,
-        cross_attention_kwargs: Mapping[str, Any] | None = None,
-        return_dict: bool = True,
-        **others: Any,
-    ) -> Any:
-        step = 2 ** (len(self.config.block_out_channels) - 1)
-        if any(side % step for side in sample.shape[2:]):
-            raise InputError(
-                f"The latents are {sample.shape[2]} by {sample.shape[3]}, and the engine takes "
-                f"multiples of {step}. Choose another height or width."
-            )
-        tensors = {
-            "sample": sample,
-            "timestep": self._timesteps(torch.as_tensor(timestep), len(sample)),
-            "encoder_hidden_states": encoder_hidden_states,
-            "cross_attention_kwargs": cross_attention_kwargs or None,
-            **(added_cond_kwargs or {}),
-            **others,
-        }
-        noise = self._single_output(self._run(tensors))
-        return UNet2DConditionOutput(sample=noise) if return_dict else (noise,)
-
-    def _timesteps(self, timestep: torch.Tensor, batch: int) -> torch.Tensor:
-        """Shapes the timestep as the export wants it: a scalar, one value or one per sample."""
-        wanted = self.engine.inputs["timestep"]
-        if wanted.dtype.kind == "i" and timestep.is_floating_point() and timestep.frac().any():
-            raise InputError(
-                f"The UNet's engine takes whole timesteps, and the scheduler gave {timestep}. "
-                "Use another scheduler, or export the UNet with a float timestep."
-            )
-        if wanted.max_shape in ((), (1,)) and timestep.numel() == 1:
-            return timestep.reshape(wanted.max_shape)
-        return timestep.expand(batch)
+def _is_given(value: Any) -> bool:
+    """Pipelines pass None, False or an empty dict for a feature that is off."""
+    return value is not None and value is not False and not (isinstance(value, dict) and not value)
 
 
-class VaeDecoder(_StandIn):
-    def forward(self, latents: torch.Tensor) -> torch.Tensor:
-        image = self._single_output(self._run_in_batches("latent_sample", latents))
-        if not image.isfinite().all():  # diffusers would make a black image of it
-            culprit = "the VAE" if latents.isfinite().all() else "the UNet or a text encoder"
-            raise TrtFuseError(
-                f"The image is not finite: {culprit} overflowed. "
-                "Build the engines from FP32 models, with --precision bf16 or with none."
-            )
-        return image
+def _as_tensor(array: Any) -> torch.Tensor:
+    if isinstance(array, np.ndarray) and array.dtype.name == "bfloat16":  # unknown to from_numpy
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.as_tensor(array)
 
 
-def vae_with_engine(part: str, engine: Engine, original: Any) -> Any:
-    """Returns a shallow copy of the VAE that decodes with the engine and keeps the encoder."""
-    vae = copy.copy(original)
-    vae._modules = original._modules.copy()
-    vae.decoder = VaeDecoder(part, engine, original)
-    # The engine includes this convolution, but SDXL's pipeline asks its parameters for a type.
-    vae.post_quant_conv = torch.nn.Identity()
-    vae.post_quant_conv.anchor = vae.decoder.anchor
-    return vae
+def swap_in(pipeline: Any, entries: Mapping[Part, Entry], engine_of: Callable[[Part], Any]) -> None:
+    """Replaces the parts' models with stand-ins. After an error, the pipeline is as it was."""
+    replacements, were_absent = {}, False
+    for part, entry in entries.items():
+        original = getattr(pipeline, part.component)
+        were_absent |= original is None
+        model = pipeline if original is None else original
+        like = torch.empty(0, dtype=model.dtype, device=model.device)
+        stand_in = StandIn(part, functools.partial(engine_of, part), entry, original, like)
+        replacements[part.component] = part.install(stand_in, original)
+    derived = _derived_attributes(pipeline, replacements) if were_absent else {}
+    for name, value in (replacements | derived).items():
+        setattr(pipeline, name, value)
+
+
+def _derived_attributes(pipeline: Any, replacements: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the sizes that the pipeline would have read from its models, had it had them."""
+    options = {name: value for name, value in pipeline.config.items() if not name.startswith("_")}
+    without, whole = (
+        vars(type(pipeline)(**options | pipeline.components | more)) for more in ({}, replacements)
+    )
+    changed = {
+        name: value
+        for name, value in whole.items()
+        if isinstance(value, int | list | tuple) and value != without.get(name)
+    }
+    if any("scale_factor" in name for name in changed):  # they round sizes by it
+        changed |= {name: value for name, value in whole.items() if name.endswith("_processor")}
+    return changed

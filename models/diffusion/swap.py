@@ -6,50 +6,61 @@ from typing import Any
 from trt_fuse.builder.common.paths import StrPath
 from trt_fuse.builder.runtime.engine import Engine
 from trt_fuse.errors import InputError
-from trt_fuse.models.diffusion.fingerprint import Fingerprint, changed_weight
-from trt_fuse.models.diffusion.manifest import engine_path, read_parts
-from trt_fuse.models.diffusion.source import UNET, VAE_DECODER, require_diffusers
+from trt_fuse.models.diffusion.fingerprint import changed_weight
+from trt_fuse.models.diffusion.manifest import Entry, engine_path, read_entries
+from trt_fuse.models.diffusion.parts.base import Part
+from trt_fuse.models.diffusion.source import require_diffusers
 
 _REBUILD = "save the pipeline, and build the engines from that"
 
 
 def use_engines(pipeline: Any, folder: StrPath, **engine_options: Any) -> None:
-    """Replaces the pipeline's text encoders, UNet and VAE decoder with the engines in `folder`.
+    """Replaces the pipeline's models with the engines in `folder`. It need not have loaded them.
 
     They load onto the pipeline's GPU, or the current one if the pipeline is still on the CPU.
     `engine_options` go to each `Engine`. After an error, the pipeline is as it was.
     """
-    parts = read_parts(Path(folder))
+    entries = read_entries(Path(folder))
     require_diffusers("To swap engines in")
-    from trt_fuse.models.diffusion import stand_ins
+    from trt_fuse.models.diffusion.stand_ins import swap_in
 
-    originals = {part: _original(pipeline, part, weights) for part, weights in parts.items()}
+    entries = {
+        part: entry for part, entry in entries.items() if _is_replaced(pipeline, part, entry)
+    }
     device = pipeline.device.index if pipeline.device.type == "cuda" else None
     engine_options.setdefault("device", device)
-    makers = {UNET: stand_ins.UNet, VAE_DECODER: stand_ins.vae_with_engine}
-    replacements = {}
-    for part, original in originals.items():
-        engine = Engine(engine_path(Path(folder), part), **engine_options)
-        replacements[part] = makers.get(part, stand_ins.TextEncoder)(part, engine, original)
-    for part, replacement in replacements.items():
-        setattr(pipeline, _attribute(part), replacement)
+    engines = {
+        part: Engine(engine_path(Path(folder), part.name), **engine_options) for part in entries
+    }
+    swap_in(pipeline, entries, engines.__getitem__)
 
 
-def _attribute(part: str) -> str:
-    return "vae" if part == VAE_DECODER else part
-
-
-def _original(pipeline: Any, part: str, weights: Fingerprint) -> Any:
-    """Returns the pipeline's own model, or refuses one that the engine wouldn't match."""
-    name = _attribute(part)
-    model = getattr(pipeline, name, None)
-    if model is None:
+def _is_replaced(pipeline: Any, part: Part, entry: Entry) -> bool:
+    """Whether the pipeline wants the part's engine. Refuses a model that it wouldn't match."""
+    name = part.component
+    if not hasattr(pipeline, name):
         raise InputError(f"The pipeline has no {name}. Load the one that the engines are from.")
+    if (model := getattr(pipeline, name)) is not None:
+        _require_match(model, name, entry)
+        return True
+    if part.is_wanted(pipeline) and entry.config is None:
+        raise InputError(
+            f"The pipeline has no {name}, and the folder has no config for it. Load the pipeline "
+            f"with its {name}, or build the engines again from PyTorch weights."
+        )
+    return part.is_wanted(pipeline)
+
+
+def _require_match(model: Any, name: str, entry: Entry) -> None:
+    from trt_fuse.models.diffusion.stand_ins import StandIn
+
     modules = list(model.modules())
-    if any(isinstance(getattr(module, "engine", None), Engine) for module in modules):
+    if any(isinstance(module, StandIn) for module in modules):
         raise InputError(f"The pipeline's {name} already uses an engine. Load the pipeline again.")
-    if any(hasattr(m, "_hf_hook") or hasattr(m, "_diffusers_hook") for m in modules):
-        raise InputError(f"The pipeline's {name} has hooks, as for offloading. Turn those off.")
+    if any(hasattr(m, "_hf_hook") or _has_diffusers_hooks(m) for m in modules):
+        raise InputError(
+            f"The pipeline's {name} has hooks, as for offloading or a cache. Turn those off."
+        )
     if getattr(model, "peft_config", None):
         raise InputError(
             f"The pipeline's {name} has a LoRA, and its engine has not. Call fuse_lora() and "
@@ -57,9 +68,16 @@ def _original(pipeline: Any, part: str, weights: Fingerprint) -> Any:
         )
     if any(getattr(block, "s1", None) for block in getattr(model, "up_blocks", ())):
         raise InputError("The pipeline uses FreeU, and the engine does not. Call disable_freeu().")
-    if weight := changed_weight(model, weights):
+    differs = changed_weight(model, entry.weights)
+    if entry.class_name not in (None, *(kind.__name__ for kind in type(model).__mro__)):
+        differs = "its class"
+    if differs:
         raise InputError(
-            f"The pipeline's {name} is not the model that its engine was built from: {weight} "
+            f"The pipeline's {name} is not the model that its engine was built from: {differs} "
             f"differs. Load that model, or {_REBUILD}."
         )
-    return model
+
+
+def _has_diffusers_hooks(module: Any) -> bool:
+    """A transformer that has run has a registry of hooks, which is usually empty."""
+    return bool(getattr(getattr(module, "_diffusers_hook", None), "hooks", None))

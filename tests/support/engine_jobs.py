@@ -1,6 +1,5 @@
 """Jobs that take the place of the pool's own, to make a build misbehave or to watch it."""
 
-import shutil
 import signal
 from pathlib import Path
 
@@ -50,10 +49,3 @@ class Timing(EngineJob):
 class JoinTimings(MergeTimings):
     def __call__(self, progress, root=ROOT):
         (self.folder / TIMINGS).write_bytes(b"".join(file.read_bytes() for file in self.reads))
-
-
-def copy_as_export(source, part, variant, model, progress):
-    """Takes the export's place. Its fingerprint is the number of exports that came before."""
-    earlier = len(list(model.parents[1].glob("*/model.onnx")))
-    shutil.copyfile(source.onnx_file(part), model)
-    return {"earlier": (earlier, 0.0)}

@@ -27,6 +27,9 @@ def pipeline(
     batch: Annotated[str, typer.Option(metavar=_RANGE, help="Images for each call.")] = "1",
     height: Side = None,
     width: Side = None,
+    frames: Annotated[
+        str | None, typer.Option(metavar=_RANGE, help="A video's frames, if not the model's own.")
+    ] = None,
     variant: Annotated[
         str | None, typer.Option(help="The weight files to read, such as fp16.")
     ] = None,
@@ -36,7 +39,7 @@ def pipeline(
     ray: options.Ray = None,
     verbose: options.Verbose = False,
 ) -> None:
-    """Build the engines of a Stable Diffusion pipeline."""
+    """Build the engines of a diffusion pipeline."""
     with (
         _failed_part_named(),
         summary.checks_shown_on_failure(),
@@ -48,6 +51,7 @@ def pipeline(
             batch=batch,
             height=height,
             width=width,
+            frames=frames,
             variant=variant,
             jobs=jobs,
             ray=ray,

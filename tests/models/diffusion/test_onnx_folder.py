@@ -2,25 +2,27 @@
 
 import dataclasses
 import json
+import shutil
 import sys
 
 import onnx
 import pytest
 
 import trt_fuse
-from support.engine_jobs import copy_as_export
 from trt_fuse import InputError
 from trt_fuse.builder.artifacts.record import read_record
 from trt_fuse.builder.common.signature import model_inputs
 from trt_fuse.cli import main, summary
-from trt_fuse.models.diffusion.manifest import read_parts
+from trt_fuse.models.diffusion.onnx_parts import onnx_parts
 from trt_fuse.models.diffusion.other_parts import unbuilt_parts
 from trt_fuse.models.diffusion.sizes import profile_of, resolve_sizes
 from trt_fuse.models.diffusion.source import find_source
+from trt_fuse.models.diffusion.weight_types import choose_types
 
 TEXT = "(int32[b, s] input_ids) => (float[b, s] last_hidden_state) {"
 TEXT += "last_hidden_state = Cast<to = 1>(input_ids) }"
 UNET_INPUTS = "float[b, c, h, w] sample, int64[1] timestep, float[b, s, 8] encoder_hidden_states"
+INDEX = {"unet": ["diffusers", "UNet2DConditionModel"]}
 VAE = "(float[b, 4, h, w] latent_sample) => (float[b, 4, h, w] sample) {"
 VAE += "sample = Tanh(latent_sample) }"
 
@@ -57,7 +59,8 @@ def folder(tmp_path):
 def unet_profile(folder, inputs=UNET_INPUTS, batch=1, height=None, width=None):
     source = find_source(folder, None, None)
     sizes = resolve_sizes(source, batch, height, width)
-    return profile_of("unet", model_inputs(parsed(unet(inputs)).graph), source, sizes)
+    declared = source.family.denoiser.inputs(source, sizes)
+    return profile_of("unet", model_inputs(parsed(unet(inputs)).graph), declared)
 
 
 @pytest.mark.rtx
@@ -127,10 +130,14 @@ def test_the_parts_that_were_built_beside_a_failure_come_from_the_cache(folder, 
 
 @pytest.mark.slow
 @pytest.mark.rtx
-def test_exports_run_one_at_a_time_and_each_goes_once_it_is_built(folder, tmp_path, monkeypatch):
-    source = dataclasses.replace(find_source(folder, None, None), is_onnx=False)
-    monkeypatch.setattr("trt_fuse.models.diffusion.build.find_source", lambda *given: source)
-    monkeypatch.setattr("trt_fuse.models.diffusion.build._export", copy_as_export)
+def test_each_export_goes_once_it_is_built(folder, tmp_path, monkeypatch):
+    def copy_as_exports(source, sizes, options, scratch, progress):
+        for part in source.parts:
+            shutil.copytree(folder / part.name, scratch / part.name)
+        copies = dataclasses.replace(source, folder=scratch)
+        return onnx_parts(copies, sizes, options, scratch, progress)
+
+    monkeypatch.setattr("trt_fuse.models.diffusion.build.onnx_parts", copy_as_exports)
     out, waiting = tmp_path / "out", []
 
     def progress(phase, fraction):
@@ -138,7 +145,6 @@ def test_exports_run_one_at_a_time_and_each_goes_once_it_is_built(folder, tmp_pa
             waiting.append(len(list(out.rglob("model.onnx"))))
 
     trt_fuse.build_pipeline(folder, out, jobs=3, check=False, progress=progress)
-    assert [weights["earlier"][0] for weights in read_parts(out).values()] == [0, 1, 2]
     assert waiting == [2, 1, 0]
 
 
@@ -189,10 +195,16 @@ def test_without_the_cache_the_first_failure_ends_the_builds(folder, tmp_path):
         ({"unet/model.onnx": unet(UNET_INPUTS.replace("8]", "d]"))}, {}, "fixed size on axis 2"),
         ({"unet/w.safetensors": ""}, {}, "Cannot read sd/model_index.json"),
         (
-            {"unet/w.safetensors": "", "model_index.json": {"text_encoder": ["x", "T5Model"]}},
+            {"unet/w.safetensors": "", "model_index.json": INDEX | {"text_encoder": ["", "T5"]}},
             {},
-            "text_encoder is T5Model",
+            "text_encoder is T5,",
         ),
+        (
+            {"transformer/w.safetensors": "", "model_index.json": {"transformer": ["", "Sana"]}},
+            {},
+            "transformer is Sana. Pass a pipeline of Stable Diffusion 1.5, 2 or XL; FLUX",
+        ),
+        ({}, {"frames": 5}, "makes no videos"),
     ],
 )
 def test_bad_input_is_named_and_leaves_nothing(folder, monkeypatch, files, options, message):
@@ -226,7 +238,8 @@ def test_an_export_with_fixed_shapes_serves_only_those(folder):
 
 def test_only_sdxls_vae_is_kept_from_fp16_and_only_if_it_asks(folder):
     def overflows():
-        return find_source(folder, None, None).vae_overflows_fp16
+        source = find_source(folder, None, None)
+        return choose_types(source, source.parts[-1], "fp16").precision is None
 
     assert not overflows()
     write(folder, {"text_encoder_2/model.onnx": TEXT})
@@ -273,7 +286,7 @@ def test_pytorch_is_not_given_a_path_that_is_not_utf_8(folder, tmp_path, monkeyp
     index = {name: ["", kind] for name, kind in (classes | {"vae": "AutoencoderKL"}).items()}
     configs = {f"{name}/config.json": {} for name in index}
     write(folder, {"model_index.json": index, "unet/weights.safetensors": "", **configs})
-    monkeypatch.setattr("trt_fuse.models.diffusion.source.require_diffusers", lambda purpose: None)
+    monkeypatch.setattr("trt_fuse.models.diffusion.source.require_diffusers", lambda *given: None)
     odd = tmp_path / "caf\udce9"
     with pytest.raises(InputError, match="that path is not UTF-8"):
         trt_fuse.build_pipeline(folder, odd, backend="rtx")
@@ -294,6 +307,7 @@ def test_a_hub_name_without_the_extra_says_what_to_install(monkeypatch):
         (None, "has no pipeline.json"),
         ("{", "not a JSON object"),
         ({"format_version": 2}, "format version 2.*Upgrade"),
+        ({"format_version": 1, "family": "sana"}, "unknown family, 'sana'"),
         ({"format_version": 1, "parts": {"../x": {}}}, "not a readable manifest"),
         ({"format_version": 1, "parts": {"unet": 1, "vae_decoder": 1}}, "not a readable manifest"),
     ],

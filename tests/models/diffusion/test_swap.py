@@ -1,29 +1,20 @@
-"""Builds tiny pipelines, and compares their images with plain diffusers'.
-
-The plans are real but need a GPU, so ONNX Runtime runs the models that they were built from.
-"""
+"""Stable Diffusion on its engines, and what `use_engines` refuses."""
 
 import functools
 import json
 import runpy
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
-import onnxruntime
 import pytest
 
 import trt_fuse
+from support.pipeline_engines import TOLERANCE, assert_same, images
 from support.tiny_pipelines import tiny_pipeline
 from trt_fuse import InputError, TrtFuseError
 from trt_fuse.builder.artifacts.record import read_record
-from trt_fuse.builder.common.signature import model_inputs
-from trt_fuse.builder.parallel.builds import ParallelBuilder
-from trt_fuse.builder.runtime.arguments import input_views
-from trt_fuse.builder.runtime.plan import Input
 from trt_fuse.graph_passes.io.model_io import load_model
-from trt_fuse.models.diffusion import swap
 
 REASON = "the diffusion extra is not installed (scripts/setup diffusion)"
 torch = pytest.importorskip("torch", reason=REASON)
@@ -34,84 +25,11 @@ pytestmark = pytest.mark.rtx
 # Each pipeline takes a minute or two to build, so by default only SD 1.5 is built.
 SD2, SDXL = (pytest.param(kind, marks=pytest.mark.slow) for kind in ("sd2", "sdxl"))
 
-SIZES = {"batch": (1, 1, 2), "height": "16:32:48", "width": "24:32:40"}
-TOLERANCE = 1e-4  # of pixels from 0 to 1
 
-
-class OnnxRuntimeEngine:
-    """Has Engine's checks of its arguments, with the profile that the plan was built for."""
-
-    def __init__(self, path, **engine_options):
-        self.engine_options = engine_options
-        model, profile = path.with_suffix(".onnx"), read_record(path).profile
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1  # each session's idle threads would spin
-        self.session = onnxruntime.InferenceSession(model, options)
-        self.inputs = {
-            i.name: Input(i.dtype, profile.min[i.name], profile.max[i.name])
-            for i in model_inputs(load_model(model).proto.graph)
-        }
-        self.outputs = [output.name for output in self.session.get_outputs()]
-        self.addresses = []
-
-    def run(self, arrays):
-        views = input_views(arrays, self.inputs)
-        self.addresses.append({name: view.address for name, view in views.items()})
-        results = self.session.run(None, {name: view.owner for name, view in views.items()})
-        return dict(zip(self.outputs, results, strict=True))
-
-
-@pytest.fixture(autouse=True)
-def onnx_runtime_for_engines(monkeypatch):
-    monkeypatch.setattr(swap, "Engine", OnnxRuntimeEngine)
-
-
-@pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    """Builds a kind of pipeline once. Beside each engine is its model, fused and expanded."""
-
-    @functools.cache
-    def build_once(kind, precision):
-        root = tmp_path_factory.mktemp(kind)
-        weights, engines = root / "weights", root / "engines"
-        tiny_pipeline(kind).save_pretrained(weights)
-
-        def keep_and_build(builder, requests, *others):
-            for request in requests:
-                shared = ("precision", "min_shapes", "opt_shapes", "max_shapes")
-                options = vars(request.options)
-                conversion = {name: options[name] for name in shared if options["precision"]}
-                trt_fuse.fuse(request.model, root / "fused.onnx", **conversion)
-                trt_fuse.expand(root / "fused.onnx", engines / f"{request.name}.onnx")
-            return run(builder, requests, *others)
-
-        run = ParallelBuilder.run
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(ParallelBuilder, "run", keep_and_build)
-            results = trt_fuse.build_pipeline(
-                weights, engines, backend="rtx", precision=precision, **SIZES
-            )
-        return SimpleNamespace(weights=weights, engines=engines, results=results)
-
-    return lambda kind, precision=None: build_once(kind, precision)  # one key for each build
-
-
-def swapped(built, kind, precision=None):
+def swapped(built, kind, **options):
     pipeline = tiny_pipeline(kind)
-    trt_fuse.use_engines(pipeline, built(kind, precision).engines)
+    trt_fuse.use_engines(pipeline, built(kind, **options).engines)
     return pipeline
-
-
-def images(pipeline, prompt="a red fox", seed=0, **options):
-    generator = torch.Generator().manual_seed(seed)
-    options = {"num_inference_steps": 4, "output_type": "np"} | options
-    return pipeline(prompt, generator=generator, **options).images
-
-
-def assert_same(actual, expected, tolerance=TOLERANCE):
-    assert expected.std() > 0.05  # a flat image would agree with anything
-    print(f"largest difference: {np.abs(actual - expected).max():.1e}")
-    np.testing.assert_allclose(actual, expected, atol=tolerance, rtol=0, strict=True)
 
 
 @pytest.mark.parametrize("kind", ["sd15", SD2, SDXL])
@@ -126,7 +44,7 @@ def test_each_part_is_fused_checked_and_built(built, kind):
     assert fusions >= {"groupnorm", "add_layernorm", "geglu"}
     assert ("transpose_layernorm" in fusions) == (kind == "sd15")
     profile = read_record(results["unet"].engine).profile
-    assert (profile.min["sample"], profile.max["sample"]) == ((1, 4, 8, 12), (4, 4, 24, 20))
+    assert (profile.min["sample"], profile.max["sample"]) == ((1, 4, 8, 8), (4, 4, 24, 24))
 
 
 @pytest.mark.parametrize("kind", ["sd15", SD2, SDXL])
@@ -134,8 +52,8 @@ def test_each_part_is_fused_checked_and_built(built, kind):
     "options",
     [
         {},
-        {"prompt": ["a fox", "two owls"], "height": 48, "width": 40},
-        {"guidance_scale": 1, "height": 16, "width": 24},
+        {"prompt": ["a fox", "two owls"], "height": 48, "width": 48},
+        {"guidance_scale": 1, "height": 16, "width": 16},
         {"num_images_per_prompt": 2, "negative_prompt": "blur", "height": 24, "width": 32},
     ],
     ids=["usual", "largest", "smallest", "between"],
@@ -198,8 +116,10 @@ def test_a_pipeline_in_fp16_takes_the_engines_and_upcasts_its_vae(built):
 
 @pytest.mark.slow
 def test_fp16_engines_give_nearly_the_same_image_and_leave_sdxls_vae_alone(built):
-    fp16 = built("sdxl", "fp16")
-    assert_same(images(swapped(built, "sdxl", "fp16")), images(tiny_pipeline("sdxl")), 0.05)
+    fp16 = built("sdxl", precision="fp16")
+    assert_same(
+        images(swapped(built, "sdxl", precision="fp16")), images(tiny_pipeline("sdxl")), 0.05
+    )
     for part in fp16.results:
         weights = load_model(fp16.engines / f"{part}.onnx").proto.graph.initializer
         assert any(w.data_type == w.FLOAT16 for w in weights) == (part != "vae_decoder")
@@ -210,7 +130,7 @@ def test_fp16_engines_give_nearly_the_same_image_and_leave_sdxls_vae_alone(built
     ("options", "message"),
     [
         ({"height": 64, "width": 32}, r"'sample' has the shape \[2,4,32,16\]"),
-        ({"num_images_per_prompt": 3}, r"takes \[1,4,8,12\] to \[4,4,24,20\]"),
+        ({"num_images_per_prompt": 3}, r"takes \[1,4,8,8\] to \[4,4,24,24\]"),
         ({"latents": torch.zeros(1, 4, 15, 16)}, "multiples of 2"),
         ({"cross_attention_kwargs": {"temperature": 2}}, "doesn't take cross_attention_kwargs"),
     ],
@@ -231,7 +151,7 @@ def test_controlnet_residuals_and_new_tokens_are_refused_and_not_dropped(built):
 
 
 def test_an_overflow_is_an_error_and_not_a_black_image(built):
-    with pytest.raises(TrtFuseError, match="the UNet or a text encoder overflowed"):
+    with pytest.raises(TrtFuseError, match="the denoiser or a text encoder overflowed"):
         images(swapped(built, "sd15"), latents=torch.full((1, 4, 16, 16), torch.inf))
 
 
@@ -242,7 +162,6 @@ def test_an_overflow_is_an_error_and_not_a_black_image(built):
         (lambda p: p.text_encoder.resize_token_embeddings(99), "text_encoder is not the model"),
         (lambda p: p.enable_freeu(0.9, 0.2, 1.2, 1.4), "FreeU"),
         (lambda p: setattr(p.unet, "peft_config", {"default": {}}), "has a LoRA"),
-        (lambda p: setattr(p, "vae", None), "has no vae"),
     ],
 )
 def test_a_pipeline_that_the_engines_do_not_match_is_left_alone(built, change, message):

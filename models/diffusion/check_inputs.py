@@ -1,0 +1,31 @@
+"""Turns the inputs that a pipeline gave a part into the `--inputs` of its build."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from polygraphy.json import to_json
+
+from trt_fuse.builder.common.profile import Profile
+from trt_fuse.builder.common.shapes import Shapes
+from trt_fuse.builder.common.signature import Tensors
+
+
+def write_check_inputs(recorded: Sequence[Tensors], profile: Profile, path: Path) -> None:
+    """Writes a feed for each of the profile's opt, min and max shapes, from successive calls."""
+    feeds = [
+        resized(recorded[index % len(recorded)], shapes)
+        for index, shapes in enumerate(profile.distinct().values())
+    ]
+    path.write_text(to_json(feeds))
+
+
+def resized(feed: Tensors, shapes: Shapes) -> Tensors:
+    """Repeats or crops each axis. The pipeline ran at a small size, to be quick on a CPU."""
+
+    def indices(name: str) -> list[np.ndarray]:
+        return [
+            np.arange(new) % old for new, old in zip(shapes[name], feed[name].shape, strict=True)
+        ]
+
+    return {name: feed[name][np.ix_(*indices(name))] for name in shapes}
