@@ -32,18 +32,23 @@ def attend(q: Array, k: Array, v: Array, keep: Array, scale: float, fp8: bool = 
     queries, query_scales = _to_int8(q * (scale * math.log2(math.e)), axis=1)
     centred = k - _sampled_mean(k, keep)
     reference = np.full((len(q), 1), -np.inf, np.float32)
-    for tile in np.split(np.arange(len(k)), range(TILE, len(k), TILE)):
-        kept = tile[keep[tile]]
+    for start in range(0, len(k), TILE):
+        kept = np.flatnonzero(keep[start : start + TILE])
         if not len(kept):
             continue
-        keys, key_scale = _to_int8(centred[kept], axis=None)
-        scores, unit = queries @ keys.T, query_scales * key_scale
-        best = scores.max(1, keepdims=True)
-        weights = _exp2((scores - best) * unit, fp8)
-        raised = np.maximum(reference, best * unit)
-        sums *= np.exp2(reference - raised)
-        sums += np.exp2(best * unit - raised) * (weights @ _rounded_values(v[kept], fp8))
-        reference = raised
+        # A key that doesn't count repeats the nearest earlier one that does, and has no value.
+        rows = kept[np.searchsorted(kept, np.arange(TILE), "right") - 1]
+        keys, key_scale = _to_int8(centred[start + rows], axis=None)
+        values = _rounded_values(v[start + rows], fp8) * (rows == np.arange(TILE))[:, None]
+        unit = query_scales * key_scale
+        for step in np.split(np.arange(TILE), 1 if fp8 else 2):
+            scores = queries @ keys[step].T
+            best = scores.max(1, keepdims=True)
+            weights = _exp2((scores - best) * unit, fp8)
+            raised = np.maximum(reference, best * unit)
+            sums *= np.exp2(reference - raised)
+            sums += np.exp2(best * unit - raised) * (weights @ values[step])
+            reference = raised
     return sums[:, :-1] / sums[:, -1:]
 
 

@@ -96,9 +96,14 @@ void attention_8bit(AttentionArguments const& args, void* memory, cudaStream_t s
     if (fp8) return attend_on_hopper(tiles, output, stream);
   }
   with_one_of<kPaddedSizes>(tiles.layout.size, [&]<int kSize>() {
-    LaunchShape const shape{
-        tiles.all_query_tiles(), {.teams = portable::kThreads}, sizeof(portable::Shared<kSize>)};
-    launch(portable::attend_in_fp16<kSize>, shape, stream, tiles, output);
+    // A multiprocessor needs eight warps to stay busy. Where two blocks don't fit in its shared
+    // memory, as on GeForce cards, one block takes two query tiles.
+    if constexpr (kSize > 64) {
+      if (2 * portable::shared_bytes<kSize>(1) > gpu.dynamic_shared_bytes) {
+        return portable::launch_attend<kSize, 2>(tiles, output, stream);
+      }
+    }
+    portable::launch_attend<kSize, 1>(tiles, output, stream);
   });
 }
 

@@ -1,5 +1,5 @@
 // The main loop for sm_80 and later: INT8 QK and FP16 PV with mma.sync. Each warp takes 32 queries
-// through half a key tile at a time. Its V and the next K load during the scores and softmax.
+// through half a key tile at a time, while the next half loads.
 //
 // A step's PV is summed in FP16, which GeForce cards do twice as fast as in FP32.
 #pragma once
@@ -8,11 +8,13 @@
 #include <cute/arch/mma_sm80.hpp>
 
 #include "device/arch.cuh"
+#include "device/launch.cuh"
 #include "ops/attention_8bit/running_output.cuh"
 
 namespace trt_fuse::attention::portable {
 
 constexpr int kWarpFragments = 2;
+// For each of a block's query tiles.
 constexpr int kThreads = kTileTokens / (kWarpFragments * kFragmentRows) * kWarpSize;
 constexpr int kStepKeys = kTileTokens / 2;
 
@@ -27,7 +29,7 @@ struct Operand {
   // From the start of an array with `source_rows` rows, which may be more only if kRows divides
   // kThreads. Complete after await_block_copies().
   __device__ void start_copy(uint4 const* source, int source_rows = kRows) {
-    unsigned const thread = threadIdx.y, gap = source_rows - kRows;
+    unsigned const thread = threadIdx.y % kThreads, gap = source_rows - kRows;
     source += thread + thread / kRows * gap;
 #pragma unroll
     for (int start = 0; start < kChunks * kRows; start += kThreads) {
@@ -53,20 +55,35 @@ struct Operand {
   }
 };
 
-// Two blocks just fit in the 100 KiB of a GeForce card's multiprocessor.
 template <int kSize>
-struct Shared {
+using Queries = Operand<kSize / kVectorBytes, kTileTokens>;
+
+// Half a key tile.
+template <int kSize>
+struct Step {
+  static constexpr TileLayout kLayout{kSize, sizeof(__half)};
+
   // It is first, since as_b() reads past the counting rows, for a result that is dropped.
   Operand<kStepKeys / 8, kSize + kCountingRows> values;
-  Operand<kSize / kVectorBytes, kTileTokens> queries;
-  Operand<kSize / kVectorBytes, kStepKeys> keys[2];
+  Operand<kSize / kVectorBytes, kStepKeys> keys;
+
+  __device__ void start_copy(uint4 const* key_tile, int half) {
+    keys.start_copy(key_tile + half * kStepKeys, kTileTokens);
+    values.start_copy(key_tile + kLayout.int8_matrix() + half * sizeof(values) / kVectorBytes);
+  }
 };
+
+template <int kSize>
+constexpr int shared_bytes(int query_tiles) {
+  return 2 * sizeof(Step<kSize>) + query_tiles * sizeof(Queries<kSize>);
+}
 
 // Added by the mma, for nothing, so that every score is a positive integer below 2^23.
 constexpr int kScoreBias = 1 << 21;
 
 template <int kSize>
-__device__ void compute_scores(Scores& scores, Shared<kSize> const& shared, int buffer, int top) {
+__device__ void compute_scores(Scores& scores, Queries<kSize> const& tile, Step<kSize> const& step,
+                               int top) {
 #pragma unroll
   for (int i = 0; i < kWarpFragments * kStepKeys / 2; ++i) (&scores[0][0])[i] = kScoreBias;
 #pragma unroll
@@ -74,11 +91,11 @@ __device__ void compute_scores(Scores& scores, Shared<kSize> const& shared, int 
     Array<uint32_t, 4> queries[kWarpFragments];
 #pragma unroll
     for (int f = 0; f < kWarpFragments; ++f) {
-      queries[f] = shared.queries.as_a(chunk, top + f * kFragmentRows);
+      queries[f] = tile.as_a(chunk, top + f * kFragmentRows);
     }
 #pragma unroll
     for (int key = 0; key < kStepKeys; key += 16) {
-      auto const b = shared.keys[buffer].as_b(chunk, key);
+      auto const b = step.keys.as_b(chunk, key);
 #pragma unroll
       for (int i = 0; i < 2 * kWarpFragments; ++i) {
         auto const& a = queries[i / 2];
@@ -121,7 +138,7 @@ __device__ inline Floats<2> exponentiate(uint32_t (&probabilities)[kStepKeys / 4
 
 template <int kSize>
 __device__ void accumulate(RunningOutput<kSize> (&outputs)[kWarpFragments],
-                           Probabilities const& probabilities, Shared<kSize> const& shared,
+                           Probabilities const& probabilities, Step<kSize> const& step,
                            Floats<2> const (&weights)[kWarpFragments], float value_scale) {
 #pragma unroll
   for (int row = 0; row <= kSize; row += 16) {
@@ -129,7 +146,7 @@ __device__ void accumulate(RunningOutput<kSize> (&outputs)[kWarpFragments],
     uint32_t products[2 * kWarpFragments][2]{};
 #pragma unroll
     for (int chunk = 0; chunk < kStepKeys / 8; chunk += 2) {
-      auto const b = shared.values.as_b(chunk, row);
+      auto const b = step.values.as_b(chunk, row);
 #pragma unroll
       for (int i = 0; i < 2 * kWarpFragments; i += 1 + counts) {
         uint32_t const* const a = probabilities[i / 2] + 2 * chunk;
@@ -156,42 +173,43 @@ __device__ void accumulate(RunningOutput<kSize> (&outputs)[kWarpFragments],
   }
 }
 
-template <int kSize>
-__global__ void __launch_bounds__(kThreads, kSize == 64 ? 3 : 2)
+// A block takes kTiles query tiles.
+template <int kSize, int kTiles>
+__global__ void __launch_bounds__(kTiles* kThreads, kSize == 64 ? 3 : 2 / kTiles)
     attend_in_fp16(__grid_constant__ Tiles const tiles, __grid_constant__ Output const output) {
 #if __CUDA_ARCH__ >= 800
-  constexpr TileLayout kLayout{kSize, sizeof(__half)};
+  constexpr TileLayout kLayout = Step<kSize>::kLayout;
   extern __shared__ __align__(kVectorBytes) char bytes[];
-  auto& shared = *reinterpret_cast<Shared<kSize>*>(bytes);
-  int const top = threadIdx.y / kWarpSize * kWarpFragments * kFragmentRows;
-  if (blockIdx.x % tiles.query_tiles * kTileTokens >= output.tokens) return;
-  uint4 const* const query_tile = tiles.query_tile(blockIdx.x);
-  uint4 const* key_tile = tiles.keys_of(blockIdx.x);
+  auto* const steps = as<Step<kSize>>(bytes);
+  int const group = kTiles > 1 ? threadIdx.y / kThreads : 0;
+  int const first_tile = blockIdx.x * kTiles, tile = first_tile + group;
+  auto& queries = as<Queries<kSize>>(steps + 2)[group];
+  int const top = threadIdx.y % kThreads / kWarpSize * kWarpFragments * kFragmentRows;
+  if (first_tile % tiles.query_tiles * kTileTokens >= output.tokens) return;
+  uint4 const* key_tile = tiles.keys_of(first_tile);
   await_previous_kernel();
 
-  shared.queries.start_copy(query_tile);
-  shared.keys[0].start_copy(key_tile, kTileTokens);
+  queries.start_copy(tiles.query_tile(tile));
+  if (group == 0) steps[0].start_copy(key_tile, 0);
   RunningOutput<kSize> outputs[kWarpFragments];
   Floats<2> query_scales[kWarpFragments];
 #pragma unroll
   for (int i = 0; i < 2 * kWarpFragments; ++i) {
     query_scales[i / 2][i % 2] =
-        as<float>(query_tile + kLayout.int8_matrix())[top + Fragment<kSize>::row(i)];
+        as<float>(tiles.query_tile(tile) + kLayout.int8_matrix())[top + Fragment<kSize>::row(i)];
   }
-
   KeyScales scales = *as<KeyScales>(key_tile + kLayout.key_scales());
   await_block_copies();
 
 #pragma unroll 1
   for (int step = 0; step < 2 * tiles.key_tiles; ++step) {
     int const half = step % 2;
-    shared.values.start_copy(key_tile + kLayout.int8_matrix() +
-                             half * sizeof(shared.values) / kVectorBytes);
-    // The last step has no next K, and loads an old one to no effect.
-    if (half && step + 1 < 2 * tiles.key_tiles) key_tile += kLayout.key_tile();
-    shared.keys[1 - half].start_copy(key_tile + (1 - half) * kStepKeys, kTileTokens);
     Scores scores;
-    compute_scores(scores, shared, half, top);
+    compute_scores(scores, queries, steps[half], top);
+    // The last step has no next one, and loads an old one to no effect.
+    if (half && step + 1 < 2 * tiles.key_tiles) key_tile += kLayout.key_tile();
+    if (group == 0) steps[1 - half].start_copy(key_tile, 1 - half);
+
     Probabilities probabilities;
     Floats<2> weights[kWarpFragments];
 #pragma unroll
@@ -200,17 +218,23 @@ __global__ void __launch_bounds__(kThreads, kSize == 64 ? 3 : 2)
     }
 #pragma unroll
     for (int f = 0; f < kWarpFragments; ++f) weights[f] = outputs[f].weigh(weights[f]);
-    await_block_copies();
     float const value_scale = scales.value;
     scales = *as<KeyScales>(key_tile + kLayout.key_scales());
-    accumulate(outputs, probabilities, shared, weights, value_scale);
-    __syncthreads();
+    accumulate(outputs, probabilities, steps[half], weights, value_scale);
+    await_block_copies();
   }
 #pragma unroll
   for (int f = 0; f < kWarpFragments; ++f) {
-    outputs[f].store(output, tiles, blockIdx.x, top + f * kFragmentRows);
+    outputs[f].store(output, tiles, tile, top + f * kFragmentRows);
   }
 #endif
+}
+
+template <int kSize, int kTiles>
+void launch_attend(Tiles const& tiles, Output const& output, cudaStream_t stream) {
+  LaunchShape const shape{
+      tiles.all_query_tiles() / kTiles, {.teams = kTiles * kThreads}, shared_bytes<kSize>(kTiles)};
+  launch(attend_in_fp16<kSize, kTiles>, shape, stream, tiles, output);
 }
 
 }  // namespace trt_fuse::attention::portable

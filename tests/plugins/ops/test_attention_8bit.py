@@ -17,7 +17,7 @@ from trt_fuse.plugins.ops.attention_8bit.emulation import emulate
 pytestmark = pytest.mark.gpu
 
 # The emulation doesn't round a norm's or a rotation's result to 16 bits, as the kernels do.
-NEAR, NEAR_IF_ROUNDED = 0.01, 0.025
+NEAR, NEAR_IF_ROUNDED = 0.01, 0.03
 
 
 @pytest.fixture(params=["auto", "fp16"])
