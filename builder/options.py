@@ -105,9 +105,9 @@ def _read_max_builds(builds: int, flag: str) -> int:
 
 
 def _read_precision(precision: str | None, flag: str) -> str | None:
-    if precision not in (None, "fp16", "bf16"):
+    if precision not in (None, "fp16", "bf16", "fp8"):
         raise InputError(
-            f"There is no precision {precision!r}. Pass fp16 or bf16, or leave it out "
+            f"There is no precision {precision!r}. Pass fp16 or bf16, or fp8, or leave it out "
             "to keep the model's own types."
         )
     return precision
@@ -216,7 +216,7 @@ class BuildOptions:
         flag_type=int,
     )
     precision: str | None = _option(
-        None, _read_precision, "Convert an FP32 model before fusing it.", "fp16|bf16"
+        None, _read_precision, "Convert the model before fusing it.", "fp16|bf16|fp8"
     )
     outputs: tuple[str, ...] | None = _option(
         None, _read_outputs, "Keep only these of the model's outputs.", "a,b", is_list=True

@@ -54,6 +54,7 @@ from trt_fuse.graph_passes.io.model_io import Model, stage_model
 from trt_fuse.graph_passes.lora.branches import add_branches
 from trt_fuse.graph_passes.precision.convert import Converted, NotMeasured, convert
 from trt_fuse.graph_passes.precision.formats import FORMATS
+from trt_fuse.graph_passes.precision.fp8.quantize import convert_to_fp8
 from trt_fuse.graph_passes.repairs.driver import Repaired, repair_for_tensorrt
 from trt_fuse.graph_passes.unfused import explain_unfused
 from trt_fuse.graph_passes.user_ops.calls import write_out_calls
@@ -229,13 +230,16 @@ def _convert(
         profiles = [Profile(each.opt, each.opt, each.opt) for each in profiles]
     shrink = shrink_for(loaded.options.full_check, bool(repaired.needs_profile))
     measure = measurer(profiles, feeds, shrink) if profiles else cannot_measure
-    converted = convert(
-        repaired.model,
-        FORMATS[loaded.options.precision] if loaded.options.precision else None,
-        built.precision.out_of_range if built and built.precision else measure,
-        loaded.scratch,
-        [kernel.fusion for kernel in loaded.kernels],
-    )
+    precision, earlier = loaded.options.precision, built.precision if built else None
+    user_ops = [kernel.fusion for kernel in loaded.kernels]
+    if precision == "fp8":
+        converted = convert_to_fp8(
+            repaired.model, earlier or measure, loaded.scratch, user_ops, bool(feeds)
+        )
+    else:
+        target = FORMATS[precision] if precision else None
+        activations = earlier.out_of_range if earlier else measure
+        converted = convert(repaired.model, target, activations, loaded.scratch, user_ops)
     warnings = (
         *caveats.conversion_warnings(loaded.model.proto),
         *repaired.warnings,

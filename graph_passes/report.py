@@ -27,6 +27,16 @@ class Unrepaired:
 
 
 @dataclass(frozen=True)
+class Fp8Layer:
+    """A product that `--precision fp8` measured. Without a scale, it stays in 16 bits."""
+
+    node: str
+    output: str
+    error: float | None  # relative. None if its input was all zero, not finite or never seen
+    scale: float | None  # of its input
+
+
+@dataclass(frozen=True)
 class Conversion:
     """What `--precision` did."""
 
@@ -34,6 +44,8 @@ class Conversion:
     converted: int  # nodes
     kept: int  # nodes that still compute in FP32
     out_of_range: tuple[str, ...]  # the activations that were measured not to fit
+    base: str | None = None  # with FP8, the 16-bit type of all else
+    layers: tuple[Fp8Layer, ...] = ()
 
 
 @dataclass(frozen=True)

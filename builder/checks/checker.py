@@ -9,10 +9,11 @@ from trt_fuse.builder.checks.baseline import Baseline, rerun_baseline, run_basel
 from trt_fuse.builder.checks.cases import NoBaseline, shrink_for
 from trt_fuse.builder.checks.compare import Tolerance
 from trt_fuse.builder.checks.engine import check_engine
+from trt_fuse.builder.checks.fp8 import check_fp8, fp8_tolerance
 from trt_fuse.builder.checks.graph import check_graph, site_results
 from trt_fuse.builder.checks.lora import base_baseline, check_lora
 from trt_fuse.builder.checks.overflow import Trouble, fp16_trouble
-from trt_fuse.builder.checks.quantized import without_quantization
+from trt_fuse.builder.checks.quantized import bypass_quantization, without_quantization
 from trt_fuse.builder.checks.reference import EvaluationError
 from trt_fuse.builder.checks.repairs import check_repairs, repair_results
 from trt_fuse.builder.checks.rounding import check_rounding, first_divergence
@@ -40,6 +41,8 @@ class Checker:
         # The model after the repairs, and before any conversion.
         self._repaired = self._source or prepared.original
         self._is_repaired = bool(prepared.repairs) and prepared.reference is not self._repaired
+        conversion = prepared.converted.conversion
+        self._is_fp8 = any(layer.scale for layer in conversion.layers) if conversion else False
         self._repair_probes: dict[str, str] = {}
         self._broken_repair: str | None = None
         self._warnings: dict[str, None] = {}  # in order, and once each
@@ -60,7 +63,9 @@ class Checker:
     def graph(self, rewrite: Prepared) -> Check:
         """Checks each step in turn: the repairs, the conversion, the fusions, and FP16's range."""
         check = self._graph_as_it_is(rewrite)
-        if check.status != "failed" or (plain := without_quantization(rewrite)) is None:
+        if check.status != "failed" or self._is_fp8:
+            return check
+        if (plain := without_quantization(rewrite)) is None:
             return check
         # The last bit of a float can move a quantizer's result by a whole step.
         checker = Checker(plain, self._tolerance, self._progress)
@@ -89,7 +94,8 @@ class Checker:
             elif self.rounding.status == "not run":
                 check = self.rounding
             else:
-                check = _extended(check, f"Against FP32, {self.rounding.detail}")
+                source = "the original" if self._is_fp8 else "FP32"
+                check = _extended(check, f"Against {source}, {self.rounding.detail}")
         if check.status != "passed":
             return check
         if baseline.blank:
@@ -157,8 +163,8 @@ class Checker:
         if self._source is None or isinstance(self.baseline, str):
             return None
         self._progress("Checking the conversion", None)
-        narrow = self._prepared.original
-        return self._explained(check_rounding(self._source, narrow, self.baseline, self._tolerance))
+        narrow, check = self._prepared.original, check_fp8 if self._is_fp8 else check_rounding
+        return self._explained(check(self._source, narrow, self.baseline, self._tolerance))
 
     @functools.cached_property
     def _repairs(self) -> Check | None:
@@ -189,13 +195,16 @@ class Checker:
     def _fusions(self, rewrite: Prepared, baseline: Baseline) -> Check:
         self._progress("Checking the graph", None)
         probes = site_results(rewrite.original, rewrite.fused)
+        original, expanded = rewrite.original, rewrite.expanded
+        if self._is_fp8:  # `rounding` has judged the quantizers, whose noise would hide a fault
+            original, expanded = bypass_quantization(original), bypass_quantization(expanded)
         unfused = self._unfused or (None if self._source else baseline)
         if unfused is None or probes.keys() - unfused.cases[0].expected.keys():
             try:
-                unfused = self._unfused = rerun_baseline(baseline, rewrite.original, probes)
+                unfused = self._unfused = rerun_baseline(baseline, original, probes)
             except EvaluationError as error:
                 return Check("graph", "failed", f"the model doesn't run before fusing: {error}")
-        return check_graph(rewrite.original, rewrite.expanded, unfused, probes, self._tolerance)
+        return check_graph(original, expanded, unfused, probes, self._tolerance)
 
     @functools.cached_property
     def _fp16_trouble(self) -> Trouble | None:
@@ -241,7 +250,8 @@ class Checker:
             return None
         self._progress("Looking for the first tensor that diverges", None)
         narrow = self._prepared.original
-        return first_divergence(self._repaired, narrow, self.baseline.cases, self._tolerance)
+        tolerance = fp8_tolerance(self._tolerance) if self._is_fp8 else self._tolerance
+        return first_divergence(self._repaired, narrow, self.baseline.cases, tolerance)
 
     def _run_baseline(self) -> Baseline | str:
         self._progress("Running the original model", None)
@@ -268,7 +278,9 @@ class Checker:
                 raise
             return str(error)
         if conversion := prepared.converted.conversion:  # whose type sets the tolerances
-            return dataclasses.replace(baseline, precision=FORMATS[conversion.precision].dtype.name)
+            precision = FORMATS[conversion.base or conversion.precision].dtype.name
+            quantization = "float8" if self._is_fp8 else baseline.quantization
+            return dataclasses.replace(baseline, precision=precision, quantization=quantization)
         return baseline
 
     def _repairs_broke_it(self, error: Exception) -> bool:

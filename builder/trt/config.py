@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # a build from the cache needs only `require_supported`, and 
     from trt_fuse.builder.trt.profiles import Range
 
 AMPERE = (8, 0)
+FIRST_SM_WITH_FP8 = 89
 
 
 def create_config(
@@ -76,6 +77,8 @@ def _unsupported(backend: Backend, options: BuildOptions) -> Iterator[str]:
                 f"{title} builds a --hardware-compatible engine only on Ampere or later, "
                 f"and {gpu.name} is older."
             )
+    if options.precision == "fp8":
+        yield from _without_fp8(backend, options)
     if not options.compute_capability:
         return
     if not backend.targets:
@@ -93,3 +96,17 @@ def _unsupported(backend: Backend, options: BuildOptions) -> Iterator[str]:
             f"{title} can't build for --compute-capability {unknown[0]}. "
             f"Choose from {', '.join(map(str, backend.targets))}."
         )
+
+
+def _without_fp8(backend: Backend, options: BuildOptions) -> Iterator[str]:
+    need = "--precision fp8 needs compute capability 8.9 or newer"
+    if options.hardware_compatible:
+        yield f"{need}, and --hardware-compatible includes Ampere. Pass one of them."
+    elif options.compute_capability:
+        if (oldest := min(options.compute_capability)) < FIRST_SM_WITH_FP8:
+            yield f"{need}, and --compute-capability has {oldest}. Leave it out, or pass fp16."
+    elif not isinstance(gpu := backends.find_gpu(), str):
+        major, minor = gpu.compute_capability
+        if 10 * major + minor < FIRST_SM_WITH_FP8:
+            elsewhere = ", or --compute-capability 89 for another GPU" * bool(backend.targets)
+            yield f"{need}, and {gpu.name} has {major}.{minor}. Pass fp16 or bf16{elsewhere}."

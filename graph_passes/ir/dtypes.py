@@ -6,6 +6,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 UNKNOWN: int = TensorProto.UNDEFINED
+FP8: int = TensorProto.FLOAT8E4M3FN
 FP16: int = TensorProto.FLOAT16
 BF16: int = TensorProto.BFLOAT16
 FP32: int = TensorProto.FLOAT

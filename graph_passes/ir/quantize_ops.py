@@ -4,6 +4,7 @@ from onnx import TensorProto
 
 from trt_fuse.graph_passes.ir.graph import Node, TensorType, require
 
+FIRST_OPSET_WITH_FP8 = 19
 TRT_DOMAIN = "trt"
 TRT_QUANTIZE, TRT_DEQUANTIZE = "TRT_FP8QuantizeLinear", "TRT_FP8DequantizeLinear"
 QUANTIZE = ("QuantizeLinear", f"{TRT_DOMAIN}.{TRT_QUANTIZE}")

@@ -14,7 +14,7 @@ from trt_fuse.graph_passes.io.proto_walk import model_nodes
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import DOMAIN, Graph
 from trt_fuse.graph_passes.ir.inline import inline
-from trt_fuse.graph_passes.precision.formats import BF16, NARROW_TYPES, Format, peak_of
+from trt_fuse.graph_passes.precision.formats import BF16, FP16, NARROW_TYPES, Format, peak_of
 from trt_fuse.graph_passes.precision.ops import MOVES
 from trt_fuse.graph_passes.precision.policy import narrow_nodes, operands
 from trt_fuse.graph_passes.precision.retype import retype
@@ -38,7 +38,7 @@ class NotMeasured(Exception):
 @dataclass(frozen=True)
 class Converted:
     model: Model
-    source: Model | None = None  # in FP32, with the same names. None if nothing changed
+    source: Model | None = None  # before it, with the same names. None if nothing changed
     conversion: Conversion | None = None
     warnings: tuple[str, ...] = ()
 
@@ -57,15 +57,8 @@ def convert(
     """
     if target is None:
         return Converted(model)
-    if any(node.domain == DOMAIN for node in model_nodes(model.proto)):
-        raise InputError(
-            "The model is fused already, and --precision converts before fusing. Pass the original."
-        )
-    source = copy_of(model)
-    # Calls of one function may differ in type.
-    inline(source.proto, holding=lambda _: True, keep=functions_of(extra))
-    result = copy_of(source)
-    source = write_out_calls(source, extra)
+    result = _inlined(model, extra)
+    source = write_out_calls(copy_of(result), extra)
     graph = open_view(result, extra)
     if _is_converted_already(graph, target):
         return Converted(model, warnings=(f"The model computes in {target} already. Left it so.",))
@@ -96,10 +89,39 @@ def convert(
     return Converted(result, source, conversion, tuple(warnings))
 
 
+def to_16_bits(
+    model: Model,
+    activations: Measure | Collection[str],
+    scratch: Callable[[], Path],
+    extra: Sequence[Fusion] = (),
+) -> Converted:
+    """Converts an FP32 model to FP16. One that came in 16 bits is its own source."""
+    result = _inlined(model, extra)
+    if not (types := _narrow_types(open_view(result, extra))):
+        return convert(model, FP16, activations, scratch, extra)
+    coarsest = BF16 if BF16.onnx_type in types else FP16
+    return Converted(result, write_out_calls(result, extra), Conversion(coarsest.name, 0, 0, ()))
+
+
+def _inlined(model: Model, extra: Sequence[Fusion]) -> Model:
+    """Returns a copy without local functions, since calls of one function may differ in type."""
+    if any(node.domain == DOMAIN for node in model_nodes(model.proto)):
+        raise InputError(
+            "The model is fused already, and --precision converts before fusing. Pass the original."
+        )
+    model = copy_of(model)
+    inline(model.proto, holding=lambda _: True, keep=functions_of(extra))
+    return model
+
+
+def _narrow_types(graph: Graph) -> set[int]:
+    nodes = (n for part in graph.walk() for n in part.nodes if n.op not in MOVES and n.inputs)
+    return {value.dtype for node in nodes for value in node.outputs} & NARROW_TYPES.keys()
+
+
 def _is_converted_already(graph: Graph, target: Format) -> bool:
     """Whoever exported such a model chose what stays in FP32."""
-    nodes = (n for part in graph.walk() for n in part.nodes if n.op not in MOVES and n.inputs)
-    types = {value.dtype for node in nodes for value in node.outputs} & NARROW_TYPES.keys()
+    types = _narrow_types(graph)
     if others := types - {target.onnx_type}:
         raise InputError(
             f"The model computes in {NARROW_TYPES[others.pop()]}, and --precision converts from "

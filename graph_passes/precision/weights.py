@@ -1,9 +1,10 @@
 """Reads and converts constants one at a time, so that no model has to fit in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import onnx
@@ -19,6 +20,7 @@ from trt_fuse.graph_passes.ir.graph import Graph
 from trt_fuse.graph_passes.precision.formats import Format
 
 _FILE_NAME = "converted_weights"
+_ADDED_FILE_NAME = "added_weights"
 _CHUNK = 1 << 16
 
 
@@ -77,9 +79,7 @@ def store(model: Model, tensors: Sequence[onnx.TensorProto], target: Format, fol
     """Converts `tensors`, which are part of `model`. A model has one folder, so all of its
     external data goes to a file in `folder`."""
     chosen = {id(tensor) for tensor in tensors}
-    failure = f"Cannot keep the converted weights in {folder.parent}"
-    remedy = "Free some space, or set TMPDIR to another folder."
-    with on_os_error(failure, remedy, TrtFuseError), (folder / _FILE_NAME).open("wb") as file:
+    with _weights_file(folder / _FILE_NAME) as file:
         for tensor in all_tensors(model.proto):
             if is_external(tensor):
                 offset = external_data.next_page(file)
@@ -98,3 +98,55 @@ def store(model: Model, tensors: Sequence[onnx.TensorProto], target: Format, fol
 
 def _converted(tensor: onnx.TensorProto, folder: Path, target: Format) -> bytes:
     return read_tensor(tensor, folder).astype(target.dtype).tobytes()
+
+
+class Appender:
+    """Adds initializers to a model: to a file if it has external data, and else inline."""
+
+    def __init__(self, model: Model, file: BinaryIO | None) -> None:
+        self.model, self._file = model, file
+        self.offsets: list[tuple[onnx.TensorProto, int]] = []
+
+    def add(self, name: str, values: NDArray[Any]) -> onnx.TensorProto:
+        dtype = onnx.helper.np_dtype_to_tensor_dtype(values.dtype)
+        tensor = self.model.proto.graph.initializer.add(
+            name=name, dims=values.shape, data_type=dtype
+        )
+        if self._file and values.nbytes > external_data.PAGE_BYTES:
+            self.offsets.append((tensor, external_data.next_page(self._file)))
+            self._file.write(values.tobytes())
+        else:
+            tensor.raw_data = values.tobytes()
+        return tensor
+
+
+@contextmanager
+def appending(model: Model, scratch: Callable[[], Path]) -> Iterator[Appender]:
+    """Yields an Appender. Its `model` is complete after the block, with its data in `scratch()`.
+
+    Only the external data that is still in use by then is copied there.
+    """
+    if not any(map(is_external, all_tensors(model.proto))):
+        yield Appender(model, None)
+        return
+    folder = scratch()
+    with _weights_file(folder / _ADDED_FILE_NAME) as file:
+        appender = Appender(model, file)
+        yield appender
+        for tensor in (
+            filter(is_external, all_tensors(model.proto)) if model.folder != folder else ()
+        ):
+            offset = external_data.next_page(file)
+            external_data.append(extent_of(tensor, model.folder), file)
+            appender.offsets.append((tensor, offset))
+    for tensor, offset in appender.offsets:
+        external_data.refer_to(tensor, _ADDED_FILE_NAME, offset)
+    appender.model = Model(model.proto, folder)
+
+
+@contextmanager
+def _weights_file(path: Path) -> Iterator[BinaryIO]:
+    failure = f"Cannot keep the converted weights in {path.parents[1]}"
+    remedy = "Free some space, or set TMPDIR to another folder."
+    with on_os_error(failure, remedy, TrtFuseError), path.open("wb") as file:
+        yield file

@@ -10,7 +10,7 @@ from typing import Any
 
 import trt_fuse
 from trt_fuse.builder.common.candidates import Candidate, choose, latency_of, reference
-from trt_fuse.graph_passes.report import Repair, Report
+from trt_fuse.graph_passes.report import Conversion, Repair, Report
 
 
 def show_warnings(warnings: Iterable[str]) -> None:
@@ -26,15 +26,27 @@ def show_repairs(repairs: Iterable[Repair]) -> None:
         print(f"Repaired: {1 + len(others)} {kind}, {'first ' * bool(others)}at {first}")
 
 
-def show_sites(result: trt_fuse.FuseResult) -> None:
-    show_warnings(result.warnings)
-    show_repairs(result.repairs)
-    if conversion := result.conversion:
+def show_conversion(conversion: Conversion) -> None:
+    base = (conversion.base or conversion.precision).upper()
+    if conversion.converted:
         line = f"{conversion.converted} nodes, with {conversion.kept} kept in FP32"
         if measured := conversion.out_of_range:
             more = f" and {len(measured) - 1} more" if measured[1:] else ""
             line += f"; measured out of range: {measured[0]}{more}"
-        print(f"Converted to {conversion.precision.upper()}: {line}")
+        print(f"Converted to {base}: {line}")
+    if layers := conversion.layers:
+        kept = [layer for layer in layers if layer.scale is None]
+        print(f"Quantized to FP8: {len(layers) - len(kept)} of {len(layers)} large products")
+        for layer in kept:
+            why = "was not measurable" if layer.error is None else f"is {layer.error:.1%}"
+            print(f"Kept in {base}: {layer.node}, whose error in FP8 {why}")
+
+
+def show_sites(result: trt_fuse.FuseResult) -> None:
+    show_warnings(result.warnings)
+    show_repairs(result.repairs)
+    if result.conversion:
+        show_conversion(result.conversion)
     fused = Counter(site.fusion for site in result.report.fused)
     print("Fused:", ", ".join(f"{count} {name}" for name, count in fused.items()) or "nothing")
     show_lossy(result.report)
