@@ -32,6 +32,7 @@ class Fp8Layer:
 
     node: str
     output: str
+    weight: str  # in the original
     error: float | None  # relative. None if its input was all zero, not finite or never seen
     scale: float | None  # of its input
 

@@ -11,6 +11,7 @@ Array = NDArray[Any]
 
 MAX_RANK = 8  # TensorRT's limit
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+FP8_MAX = 448.0  # of E4M3
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 
 

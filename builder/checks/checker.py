@@ -42,7 +42,7 @@ class Checker:
         self._repaired = self._source or prepared.original
         self._is_repaired = bool(prepared.repairs) and prepared.reference is not self._repaired
         conversion = prepared.converted.conversion
-        self._is_fp8 = any(layer.scale for layer in conversion.layers) if conversion else False
+        self._fp8_layers = [each for each in conversion.layers if each.scale] if conversion else []
         self._repair_probes: dict[str, str] = {}
         self._broken_repair: str | None = None
         self._warnings: dict[str, None] = {}  # in order, and once each
@@ -63,7 +63,7 @@ class Checker:
     def graph(self, rewrite: Prepared) -> Check:
         """Checks each step in turn: the repairs, the conversion, the fusions, and FP16's range."""
         check = self._graph_as_it_is(rewrite)
-        if check.status != "failed" or self._is_fp8:
+        if check.status != "failed" or self._fp8_layers:
             return check
         if (plain := without_quantization(rewrite)) is None:
             return check
@@ -94,7 +94,7 @@ class Checker:
             elif self.rounding.status == "not run":
                 check = self.rounding
             else:
-                source = "the original" if self._is_fp8 else "FP32"
+                source = "the original" if self._fp8_layers else "FP32"
                 check = _extended(check, f"Against {source}, {self.rounding.detail}")
         if check.status != "passed":
             return check
@@ -163,8 +163,10 @@ class Checker:
         if self._source is None or isinstance(self.baseline, str):
             return None
         self._progress("Checking the conversion", None)
-        narrow, check = self._prepared.original, check_fp8 if self._is_fp8 else check_rounding
-        return self._explained(check(self._source, narrow, self.baseline, self._tolerance))
+        models = (self._source, self._prepared.original)
+        if self._fp8_layers:
+            return check_fp8(*models, self._fp8_layers, self.baseline, self._tolerance)
+        return self._explained(check_rounding(*models, self.baseline, self._tolerance))
 
     @functools.cached_property
     def _repairs(self) -> Check | None:
@@ -196,7 +198,7 @@ class Checker:
         self._progress("Checking the graph", None)
         probes = site_results(rewrite.original, rewrite.fused)
         original, expanded = rewrite.original, rewrite.expanded
-        if self._is_fp8:  # `rounding` has judged the quantizers, whose noise would hide a fault
+        if self._fp8_layers:  # `rounding` has judged the quantizers, whose noise would hide a fault
             original, expanded = bypass_quantization(original), bypass_quantization(expanded)
         unfused = self._unfused or (None if self._source else baseline)
         if unfused is None or probes.keys() - unfused.cases[0].expected.keys():
@@ -250,7 +252,7 @@ class Checker:
             return None
         self._progress("Looking for the first tensor that diverges", None)
         narrow = self._prepared.original
-        tolerance = fp8_tolerance(self._tolerance) if self._is_fp8 else self._tolerance
+        tolerance = fp8_tolerance(self._tolerance) if self._fp8_layers else self._tolerance
         return first_divergence(self._repaired, narrow, self.baseline.cases, tolerance)
 
     def _run_baseline(self) -> Baseline | str:
@@ -279,7 +281,7 @@ class Checker:
             return str(error)
         if conversion := prepared.converted.conversion:  # whose type sets the tolerances
             precision = FORMATS[conversion.base or conversion.precision].dtype.name
-            quantization = "float8" if self._is_fp8 else baseline.quantization
+            quantization = "float8" if self._fp8_layers else baseline.quantization
             return dataclasses.replace(baseline, precision=precision, quantization=quantization)
         return baseline
 

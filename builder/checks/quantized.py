@@ -11,11 +11,13 @@ import numpy as np
 
 from trt_fuse.builder.rewrite.prepared import Prepared
 from trt_fuse.graph_passes.io.model_io import Model
+from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.commit import commit
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.ir.quantize_ops import DEQUANTIZE, QUANTIZE
 from trt_fuse.graph_passes.ir.stored import stored_values
 from trt_fuse.graph_passes.ir.writer import Writer
+from trt_fuse.graph_passes.match.walks import origin
 from trt_fuse.graph_passes.view import copy_of, open_view
 
 
@@ -60,12 +62,17 @@ def _pairs(root: Graph) -> Iterator[tuple[Graph, Node, Node]]:
     for graph in root.walk():
         for node in graph.nodes:
             quantize = node.inputs[0].made_by(*QUANTIZE) if node.op in DEQUANTIZE else None
-            if quantize and all(_agree(graph, quantize.input(i), node.input(i)) for i in (1, 2)):
+            if not quantize:
+                continue
+            operands = (1,) if quantize.output.dtype == dtypes.FP8 else (1, 2)  # FP8's zero is 0
+            if all(_agree(graph, quantize.input(i), node.input(i)) for i in operands):
                 yield graph, quantize, node
 
 
 def _agree(graph: Graph, a: Value | None, b: Value | None) -> bool:
     if a is b or a is None or b is None:
         return a is b
-    first, second = stored_values(graph, a), stored_values(graph, b)
-    return first is not None and second is not None and np.array_equal(first, second)
+    first, second = stored_values(graph, origin(a)), stored_values(graph, origin(b))
+    if first is None or second is None:
+        return False
+    return np.array_equal(first.astype(float).squeeze(), second.astype(float).squeeze())

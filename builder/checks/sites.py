@@ -1,9 +1,11 @@
 """The site check: each plugin, given what really reaches it, computes its op's definition."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 from numpy.typing import NDArray
@@ -22,10 +24,13 @@ from trt_fuse.graph_passes.io.model_io import Model, read_tensor
 from trt_fuse.graph_passes.ir.inference import attribute_value
 from trt_fuse.graph_passes.report import LossySite
 from trt_fuse.graph_passes.view import copy_of
+from trt_fuse.plugins.harness.accuracy import without_fp8_rounding
 from trt_fuse.plugins.ops import BY_PLUGIN
 
 Attributes = dict[str, int | float | str]
 Arrays = list[NDArray[Any]]
+
+_FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
 
 
 @dataclass(frozen=True)
@@ -128,6 +133,9 @@ def _definition(
         elem_type = onnx.helper.np_dtype_to_tensor_dtype(dtype)
         return onnx.helper.make_tensor_value_info(name, elem_type, shape)
 
+    if types[0] == _FP8:  # unrounded, since either side of a near tie is right
+        site, types = copy.deepcopy(site), [inputs[0].dtype, *types[1:]]
+        next(a for a in site.attribute if a.name == "fp8_scale").f = 0
     feed = dict(zip(site.input, inputs, strict=True))
     graph = onnx.helper.make_graph(
         [site],
@@ -169,11 +177,11 @@ def _compare_site(
             comparison.fail(f"{where} in {format_name} gives {got}, not {wanted}")
             continue
         for name, actual, want in zip(site.output, outputs, expected, strict=True):
-            what, precision = (
-                f"{where} in {format_name} ({name})",
-                allowance.precision(actual.dtype),
-            )
-            comparison.add(what, actual, want, precision, allowance.jumps)
+            what, dtype, values = f"{where} in {format_name} ({name})", actual.dtype, actual
+            if dtype == _FP8 and actual.shape == want.shape:
+                scale, dtype = float(attributes["fp8_scale"]), inputs[0].dtype
+                values = without_fp8_rounding(actual, want / scale) * scale
+            comparison.add(what, values, want, allowance.precision(dtype), allowance.jumps)
     return set(results)
 
 

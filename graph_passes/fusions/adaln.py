@@ -20,6 +20,7 @@ import numpy as np
 
 from trt_fuse.graph_passes.fusions.base import add_plugin, plugin_fusion
 from trt_fuse.graph_passes.fusions.common import norms, rows
+from trt_fuse.graph_passes.fusions.common.fp8_output import write_quantizer
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, TensorType, Value, require
 from trt_fuse.graph_passes.ir.stored import stored_values
@@ -33,11 +34,11 @@ from trt_fuse.plugins.ops.adaln.spec import AFFINE, MODULATION, OPERANDS, SPEC
 
 
 def _match(graph: Graph) -> Iterator[Site | Decline]:
-    survey = rows.survey(graph)
+    survey, add_adaln = rows.survey(graph), functools.partial(_add_plugin, graph)
     for norm, modulations in survey.norms.items():
         plain = residual_of(norm, survey.taken)
         gated = plain and with_gate(plain, survey.taken)
-        site = functools.partial(rows.site, functools.partial(_add_plugin, graph), norm)
+        site = functools.partial(rows.site, add_adaln, norm, may_write_fp8=True)
         # A constant gate is a layer scale, which TensorRT folds into the weights before it.
         if not modulations and gated and gated.gate not in survey.constants:
             yield from (found for found in attempt(site, gated) if isinstance(found, Site))
@@ -81,6 +82,7 @@ def _add_plugin(
         epsilon=float(norm.epsilon),
         **{f"with_{name}": int(named[name] is not None) for name in OPERANDS},
         output_sum=int(with_sum),
+        fp8_scale=given.fp8_scale,
     )
 
 
@@ -113,7 +115,8 @@ def _output_types(node: Node) -> list[TensorType]:
     if weights := present(*AFFINE):
         norms.check_parameters(node, weights[0], weights[-1], shape[-1])
     sum_shape = rows.broadcast_shape(x, present("branch", "gate"), SPEC.ranks)
-    return [(x.dtype, result) for result in (shape, sum_shape)[: 1 + with_sum]]
+    y_type = dtypes.FP8 if node.attrs["fp8_scale"] else x.dtype
+    return [(y_type, shape), (x.dtype, sum_shape)][: 1 + with_sum]
 
 
 def _define(writer: Writer, node: Node) -> list[Value]:
@@ -133,8 +136,9 @@ def _define(writer: Writer, node: Node) -> list[Value]:
         y = norms.write_layer_norm(writer, total, gamma, beta, node.attrs["epsilon"])
     if "scale" in given:
         y = writer.op("Mul", y, apply("Add", writer.constant(1, dtypes.FP32), "scale"))
-    results = (apply("Add", y, "shift"), total)
-    return [writer.cast(value, node.inputs[0].dtype) for value in results][: len(node.outputs)]
+    y, dtype, fp8_scale = apply("Add", y, "shift"), node.inputs[0].dtype, node.attrs["fp8_scale"]
+    y = write_quantizer(writer, y, fp8_scale) if fp8_scale else writer.cast(y, dtype)
+    return [y, writer.cast(total, dtype)][: len(node.outputs)]
 
 
 FUSION = plugin_fusion(

@@ -1,5 +1,6 @@
 """Compares a kernel's result with the float64 reference."""
 
+import ml_dtypes
 import numpy as np
 
 from trt_fuse.plugins.spec import Array
@@ -13,6 +14,17 @@ def relative_error(actual: Array, expected: Array) -> float:
     with np.errstate(all="ignore"):
         difference = np.linalg.norm(actual - expected)
         return float(difference and difference / np.linalg.norm(expected))
+
+
+def without_fp8_rounding(actual: Array, expected: Array) -> Array:
+    """Returns, of all the numbers that round to each FP8 value, the nearest to `expected`."""
+    levels = np.arange(127, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float64)
+    levels = np.concatenate([-levels[:0:-1], levels])
+    edges = np.concatenate([[-np.inf], (levels[1:] + levels[:-1]) / 2, [np.inf]])
+    values = actual.astype(np.float64)
+    index = np.searchsorted(levels, np.nan_to_num(values))
+    nearest = np.clip(expected, edges[index], edges[index + 1])
+    return np.where(np.isnan(values) | np.isnan(expected), values, nearest)
 
 
 def disagreement(actual: Array, expected: Array, error_limit: float | None = None) -> str | None:
@@ -29,6 +41,11 @@ def disagreement(actual: Array, expected: Array, error_limit: float | None = Non
     if actual.dtype.kind == "i":
         differing = np.count_nonzero(actual != expected)
         return f"{differing} of {actual.size} values are wrong" if differing else None
+    if actual.dtype == ml_dtypes.float8_e4m3fn:
+        # The error of FP32 arithmetic follows the terms, which the scale has enlarged too.
+        unit = np.nan_to_num(np.abs(expected)).max(initial=1)
+        actual = (without_fp8_rounding(actual, expected) / unit).astype(np.float32)
+        expected = expected / unit
     relative = _ROUNDING[actual.dtype.name] + 1e-5
     with np.errstate(all="ignore"):
         rounded = expected.astype(actual.dtype).astype(np.float64)

@@ -84,7 +84,7 @@ def test_spellings_give_one_value_that_survives_a_copy(name, spellings, value):
         ("optimization_level", [-1, 6, 2.5, "high"], "from 0 to 5"),
         ("compute_capability", ["8", "ada", "", "8.9.1", "sm_90a", 0], "as 8.9, 89 or sm_89"),
         ("max_builds", [1], "2 or more"),
-        ("precision", ["fp8"], "fp16 or bf16"),
+        ("precision", ["int8"], "fp16 or bf16, or fp8"),
         ("error_limit", [-0.1, 5, float("nan")], "such as 0.05 for 5%"),
         ("rtol", [-1, float("nan")], "finite number"),
         ("atol", [-1, float("nan"), float("inf")], "finite number"),

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from trt_fuse.graph_passes.fusions.common import casts, norms
+from trt_fuse.graph_passes.fusions.common.fp8_output import Fp8Output, fp8_output
 from trt_fuse.graph_passes.ir import dims, dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value, require
 from trt_fuse.graph_passes.ir.writer import Writer
@@ -37,6 +38,7 @@ class Operands:
     gate: Value | None = None
     scale: Value | None = None
     shift: Value | None = None
+    fp8_scale: float = 0.0  # of the result, if the plugin is to write FP8
 
 
 # Adds the plugin node for a norm, with the sum as a second output if the flag says so.
@@ -50,6 +52,7 @@ class _Match:
     modulation: Modulation | None
     operands: Operands  # in the types that the model has them in
     after: list[Node]  # the norm, its modulation, and the casts back to the stored type
+    fp8: Fp8Output | None
 
 
 def survey(graph: Graph) -> Survey:
@@ -69,6 +72,7 @@ def site(
     modulation: Modulation | None = None,
     *,
     may_widen_terms: bool = False,
+    may_write_fp8: bool = False,
 ) -> Site:
     """Checks a norm with its sum and its modulation. Raises Decline if the plugin can't do them.
 
@@ -94,7 +98,9 @@ def site(
     scale_views = modulation.scale_views if modulation else ()
     casts.require_no_rounding(norm.anchor, [*sums, *views, *after, *scale_views], [*stored, output])
 
-    found = _Match(norm, residual, modulation, operands, after)
+    keeps_its_shape = not any(view.op in RESHAPES for view in views)
+    fp8 = fp8_output(output) if may_write_fp8 and keeps_its_shape else None
+    found = _Match(norm, residual, modulation, operands, after, fp8)
     reshapes = (view for view in (*views, *scale_views) if view.op in RESHAPES)
     targets = [value for reshape in reshapes for value in reshape.inputs[1:]]
     return Site(
@@ -198,12 +204,16 @@ def _rewrite(writer: Writer, found: _Match, add_plugin: AddPlugin, with_sum: boo
     plugin = add_plugin(writer, found.norm, operands, with_sum)
 
     y, *total = plugin.outputs
+    if found.fp8:
+        y = found.fp8.dequantize(writer, y)
     alike = [*filter(None, [found.operands.x, found.operands.branch]), y, *total]
     writer.redirect_shape_readers(list(_before_the_views(found)), *alike)
     for view in residual.views if residual else ():
         y = writer.repeat(view, y) if view.op in RESHAPES else y
         writer.redirect_shape_readers([view], y, *alike)
     writer.redirect_shape_readers(found.after[:-1], y, *alike)
+    if found.fp8:
+        writer.redirect_shape_readers([found.after[-1], *found.fp8.skipped], *alike)
     writer.replace(output, writer.cast(y, output.dtype))
     if residual and with_sum:
         writer.replace(residual.total, writer.cast(total[0], residual.total.dtype))
@@ -221,7 +231,8 @@ def _converted(writer: Writer, found: _Match, dtype: int) -> Operands:
     factors = (given.gate, scale, given.shift)
     common = dtype if all(value.dtype == dtype for value in factors if value) else dtypes.FP32
     gate, scale, shift = (value and writer.cast(value, common) for value in factors)
-    return Operands(given.channels, x, branch, bias, gate, scale, shift)
+    fp8_scale = found.fp8.scale if found.fp8 else 0.0
+    return Operands(given.channels, x, branch, bias, gate, scale, shift, fp8_scale)
 
 
 def _before_the_views(found: _Match) -> Iterator[Node]:

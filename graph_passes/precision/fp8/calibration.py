@@ -54,7 +54,8 @@ def judge_layers(
         error = sample and layer_error(sample, layer.matrix(graph), base)
         is_fit = error is not None and error <= ERROR_LIMIT
         scale = activation_scale(sample.peak, base) if sample and is_fit else None
-        judged.append(Fp8Layer(layer.node.label, layer.node.output.name, error, scale))
+        node = layer.node
+        judged.append(Fp8Layer(node.label, node.output.name, layer.weight.name, error, scale))
     return judged
 
 

@@ -6,11 +6,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.graph import Graph, Node, Value
 from trt_fuse.graph_passes.ir.quantize_ops import DEQUANTIZE
 from trt_fuse.graph_passes.ir.stored import stored_values
-from trt_fuse.graph_passes.match.product import PRODUCTS
+from trt_fuse.graph_passes.lora.layers import linear_layers
 from trt_fuse.graph_passes.match.walks import is_float_cast, permutation, trace
 from trt_fuse.graph_passes.pointwise.folded import constant_tensors
 from trt_fuse.graph_passes.precision.decisions import exact_values
@@ -56,23 +55,24 @@ class Layer:
         return self.operand(graph) if self.output_axis else self.operand(graph).T
 
 
-def weighted_products(graph: Graph) -> Iterator[Layer]:
-    """Yields each product of the main graph that has a stored matrix on its right."""
+def float_layers(graph: Graph) -> Iterator[tuple[str, Layer]]:
+    """Yields the main graph's products with a stored float matrix, and their modules' names."""
     constants = constant_tensors(graph)
-    for node in graph.nodes:
-        if node.op not in PRODUCTS or node.fault or node.attrs.get("transA"):
-            continue
-        weight, route = trace(node.inputs[1], lambda n: is_float_cast(n) or n.op == "Transpose")
-        is_stored = weight in constants and (not weight.producer or weight.made_by("Constant"))
-        is_matrix = weight.rank == 2 and weight.dtype in dtypes.FLOATS
-        if is_stored and is_matrix and node.inputs[0] not in constants:
-            swaps = sum(n.op == "Transpose" and permutation(n) == (1, 0) for n in route)
-            yield Layer(node, weight, swaps % 2 == 1)
+    for name, uses in linear_layers(graph).items():
+        for node, stored in ((use.node, use.weight) for use in uses if use.graph is graph):
+            weight, route = trace(node.inputs[1], lambda n: is_float_cast(n) or n.op == "Transpose")
+            if (
+                weight is stored
+                and node.inputs[0] not in constants
+                and not node.attrs.get("transA")
+            ):
+                swaps = sum(n.op == "Transpose" and permutation(n) == (1, 0) for n in route)
+                yield name, Layer(node, weight, swaps % 2 == 1)
 
 
 def quantizable_layers(graph: Graph) -> list[Layer]:
     """Returns the large 16-bit products, except those whose result decides an index or a mask."""
-    layers = list(weighted_products(graph))
+    layers = [layer for _, layer in float_layers(graph)]
     origins = Origins(graph, {layer.weight.name: _LEARNED for layer in layers}, BF16)
     exact = exact_values(graph, origins)
     return [

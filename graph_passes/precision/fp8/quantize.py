@@ -39,6 +39,7 @@ from trt_fuse.graph_passes.report import Conversion, Fp8Layer
 from trt_fuse.graph_passes.user_ops.calls import write_out_calls
 from trt_fuse.graph_passes.view import copy_of, open_view
 
+_FIRST_IR_WITH_FP8 = 9
 _GENERATED = (
     "The FP8 scales were calibrated on generated inputs, and real ones may saturate them. "
     "Pass real --inputs."
@@ -110,6 +111,8 @@ def _require_fp8_opset(proto: onnx.ModelProto) -> None:
             f"FP8 needs opset {FIRST_OPSET_WITH_FP8}, and ONNX can't convert this model from "
             f"{opset}. Export it at opset {FIRST_OPSET_WITH_FP8} or later."
         )
+    if proto.ir_version < _FIRST_IR_WITH_FP8:
+        proto.ir_version = _FIRST_IR_WITH_FP8
 
 
 def _scales_of(layers: Sequence[Layer], judged: Sequence[Fp8Layer]) -> dict[Layer, float]:

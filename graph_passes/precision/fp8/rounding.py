@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trt_fuse.graph_passes.precision.formats import Format
+from trt_fuse.plugins.spec import FP8_MAX
 
-LARGEST = 448.0
 # Unlike INT8, a floating-point type loses no digits to unused range, only its smallest values.
 _HEADROOM = 2
 _SAMPLED_CHANNELS = 512
@@ -19,14 +19,14 @@ Array = NDArray[Any]
 
 def activation_scale(peak: float, base: Format) -> float:
     """Returns the scale for values up to `peak`: a power of two, which every type holds exactly."""
-    return float(2.0 ** math.ceil(math.log2(max(peak * _HEADROOM / LARGEST, base.smallest_normal))))
+    return float(2.0 ** math.ceil(math.log2(max(peak * _HEADROOM / FP8_MAX, base.smallest_normal))))
 
 
 def quantize_weight(weight: Array, axis: int, base: Format) -> tuple[Array, Array]:
     """Returns a matrix in FP8, and a scale of type `base` for each index of `axis`."""
     values = weight.astype(np.float32)
     peaks = np.maximum(values.max(1 - axis, keepdims=True), -values.min(1 - axis, keepdims=True))
-    scales = np.maximum(peaks / LARGEST, base.smallest_normal).astype(base.dtype)
+    scales = np.maximum(peaks / FP8_MAX, base.smallest_normal).astype(base.dtype)
     values /= scales.astype(np.float32)
     return _rounded(values), scales.reshape(-1)
 
@@ -49,4 +49,4 @@ def product_error(rows: Array, scale: float, weight: Array, base: Format) -> flo
 
 def _rounded(values: Array) -> Array:
     """Overwrites `values`. Without the clip, those past the largest would become NaN."""
-    return values.clip(-LARGEST, LARGEST, out=values).astype(ml_dtypes.float8_e4m3fn)
+    return values.clip(-FP8_MAX, FP8_MAX, out=values).astype(ml_dtypes.float8_e4m3fn)

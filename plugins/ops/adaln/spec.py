@@ -4,10 +4,13 @@
     modulated = (norm(sum) * gamma + beta) * (1 + scale) + shift
 
 Gamma and beta are vectors. The others broadcast against each other along all axes but the last.
+With an `fp8_scale`, the first output is modulated / fp8_scale in FP8 E4M3, which saturates.
 """
 
+import numpy as np
+
 from trt_fuse.plugins.ops.normalization import EPSILON, divide_by_rms, standardize
-from trt_fuse.plugins.spec import FLAG, Array, OpSpec, choice
+from trt_fuse.plugins.spec import FLAG, FLOAT32_MAX, FP8_MAX, Array, Attribute, OpSpec, choice
 
 # The optional inputs, in the order in which they follow X. Each has a flag, `with_NAME`.
 OPERANDS = ("branch", "gate", "gamma", "beta", "scale", "shift")
@@ -28,6 +31,7 @@ def _reference(
     with_scale: int,
     with_shift: int,
     output_sum: int,
+    fp8_scale: float,
 ) -> list[Array]:
     given = iter(operands)
     branch = next(given) if with_branch else 0.0
@@ -38,7 +42,10 @@ def _reference(
     shift = next(given) if with_shift else 0.0
     total = x + gate * branch
     normalized = standardize(total, epsilon) if norm == "layer" else divide_by_rms(total, epsilon)
-    return [(normalized * gamma + beta) * (1 + scale) + shift, total][: 1 + output_sum]
+    modulated = (normalized * gamma + beta) * (1 + scale) + shift
+    if fp8_scale:
+        modulated = np.clip(modulated / fp8_scale, -FP8_MAX, FP8_MAX)
+    return [modulated, total][: 1 + output_sum]
 
 
 SPEC = OpSpec(
@@ -49,6 +56,7 @@ SPEC = OpSpec(
         "epsilon": EPSILON,
         **{f"with_{operand}": FLAG for operand in OPERANDS},
         "output_sum": FLAG,
+        "fp8_scale": Attribute(0.0, (0, FLOAT32_MAX), requirement="finite and at least 0"),
     },
     min_rank=1,
     reference=_reference,

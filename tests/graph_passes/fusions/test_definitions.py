@@ -73,7 +73,13 @@ BLOCK_ATTRIBUTES = {
     "GroupNorm": {"groups": 2, "epsilon": 0.25, "activation": "silu", "with_addend": 1},
     "AddLayerNorm": {"epsilon": 0.25, "with_bias": 1, "output_sum": 1},
     "AddRMSNorm": {"epsilon": 0.25, "output_sum": 1},
-    "AdaLN": {"norm": "layer", "epsilon": 0.25, "output_sum": 1, **flags(*OPERANDS)},
+    "AdaLN": {
+        "norm": "layer",
+        "epsilon": 0.25,
+        "output_sum": 1,
+        "fp8_scale": 0.0,
+        **flags(*OPERANDS),
+    },
     "GeGLU": {"approximate": "none", "gate_first": 0},
 }
 BLOCK_MODES = [

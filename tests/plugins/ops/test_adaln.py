@@ -14,6 +14,7 @@ from support.kernels import (
     run_misaligned,
 )
 from support.ops.adaln import flags
+from trt_fuse.plugins.gpu import current_gpu
 from trt_fuse.plugins.ops.adaln.spec import AFFINE, MODULATION, OPERANDS
 
 pytestmark = pytest.mark.gpu
@@ -82,3 +83,29 @@ def test_a_mean_far_above_the_deviation():
     x = np.full((2, 3072), 256, FP16)
     x[0, -1] = 255  # the other row is constant
     assert_agrees(OP, flags("scale"), [x, normal(3072, FP16)])
+
+
+@pytest.fixture
+def fp8_gpu():
+    if current_gpu().compute_capability < (8, 9):
+        pytest.skip("FP8 needs sm_89 or newer")
+
+
+@floats
+@norms
+@pytest.mark.parametrize("channels", [21, 320, 3072, 12296])
+def test_an_fp8_result_beside_a_sum_of_the_input_type(fp8_gpu, dtype, norm, channels):
+    y, total = assert_agrees(*call(dtype, channels, norm=norm, fp8_scale=0.07))
+    assert (y.dtype.name, total.dtype) == ("float8_e4m3fn", dtype)
+    assert_agrees(*call(dtype, channels, ["scale", "shift"], MODULATION, norm=norm, fp8_scale=2.0))
+
+
+def test_an_fp8_result_saturates(fp8_gpu):
+    y = assert_agrees(*call(BF16, 64, fp8_scale=2.0**-9))[0].astype(FP32)
+    assert (y.min(), y.max()) == (-448, 448)
+
+
+def test_an_fp8_result_may_be_misaligned(fp8_gpu):
+    arguments = call(FP16, 32, fp8_scale=0.125)
+    for offset in (1, 2, 4, 8):
+        assert_outputs(run_misaligned(*arguments, [0] * 7 + [offset, 0]), *arguments)
