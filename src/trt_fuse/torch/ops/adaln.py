@@ -12,6 +12,7 @@ from trt_fuse.torch.rows import broadcast_type, check_broadcast
 @register
 class AdaLn(OpCall):
     spec = SPEC
+    fp8_scale = 0.0  # only the fusion asks for an FP8 result
 
     x: Tensor
     branch: Tensor | None = None
