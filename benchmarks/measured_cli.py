@@ -25,8 +25,12 @@ class Run:
 
 
 def trt_fuse(*arguments: object) -> Run:
+    return measured("trt-fuse", *arguments)
+
+
+def measured(*command: object) -> Run:
     start = time.perf_counter()
-    child = subprocess.Popen(["trt-fuse", *map(str, arguments)])
+    child = subprocess.Popen(list(map(str, command)))
     _, status, usage = os.wait4(child.pid, 0)
     child.returncode = os.waitstatus_to_exitcode(status)
     seconds, cpu_seconds = time.perf_counter() - start, usage.ru_utime + usage.ru_stime

@@ -20,7 +20,7 @@ from trt_fuse.graph_passes.repairs.profile_shapes import fix_input_sizes
 from trt_fuse.graph_passes.view import open_view, without_weights
 
 MAX_FLOPS = 4e12  # of one run: about half a minute on two cores
-_MEMORY_SHARE = 2 / 3  # of a large model's weights, for the activations of one node
+_OVERHEAD_BYTES = 3 << 28  # the program itself, and a stretch's weights
 _FLOPS_PER_VALUE = 32  # what writing a value to memory costs, beside arithmetic
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _LAST_LAYERS = 8
@@ -50,7 +50,9 @@ class Workload:
         self._weights = stretches.weight_count(model.proto)
         self._max_bytes = math.inf
         if stretches.is_large(model.proto):
-            self._max_bytes = _MEMORY_SHARE * sum(map(byte_size, all_tensors(model.proto)))
+            # For one node's activations. Its neighbours' may add half as much again.
+            stored = sum(map(byte_size, all_tensors(model.proto)))
+            self._max_bytes = max(stored - _OVERHEAD_BYTES, stored / 4)
         self._estimates: dict[str, _Estimate] = {}
 
     def is_affordable(self, shapes: Shapes) -> bool:

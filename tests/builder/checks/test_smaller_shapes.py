@@ -99,7 +99,7 @@ def test_a_large_model_shrinks_until_its_activations_are_smaller_than_its_weight
     tmp_path, monkeypatch
 ):
     monkeypatch.setattr(stretches, "LARGE_MODEL", 0)
-    assert shapes_of(baseline_of(tokens(), tmp_path, "x:1x100x8")) == [(1, 4, 8)]
+    assert shapes_of(baseline_of(tokens(), tmp_path, "x:1x100x8")) == [(1, 2, 8)]
 
 
 @pytest.mark.parametrize(
