@@ -182,7 +182,9 @@ class CaseRunner:
         return NoBaseline(f"the original model fails on generated inputs ({error}); pass --inputs")
 
     def _profile_of(self, request: _Request) -> Profile:
-        return next(profile for profile in self._profiles if profile.holds(request.shapes))
+        """With --no-check, a conversion is measured with profiles that may not hold the feeds."""
+        holding = (profile for profile in self._profiles if profile.holds(request.shapes))
+        return next(holding, Profile(request.shapes, request.shapes, request.shapes))
 
     @functools.cached_property
     def _generate(self) -> InputGenerator:

@@ -95,6 +95,14 @@ def test_within_a_profile_only_its_cheapest_shapes_run(tmp_path):
     assert shapes_of(baseline) == [(1, 400, 8)]
 
 
+def test_given_inputs_that_no_profile_holds_run_as_they_are(tmp_path):
+    feeds = [{"x": np.ones((1, 500, 8), np.float32)}]
+    baseline = baseline_of(
+        tokens(), tmp_path, "x:1x600x8", feeds=feeds, shrink="within its profile"
+    )
+    assert shapes_of(baseline) == [(1, 500, 8)]
+
+
 def test_a_large_model_shrinks_until_its_activations_are_smaller_than_its_weights(
     tmp_path, monkeypatch
 ):
