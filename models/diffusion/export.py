@@ -10,6 +10,7 @@ import torch
 from trt_fuse.models.diffusion.fingerprint import Fingerprint, fingerprint_of
 from trt_fuse.models.diffusion.loading import load_part
 from trt_fuse.models.diffusion.parts.base import Part
+from trt_fuse.models.diffusion.saving import save_export
 from trt_fuse.models.diffusion.sizes import Axis, Input, Sizes
 from trt_fuse.models.diffusion.source import Source
 
@@ -34,18 +35,17 @@ def export_part(source: Source, part: Part, sizes: Sizes, dtype: str, target: Pa
         for each in inputs.values()
     )
     with torch.no_grad():
-        torch.onnx.export(
+        program = torch.onnx.export(
             _Exported(part, model, list(inputs)).eval(),
             _examples(inputs, dtype),
-            target,
             dynamo=True,
             opset_version=_OPSET,
             input_names=list(inputs),
             output_names=part.outputs(source),
             dynamic_shapes=(dynamic_axes,),
-            external_data=True,
             verbose=False,
         )
+    save_export(program, target)
     return fingerprint_of(model)
 
 
