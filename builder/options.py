@@ -326,6 +326,8 @@ class _CommonKeywords(TypedDict, total=False):
     fusions: str | Iterable[str] | None
     precision: str | None
     full_check: bool
+    lora_rank: int | None
+    lora_layers: str | Iterable[str] | None
     rtol: float | None
     atol: float | None
     error_limit: float | None
@@ -339,8 +341,6 @@ class CheckKeywords(_CommonKeywords, total=False):
     max_shapes: ShapeSpec | None
     profiles: Iterable[ProfileSpec] | None
     outputs: str | Iterable[str] | None
-    lora_rank: int | None
-    lora_layers: str | Iterable[str] | None
     inputs: StrPath | None
 
 

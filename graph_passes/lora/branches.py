@@ -9,10 +9,11 @@ r"""Adds the branches, and notes their layout in the model's metadata.
 """
 
 import dataclasses
+import fnmatch
 import json
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 import numpy as np
 import onnx
@@ -85,7 +86,6 @@ def add_branches(
 
 
 def _chosen(names: Collection[str], patterns: Sequence[str] | None) -> list[str]:
-    """A pattern is a glob for the whole name or its last parts, or several globs joined by "|"."""
     if not names:
         raise InputError(
             "The model has no linear layer, a MatMul or Gemm with a stored matrix, that could "
@@ -93,14 +93,22 @@ def _chosen(names: Collection[str], patterns: Sequence[str] | None) -> list[str]
         )
     chosen: set[str] = set()
     for pattern in patterns or ["*"]:
-        globs = [start + glob for glob in pattern.split("|") for start in ("", "*.")]
-        if not (found := {n for n in names if any(fnmatchcase(n, glob) for glob in globs)}):
+        if not (found := set(filter(_compiled(pattern).fullmatch, names))):
             raise InputError(
                 f"--lora-layers has {pattern!r}, which matches no linear layer. "
                 f"The model's are {spell_names(list(names), shown=12)}."
             )
         chosen |= found
     return [name for name in names if name in chosen]
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    """A pattern is a glob, or "re:" and a regular expression, for a name or its last parts."""
+    expression = pattern[3:] if pattern.startswith("re:") else fnmatch.translate(pattern)
+    try:
+        return re.compile(rf"(?:.*\.)?(?:{expression})")
+    except re.error as error:
+        raise InputError(f"--lora-layers has {pattern!r}, which is invalid: {error}.") from error
 
 
 def _add_branch(use: Use, layer: Layer, pack: Value) -> None:

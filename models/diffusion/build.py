@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from trt_fuse.builder.api import build_with_options
 from trt_fuse.builder.artifacts.triton import TritonModel
@@ -28,7 +28,7 @@ from trt_fuse.models.diffusion import manifest
 from trt_fuse.models.diffusion.check_inputs import write_check_inputs
 from trt_fuse.models.diffusion.onnx_parts import OnnxPart, onnx_parts
 from trt_fuse.models.diffusion.other_parts import unbuilt_parts, unbuilt_warnings
-from trt_fuse.models.diffusion.parts.base import Part
+from trt_fuse.models.diffusion.parts.base import Denoiser, Part
 from trt_fuse.models.diffusion.sizes import RangeSpec, Sizes, profile_of, resolve_sizes
 from trt_fuse.models.diffusion.source import Source, find_source, require_utf8
 
@@ -133,7 +133,15 @@ def _part_options(
         max_shapes=profile.max,
         precision=model.precision,
         inputs=inputs,
+        **_lora_options(options, part),
     )
+
+
+def _lora_options(options: BuildOptions, part: Part) -> dict[str, Any]:
+    """Only a denoiser takes LoRAs, by default in its attention and feed-forward layers."""
+    if options.lora_rank and isinstance(part, Denoiser):
+        return {"lora_layers": options.lora_layers or [f"re:{part.layers}"]}
+    return {"lora_rank": None, "lora_layers": None}
 
 
 def _require_all_built(

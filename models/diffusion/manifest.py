@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trt_fuse.builder.common.paths import record_path
+from trt_fuse.builder.common.typed_json import from_json
 from trt_fuse.errors import InputError
+from trt_fuse.graph_passes.lora.layout import Layout
 from trt_fuse.models.diffusion.families import DEFAULT_FAMILY, FAMILIES
 from trt_fuse.models.diffusion.fingerprint import Fingerprint
 from trt_fuse.models.diffusion.parts.base import Part
@@ -74,6 +77,16 @@ def read_entries(folder: Path) -> dict[Part, Entry]:
 def _entry(weights: Any, class_name: Any = None, config: Any = None, **newer: Any) -> Entry:
     fingerprint = {name: (int(size), float(first)) for name, (size, first) in weights.items()}
     return Entry(fingerprint, class_name, None if config is None else dict(config))
+
+
+def read_lora_layout(folder: Path, part: str) -> Layout | None:
+    """Reads an engine's record without the engine's digest, which `Engine` checks as it loads."""
+    path = record_path(engine_path(folder, part))
+    fields = read_json(path).get("lora") if path.exists() else None
+    try:
+        return None if fields is None else from_json(Layout, fields)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{path} is not a readable record. Build the engines again.") from error
 
 
 def read_parts(folder: Path) -> dict[str, Fingerprint]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,7 +19,6 @@ _REFUSED_METHODS = {
     "enable_freeu": "FreeU",
     "enable_cache": "a cache of earlier steps",
     "set_attn_processor": "another attention processor",
-    "load_lora_adapter": "a LoRA",
     "_load_ip_adapter_weights": "an IP-Adapter",
     "get_input_embeddings": "new tokens",
 }
@@ -75,6 +75,11 @@ class StandIn(torch.nn.Module):
     def cache_context(self, *arguments: Any, **keywords: Any) -> contextlib.nullcontext[None]:
         """Pipelines call a transformer inside this, which matters only to `enable_cache`."""
         return contextlib.nullcontext()
+
+    def load_lora_adapter(self, *arguments: Any, **keywords: Any) -> None:
+        raise InputError(
+            f"The engine for {self.part.name} can't take a LoRA. Build it with --lora-rank."
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name not in _REFUSED_METHODS:
@@ -162,15 +167,24 @@ def _as_tensor(array: Any) -> torch.Tensor:
     return torch.as_tensor(array)
 
 
-def swap_in(pipeline: Any, entries: Mapping[Part, Entry], engine_of: Callable[[Part], Any]) -> None:
-    """Replaces the parts' models with stand-ins. After an error, the pipeline is as it was."""
+def swap_in(
+    pipeline: Any,
+    entries: Mapping[Part, Entry],
+    engine_of: Callable[[Part], Any],
+    kinds: Mapping[Part, Callable[..., StandIn]] = MappingProxyType({}),
+) -> None:
+    """Replaces the parts' models with stand-ins. After an error, the pipeline is as it was.
+
+    `kinds` makes those that are more than a `StandIn`.
+    """
     replacements, were_absent = {}, False
     for part, entry in entries.items():
         original = getattr(pipeline, part.component)
         were_absent |= original is None
         model = pipeline if original is None else original
         like = torch.empty(0, dtype=model.dtype, device=model.device)
-        stand_in = StandIn(part, functools.partial(engine_of, part), entry, original, like)
+        kind = kinds.get(part, StandIn)
+        stand_in = kind(part, functools.partial(engine_of, part), entry, original, like)
         replacements[part.component] = part.install(stand_in, original)
     derived = _derived_attributes(pipeline, replacements) if were_absent else {}
     for name, value in (replacements | derived).items():

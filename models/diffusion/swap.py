@@ -1,5 +1,7 @@
 """Swaps a folder of engines into a diffusers pipeline."""
 
+import functools
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +9,7 @@ from trt_fuse.builder.common.paths import StrPath
 from trt_fuse.builder.runtime.engine import Engine
 from trt_fuse.errors import InputError
 from trt_fuse.models.diffusion.fingerprint import changed_weight
-from trt_fuse.models.diffusion.manifest import Entry, engine_path, read_entries
+from trt_fuse.models.diffusion.manifest import Entry, engine_path, read_entries, read_lora_layout
 from trt_fuse.models.diffusion.parts.base import Part
 from trt_fuse.models.diffusion.source import require_diffusers
 
@@ -27,12 +29,28 @@ def use_engines(pipeline: Any, folder: StrPath, **engine_options: Any) -> None:
     entries = {
         part: entry for part, entry in entries.items() if _is_replaced(pipeline, part, entry)
     }
+    kinds = _lora_stand_ins(Path(folder), entries)
     device = pipeline.device.index if pipeline.device.type == "cuda" else None
     engine_options.setdefault("device", device)
     engines = {
         part: Engine(engine_path(Path(folder), part.name), **engine_options) for part in entries
     }
-    swap_in(pipeline, entries, engines.__getitem__)
+    swap_in(pipeline, entries, engines.__getitem__, kinds)
+    if kinds:
+        from trt_fuse.models.diffusion.lora_files import read_only_whole_loras
+
+        read_only_whole_loras(pipeline)
+
+
+def _lora_stand_ins(folder: Path, parts: Iterable[Part]) -> dict[Part, Callable[..., Any]]:
+    """Returns what makes the stand-in of each part whose engine takes LoRAs."""
+    layouts = {part: read_lora_layout(folder, part.name) for part in parts}
+    if not any(layouts.values()):
+        return {}
+    require_diffusers("For engines that take LoRAs", "peft")
+    from trt_fuse.models.diffusion.lora import LoraStandIn
+
+    return {part: functools.partial(LoraStandIn, each) for part, each in layouts.items() if each}
 
 
 def _is_replaced(pipeline: Any, part: Part, entry: Entry) -> bool:
@@ -63,8 +81,8 @@ def _require_match(model: Any, name: str, entry: Entry) -> None:
         )
     if getattr(model, "peft_config", None):
         raise InputError(
-            f"The pipeline's {name} has a LoRA, and its engine has not. Call fuse_lora() and "
-            f"unload_lora_weights(), {_REBUILD}."
+            f"The pipeline's {name} has a LoRA. Call unload_lora_weights(). Engines that were "
+            "built with --lora-rank can load it after use_engines."
         )
     if any(getattr(block, "s1", None) for block in getattr(model, "up_blocks", ())):
         raise InputError("The pipeline uses FreeU, and the engine does not. Call disable_freeu().")

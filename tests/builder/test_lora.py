@@ -43,7 +43,7 @@ def merged_result(folder):
     return run(load_model(block(folder, UP + (B @ A).T, "merged.onnx")), {"x": ROWS})[0]
 
 
-@pytest.mark.parametrize("precision", [None, "fp16", "bf16"])
+@pytest.mark.parametrize("precision", [None, "fp16", "bf16", "fp8"])
 def test_the_graph_check_covers_the_branches(tmp_path, precision):
     np.savez(tmp_path / "in.npz", x=ROWS)
     options = {"inputs": tmp_path / "in.npz", "precision": precision}

@@ -76,6 +76,10 @@ class Denoiser(Part):
     def outputs(self, source: Source) -> list[str]:
         return ["out_sample"]
 
+    def is_unused(self, layer: str, config: Any) -> bool:
+        """Whether a layer's result never reaches the output, so that the export drops it."""
+        return False
+
 
 class Family(ABC):
     """Pipelines that have the same parts."""

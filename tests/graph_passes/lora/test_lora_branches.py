@@ -144,7 +144,7 @@ def gated_block():
         (("up",), "up"),
         (("down", "blocks.*.up"), "up down"),
         (("ff.*",), "up down"),
-        (("to_q|down",), "down"),
+        (("re:to_q|d.+n",), "down"),
     ],
 )
 def test_patterns_choose_the_layers(patterns, chosen):
@@ -167,6 +167,7 @@ def test_fusions_keep_their_sites_unless_they_would_take_in_a_branched_product()
     ("make", "patterns", "message"),
     [
         (gated_block, ["up", "p"], "'p', which matches no linear layer.* blocks.0.ff.up"),
+        (gated_block, ["re:("], "which is invalid"),
         (lambda: branched(gated_block())[0], [], "has LoRA branches already"),
         (lambda: fuse(gated_block())[0], [], "is fused already"),
         (lambda: model_of("(float[2,2] x) => (y) { y = MatMul(x, x) }"), [], "has no linear layer"),
