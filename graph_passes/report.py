@@ -33,7 +33,8 @@ class Fp8Layer:
     node: str
     output: str
     weight: str  # in the original
-    error: float | None  # relative. None if its input was all zero, not finite or never seen
+    error: float | None  # relative. None if its input was all zero or not finite
+    next_error: float | None  # the same, where the next layer reads the result
     scale: float | None  # of its input
 
 

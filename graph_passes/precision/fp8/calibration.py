@@ -1,68 +1,72 @@
-"""Measures each layer's activations, and decides from its error whether it runs in FP8."""
+"""Measures each layer on sample inputs, and decides from its error whether it runs in FP8."""
 
+import dataclasses
+import json
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 from numpy.typing import NDArray
 
+from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.io.model_io import Model
-from trt_fuse.graph_passes.ir.graph import Graph
 from trt_fuse.graph_passes.precision.convert import Measure
-from trt_fuse.graph_passes.precision.formats import NARROW_TYPES, Format, peak_of
+from trt_fuse.graph_passes.precision.formats import NARROW_TYPES
 from trt_fuse.graph_passes.precision.fp8.layers import Layer
-from trt_fuse.graph_passes.precision.fp8.rounding import activation_scale, product_error
-from trt_fuse.graph_passes.precision.summaries import with_summaries
+from trt_fuse.graph_passes.precision.fp8.rounding import activation_scale
+from trt_fuse.graph_passes.precision.fp8.trials import with_trials
 from trt_fuse.graph_passes.report import Fp8Layer
 
-# Rounding both operands costs any product about 3.7%. More means that large terms cancel.
-ERROR_LIMIT = 0.05
+# Rounding both operands costs any product about 3.7%.
+OWN_ERROR_LIMIT = 0.1
+NEXT_ERROR_LIMIT = 0.06
+
+_PEAKS = "trt_fuse.activation_peaks"
 
 
-@dataclass(frozen=True)
-class Sample:
-    """What was seen of an activation: its largest magnitude, and some of its rows in FP32."""
-
-    peak: float
-    rows: NDArray[Any]
-
-
-def measure_layers(model: Model, layers: Sequence[Layer], measure: Measure) -> dict[str, Sample]:
-    """Runs the model, and returns a sample of each layer's activation by that tensor's name."""
-    widths = {layer.activation.name: layer.input_channels for layer in layers}
-    observed, summaries = with_summaries(model, widths, row_lengths=widths)
-    cases = measure(observed, list(summaries.values()))
-    samples = {}
-    for name, summary in summaries.items():
-        seen = [case[summary] for case in cases if case[summary].size > 2]  # not empty
-        if seen:
-            peak = peak_of(np.concatenate([each[:2] for each in seen]))
-            rows = np.concatenate([each[2:] for each in seen]).reshape(-1, widths[name])
-            samples[name] = Sample(peak, rows)
-    return samples
-
-
-def judge_layers(
-    graph: Graph, layers: Sequence[Layer], samples: Mapping[str, Sample]
-) -> list[Fp8Layer]:
-    """Returns each layer's error and, if that is within the limit, its activation's scale."""
+def calibrate(model: Model, layers: Sequence[Layer], measure: Measure) -> tuple[Fp8Layer, ...]:
+    """Returns each layer's errors and, if they are within the limits, its input's scale."""
+    observed, trials = with_trials(model, layers)
+    cases = measure(observed, [name for trial in trials for name in dataclasses.astuple(trial)])
+    noted, peaks = _noted_peaks(model.proto), {}
+    for layer, trial in zip(layers, trials, strict=True):  # layers with one input share its Q
+        seen = [peaks.get(layer.activation, 0), noted.get(layer.weight.name, 0)]
+        peaks[layer.activation] = float(np.max([*seen, *(case[trial.peak] for case in cases)]))
     judged = []
-    for layer in layers:
-        sample, base = samples.get(layer.activation.name), NARROW_TYPES[layer.activation.dtype]
-        error = sample and layer_error(sample, layer.matrix(graph), base)
-        is_fit = error is not None and error <= ERROR_LIMIT
-        scale = activation_scale(sample.peak, base) if sample and is_fit else None
-        node = layer.node
-        judged.append(Fp8Layer(node.label, node.output.name, layer.weight.name, error, scale))
-    return judged
+    for layer, trial in zip(layers, trials, strict=True):
+        peak, base = peaks[layer.activation], NARROW_TYPES[layer.activation.dtype]
+        own = following = scale = None
+        if 0 < peak <= base.largest:
+            own = _relative_error(case[trial.own_error] for case in cases)
+            following = _relative_error(case[trial.next_error] for case in cases)
+        if own is not None and own <= OWN_ERROR_LIMIT and (following or 0) <= NEXT_ERROR_LIMIT:
+            scale = activation_scale(peak, base)
+        names = layer.node.label, layer.node.output.name, layer.weight.name
+        judged.append(Fp8Layer(*names, own, following, scale))
+    return tuple(judged)
 
 
-def layer_error(sample: Sample, matrix: NDArray[Any], base: Format) -> float | None:
-    """Returns None if the activation shows no range, being all zero or not finite."""
-    if not 0 < sample.peak <= base.largest or not np.isfinite(sample.rows).all():
-        return None
-    with np.errstate(all="ignore"):
-        error = product_error(sample.rows, activation_scale(sample.peak, base), matrix, base)
-    return round(error, 4) if math.isfinite(error) else None
+def note_peaks(model: onnx.ModelProto, peaks: Mapping[str, float]) -> None:
+    """Stores the largest inputs that layers were seen to get elsewhere, by their weights' names."""
+    model.metadata_props.add(key=_PEAKS, value=json.dumps(peaks))
+
+
+def _noted_peaks(model: onnx.ModelProto) -> dict[str, float]:
+    text = next((entry.value for entry in model.metadata_props if entry.key == _PEAKS), "{}")
+    try:
+        return {name: float(peak) for name, peak in json.loads(text).items()}
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"The model's metadata {_PEAKS!r} is damaged. Export it again.") from error
+
+
+def _relative_error(results: Iterable[NDArray[Any]]) -> float | None:
+    """Returns the root mean square, over rows, of a row's error over its standard deviation.
+
+    A norm of the whole tensor would be that of a few loud tokens, or of an offset that the next
+    Softmax or LayerNorm removes.
+    """
+    rows = np.concatenate([result.reshape(-1, 2) for result in results]).astype(float)
+    errors, variances = rows[(rows[:, 1] > 0) & np.isfinite(rows).all(1)].T
+    return round(math.sqrt((errors / variances).mean()), 4) if errors.size else None

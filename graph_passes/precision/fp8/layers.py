@@ -40,19 +40,11 @@ class Layer:
         """The axis of the output channels, in the matrix as the node reads it."""
         return 0 if self.node.attrs.get("transB") else 1
 
-    @property
-    def input_channels(self) -> int:
-        return int((self.node.inputs[1].shape or ())[1 - self.output_axis])
-
     def operand(self, graph: Graph) -> NDArray[Any]:
         """Reads the matrix, as the node reads it."""
         values = stored_values(graph, self.weight)
         assert values is not None
         return values.T if self.is_transposed else values
-
-    def matrix(self, graph: Graph) -> NDArray[Any]:
-        """Reads the matrix, with a column for each output channel."""
-        return self.operand(graph) if self.output_axis else self.operand(graph).T
 
 
 def float_layers(graph: Graph) -> Iterator[tuple[str, Layer]]:

@@ -25,7 +25,7 @@ from trt_fuse.graph_passes.ir.quantize_ops import FIRST_OPSET_WITH_FP8
 from trt_fuse.graph_passes.ir.writer import Writer
 from trt_fuse.graph_passes.precision.convert import Converted, Measure, NotMeasured, to_16_bits
 from trt_fuse.graph_passes.precision.formats import NARROW_TYPES
-from trt_fuse.graph_passes.precision.fp8.calibration import judge_layers, measure_layers
+from trt_fuse.graph_passes.precision.fp8.calibration import calibrate
 from trt_fuse.graph_passes.precision.fp8.layers import (
     ALIGNMENT,
     SMALLEST_SIDE,
@@ -75,10 +75,9 @@ def convert_to_fp8(
     layers, warnings = quantizable_layers(graph), narrow.warnings
     if callable(calibration):
         try:
-            samples = measure_layers(write_out_calls(result, extra), layers, calibration)
+            judged = calibrate(write_out_calls(result, extra), layers, calibration)
         except NotMeasured as error:
             raise InputError(f"Cannot calibrate the FP8 scales: {error}.") from error
-        judged = tuple(judge_layers(graph, layers, samples))
         warnings += () if has_real_inputs else (_GENERATED,)
     else:
         judged = calibration.layers

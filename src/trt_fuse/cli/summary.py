@@ -39,6 +39,8 @@ def show_conversion(conversion: Conversion) -> None:
         print(f"Quantized to FP8: {len(layers) - len(kept)} of {len(layers)} large products")
         for layer in kept:
             why = "was not measurable" if layer.error is None else f"is {layer.error:.1%}"
+            if layer.next_error is not None:
+                why += f", and {layer.next_error:.1%} at the next layer"
             print(f"Kept in {base}: {layer.node}, whose error in FP8 {why}")
 
 
