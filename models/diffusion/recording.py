@@ -2,7 +2,7 @@
 
 import gc
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import diffusers
@@ -18,6 +18,8 @@ from trt_fuse.models.diffusion.sizes import Axis, Sizes
 from trt_fuse.models.diffusion.source import Source
 from trt_fuse.models.diffusion.stand_ins import swap_in
 
+OnLoad = Callable[[Part, Any], None]  # gets each model as it is loaded
+
 PROMPT = "a red fox crossing a frozen river at dawn, photographed with a long lens"
 
 # Small enough for a large model to take a few steps on a CPU.
@@ -32,6 +34,7 @@ def record_inputs(
     prompts: Sequence[str] = (PROMPT,),
     steps: int = 2,
     largest_side: int = _LARGEST_SIDE,
+    on_load: OnLoad = lambda part, model: None,
 ) -> dict[str, list[Tensors]]:
     """Returns each part's feeds in the order of the calls, with floats in FP32.
 
@@ -48,7 +51,7 @@ def record_inputs(
         **dict.fromkeys(left_out & inspect.signature(kind).parameters.keys()),
     )
     pipeline.set_progress_bar_config(disable=True)
-    models = _OneModel(source, dtypes)
+    models = _OneModel(source, dtypes, on_load)
     recorders = {part: _Recorder(part, source, sizes, models) for part in source.parts}
     entries = {part: Entry.of(source, part, {}) for part in source.parts}
     swap_in(pipeline, entries, recorders.__getitem__)
@@ -67,8 +70,8 @@ def record_inputs(
 class _OneModel:
     """Loads the part that is asked for, and lets go of the one before."""
 
-    def __init__(self, source: Source, dtypes: Mapping[Part, str]) -> None:
-        self._source, self.dtypes = source, dtypes
+    def __init__(self, source: Source, dtypes: Mapping[Part, str], on_load: OnLoad) -> None:
+        self._source, self.dtypes, self._on_load = source, dtypes, on_load
         self._loaded: dict[Part, Any] = {}
 
     def __getitem__(self, part: Part) -> Any:
@@ -76,16 +79,17 @@ class _OneModel:
             self._loaded.clear()
             gc.collect()
             model = load_part(self._source, part, self.dtypes[part])
-            self._loaded[part] = model.cuda() if _fits_on_gpu(model) else model
+            self._on_load(part, model)
+            weights = sum(parameter.nbytes for parameter in model.parameters())
+            self._loaded[part] = model.cuda() if fits_on_gpu(weights) else model
         return self._loaded[part]
 
 
-def _fits_on_gpu(model: torch.nn.Module) -> bool:
+def fits_on_gpu(weight_bytes: int) -> bool:
     if not torch.cuda.is_available():
         return False
     torch.cuda.empty_cache()
-    weights = sum(parameter.nbytes for parameter in model.parameters())
-    return bool(1.25 * weights + 2**31 < torch.cuda.mem_get_info()[0])  # room for activations
+    return bool(1.25 * weight_bytes + 2**31 < torch.cuda.mem_get_info()[0])  # room for activations
 
 
 class _Recorder:

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from trt_fuse.models.diffusion.parts.base import Part
+from trt_fuse.models.diffusion.parts.base import Denoiser, Part
 from trt_fuse.models.diffusion.source import Source
 
 _BY_PRECISION = {"fp16": "float16", "bf16": "bfloat16"}
@@ -22,15 +22,20 @@ class Types(NamedTuple):
 def choose_types(source: Source, part: Part, precision: str | None) -> Types:
     """Keeps the weights' own type, unless `precision` asks for the other 16-bit type.
 
-    That goes by way of FP32, since the conversion measures what must stay there.
+    That goes by way of FP32, since the conversion measures what must stay there. FP8 is for
+    the denoiser, and gives the other parts a 16-bit type.
     """
     stored = "float32" if source.is_onnx else _stored_type(source, part)
+    if precision == "fp8":
+        if isinstance(part, Denoiser):
+            return Types(stored, precision)
+        precision = "bf16" if stored == "bfloat16" or part.why_not_fp16(source) else "fp16"
     wanted = _BY_PRECISION.get(precision or "", stored)
     if wanted == "float16" and (warning := part.why_not_fp16(source)):
-        return Types("float32", None if precision in _BY_PRECISION else precision, (warning,))
+        return Types("float32", None, (warning,))
     if wanted != stored:
         return Types("float32", precision)
-    return Types(stored, None if precision in _BY_PRECISION else precision)
+    return Types(stored, None)
 
 
 def _stored_type(source: Source, part: Part) -> str:

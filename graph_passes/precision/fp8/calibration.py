@@ -30,7 +30,7 @@ def calibrate(model: Model, layers: Sequence[Layer], measure: Measure) -> tuple[
     """Returns each layer's errors and, if they are within the limits, its input's scale."""
     observed, trials = with_trials(model, layers)
     cases = measure(observed, [name for trial in trials for name in dataclasses.astuple(trial)])
-    noted, peaks = _noted_peaks(model.proto), {}
+    noted, peaks = noted_peaks(model.proto), {}
     for layer, trial in zip(layers, trials, strict=True):  # layers with one input share its Q
         seen = [peaks.get(layer.activation, 0), noted.get(layer.weight.name, 0)]
         peaks[layer.activation] = float(np.max([*seen, *(case[trial.peak] for case in cases)]))
@@ -53,7 +53,7 @@ def note_peaks(model: onnx.ModelProto, peaks: Mapping[str, float]) -> None:
     model.metadata_props.add(key=_PEAKS, value=json.dumps(peaks))
 
 
-def _noted_peaks(model: onnx.ModelProto) -> dict[str, float]:
+def noted_peaks(model: onnx.ModelProto) -> dict[str, float]:
     text = next((entry.value for entry in model.metadata_props if entry.key == _PEAKS), "{}")
     try:
         return {name: float(peak) for name, peak in json.loads(text).items()}

@@ -19,6 +19,7 @@ from trt_fuse.builder.steps import checker_for
 from trt_fuse.builder.trt.config import require_supported
 from trt_fuse.cli.summary import show_conversion
 from trt_fuse.graph_passes.io.model_io import load_model, read_tensor, save_model
+from trt_fuse.graph_passes.precision.fp8.calibration import note_peaks
 from trt_fuse.graph_passes.view import copy_of, open_view
 from trt_fuse.plugins.harness.accuracy import relative_error
 
@@ -114,6 +115,32 @@ def test_a_layer_whose_large_terms_cancel_stays_in_16_bits(tmp_path, capsys):
     assert kept.data_type == onnx.TensorProto.FLOAT16
     show_conversion(result.conversion)
     assert "1 of 2 large products\nKept in FP16: up, whose error" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("size", "expected"), [(0.02, ["query", "down"]), (1, ["down"])])
+def test_a_query_stays_in_16_bits_if_attention_would_amplify_its_error(tmp_path, size, expected):
+    body = """[query] q = MatMul(x, w) k = Transpose(x) s = MatMul(q, k) p = Softmax(s)
+        a = MatMul(p, x) [down] y = MatMul(a, v)"""
+    model = mlp(body, "float16", w=normal(64, 64) * size, v=normal(64, 64, seed=1))
+    result, _ = quantized(model, tmp_path)
+    assert (in_fp8(result), result.warnings) == (expected, ())
+    assert 0.03 < result.conversion.layers[0].error < 0.045
+
+
+def test_peaks_that_were_noted_in_the_model_widen_the_scale(tmp_path):
+    model = mlp()
+    note_peaks(model.proto, {"v": 400.0})
+    result, _ = quantized(model, tmp_path)
+    assert [layer.scale for layer in result.conversion.layers] == [2**-4, 2]
+
+
+def test_a_lora_branch_reads_the_input_in_16_bits(tmp_path):
+    path, inputs = saved(mlp(), tmp_path)
+    result = trt_fuse.fuse(path, tmp_path / "o", precision="fp8", inputs=inputs, lora_rank=32)
+    assert (in_fp8(result), result.warnings) == (["up", "down"], ())
+    products = [n for n in open_view(load_model(tmp_path / "o")).nodes if n.op == "MatMul"]
+    assert len(products) == 5
+    assert [n.name for n in products if n.inputs[0].made_by("DequantizeLinear")] == ["up"]
 
 
 @pytest.mark.parametrize("dtype", ["float", "bfloat16"])
