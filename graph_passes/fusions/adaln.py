@@ -116,7 +116,8 @@ def _output_types(node: Node) -> list[TensorType]:
         norms.check_parameters(node, weights[0], weights[-1], shape[-1])
     sum_shape = rows.broadcast_shape(x, present("branch", "gate"), SPEC.ranks)
     y_type = dtypes.FP8 if node.attrs["fp8_scale"] else x.dtype
-    return [(y_type, shape), (x.dtype, sum_shape)][: 1 + with_sum]
+    results: list[TensorType] = [(y_type, shape), (x.dtype, sum_shape)]
+    return results[: 1 + with_sum]
 
 
 def _define(writer: Writer, node: Node) -> list[Value]:

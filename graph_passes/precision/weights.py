@@ -109,7 +109,7 @@ class Appender:
 
     def add(self, name: str, values: NDArray[Any]) -> onnx.TensorProto:
         dtype = onnx.helper.np_dtype_to_tensor_dtype(values.dtype)
-        tensor = self.model.proto.graph.initializer.add(
+        tensor: onnx.TensorProto = self.model.proto.graph.initializer.add(
             name=name, dims=values.shape, data_type=dtype
         )
         if self._file and values.nbytes > external_data.PAGE_BYTES:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.io.model_io import Model
+from trt_fuse.graph_passes.ir.graph import Value
 from trt_fuse.graph_passes.precision.convert import Measure
 from trt_fuse.graph_passes.precision.formats import NARROW_TYPES
 from trt_fuse.graph_passes.precision.fp8.layers import Layer
@@ -30,7 +31,7 @@ def calibrate(model: Model, layers: Sequence[Layer], measure: Measure) -> tuple[
     """Returns each layer's errors and, if they are within the limits, its input's scale."""
     observed, trials = with_trials(model, layers)
     cases = measure(observed, [name for trial in trials for name in dataclasses.astuple(trial)])
-    noted, peaks = noted_peaks(model.proto), {}
+    noted, peaks = noted_peaks(model.proto), dict[Value, float]()
     for layer, trial in zip(layers, trials, strict=True):  # layers with one input share its Q
         seen = [peaks.get(layer.activation, 0), noted.get(layer.weight.name, 0)]
         peaks[layer.activation] = float(np.max([*seen, *(case[trial.peak] for case in cases)]))
