@@ -6,10 +6,10 @@
 namespace trt_fuse::rows {
 
 // Loads x + residual + bias, and writes that sum if it is wanted.
-template <class T, bool kMayHaveBias = true>
+template <class T>
 struct LoadSum {
   static constexpr int kOperands = 2;  // x and residual
-  static constexpr int kValuesPerThread = kMayHaveBias ? 24 : 32;
+  static constexpr int kValuesPerThread = 24;
 
   T const* x;
   T const* residual;
@@ -32,14 +32,14 @@ struct LoadSum {
   template <int N>
   __device__ Inputs<N> load(int channel) const {
     Inputs<N> inputs{Packed<T, N>::load(x + channel), Packed<T, N>::load(residual + channel)};
-    if (kMayHaveBias && bias) inputs.bias = Packed<T, N>::load(bias + channel);
+    if (bias) inputs.bias = Packed<T, N>::load(bias + channel);
     return inputs;
   }
 
   template <int N>
   __device__ Floats<N> combine(Inputs<N> const& inputs, int) const {
     Floats<N> const total = inputs.x.floats() + inputs.residual.floats();
-    return kMayHaveBias && bias ? total + inputs.bias.floats() : total;
+    return bias ? total + inputs.bias.floats() : total;
   }
 
   template <int N>

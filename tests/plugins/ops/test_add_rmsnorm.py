@@ -29,7 +29,7 @@ def test_every_mode(dtype, channels):
 
 
 @floats
-@pytest.mark.parametrize("channels", [1, 8, 1024, 1032, 4096, 16384, 16392, 70001])
+@pytest.mark.parametrize("channels", [1, 8, 768, 776, 4096, 12288, 12296, 70001])
 def test_rows_for_a_thread_a_warp_a_block_and_too_long_for_registers(dtype, channels):
     assert_agrees(OP, BOTH, add_rms_norm_inputs((3, channels), dtype))
 
