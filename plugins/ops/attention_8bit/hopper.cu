@@ -21,7 +21,8 @@ constexpr int kStepDepth = 32;  // of an 8-bit wgmma
 template <int kSize>
 constexpr TileLayout kLayout{kSize, 1};
 
-template <int kVectors, int kStages>
+// kBlocks of a cluster hold the same tiles.
+template <int kVectors, int kStages, int kBlocks>
 struct TileRing {
   using Cursor = hopper::Cursor<kStages>;
 
@@ -29,15 +30,14 @@ struct TileRing {
   cutlass::arch::ClusterTransactionBarrier filled[kStages];
   cutlass::arch::ClusterBarrier emptied[kStages];
 
-  __device__ void init(int blocks) {
+  __device__ void init() {
     for (int stage = 0; stage < kStages; ++stage) {
       filled[stage].init(1);
-      emptied[stage].init(kAttendingWarps * blocks);
+      emptied[stage].init(kAttendingWarps * kBlocks);
     }
   }
 
   // Loads the next tile. With several blocks, each loads its part for all.
-  template <int kBlocks>
   __device__ void fill(Cursor& cursor, uint4 const* source) {
     constexpr int kPart = kVectors / kBlocks;
     auto& barrier = filled[cursor.stage];
@@ -66,12 +66,22 @@ struct TileRing {
     cursor.advance();
     return stage;
   }
+
+  // Tells each block that loads a part of the stage that this warp has finished with it.
+  __device__ void release(int stage) {
+    __syncwarp();  // every lane has read its scales
+    if constexpr (kBlocks == 1) {
+      if (lane() == 0) emptied[stage].arrive();
+    } else {
+      emptied[stage].arrive(lane(), lane() < kBlocks);
+    }
+  }
 };
 
 template <int kSize>
 struct Shared {
-  using Queries = TileRing<kLayout<kSize>.query_tile(), 2>;
-  using Keys = TileRing<kLayout<kSize>.key_tile(), 5>;
+  using Queries = TileRing<kLayout<kSize>.query_tile(), 2, 1>;
+  using Keys = TileRing<kLayout<kSize>.key_tile(), 5, kClusterBlocks>;
 
   Queries queries;
   Keys keys;
@@ -207,11 +217,11 @@ __device__ void load_tiles(Tiles const& tiles, Shared<kSize>& shared) {
   typename Shared<kSize>::Keys::Cursor keys{.parity = 1};
 #pragma unroll 1
   for (int tile = blockIdx.x; tile < tiles.all_query_tiles(); tile += gridDim.x) {
-    shared.queries.template fill<1>(queries, tiles.query_tile(tile));
+    shared.queries.fill(queries, tiles.query_tile(tile));
     uint4 const* source = tiles.keys_of(tile);
 #pragma unroll 1
     for (int i = 0; i < tiles.key_tiles; ++i, source += kLayout<kSize>.key_tile()) {
-      shared.keys.template fill<kClusterBlocks>(keys, source);
+      shared.keys.fill(keys, source);
     }
   }
 }
@@ -222,9 +232,6 @@ __device__ void attend_tiles(Tiles const& tiles, Output const& output, Shared<kS
   typename Shared<kSize>::Queries::Cursor queries;
   typename Shared<kSize>::Keys::Cursor keys;
   auto& ring = shared.keys;
-  auto const release = [&](int stage) {
-    ring.emptied[stage].arrive(lane(), lane() < kClusterBlocks);
-  };
 #pragma unroll 1
   for (int tile = blockIdx.x; tile < tiles.all_query_tiles(); tile += gridDim.x) {
     int const query_stage = shared.queries.take(queries);
@@ -246,14 +253,14 @@ __device__ void attend_tiles(Tiles const& tiles, Output const& output, Shared<kS
       // Without a branch here, ptxas would move the wait for PV above the softmax that hides it.
       if (left > 1) next = ring.take(keys);
       cute::warpgroup_wait<0>();
-      release(previous);
+      ring.release(previous);
       attender.accumulate();
       attender.pack_probabilities();
     }
     attender.start_product(ring.tiles[stage]);
-    if (lane() == 0) shared.queries.emptied[query_stage].arrive();
+    shared.queries.release(query_stage);
     cute::warpgroup_wait<0>();
-    release(stage);
+    ring.release(stage);
     attender.accumulate();
     attender.output.store(output, tiles, tile, warp * kFragmentRows);
   }
@@ -267,8 +274,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   int const warp = __shfl_sync(~0u, threadIdx.y / kWarpSize, 0);  // now known to be uniform
   bool const loads = threadIdx.y == kAttendingWarps * kWarpSize;
   if (loads) {
-    shared.queries.init(1);
-    shared.keys.init(kClusterBlocks);
+    shared.queries.init();
+    shared.keys.init();
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
