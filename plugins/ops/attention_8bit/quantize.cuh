@@ -38,11 +38,12 @@ struct Magnitude {
 
   // Every thread of the block must call it, once.
   __device__ float of_block() const {
-    __shared__ uint32_t partials[kSlabThreads / kWarpSize];
-    uint32_t const of_warp = __reduce_max_sync(~0u, __float_as_uint(largest));
+    constexpr int kWarps = kSlabThreads / kWarpSize;
+    __shared__ float partials[kWarps];
+    float const of_warp = reduce_lanes(*this, kWarpSize).largest;
     if (block_rank() % kWarpSize == 0) partials[block_rank() / kWarpSize] = of_warp;
     __syncthreads();
-    return __uint_as_float(__reduce_max_sync(~0u, partials[block_rank() % std::size(partials)]));
+    return reduce_lanes(Magnitude{partials[block_rank() % kWarps]}, kWarps).largest;
   }
 };
 
