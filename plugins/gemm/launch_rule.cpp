@@ -35,7 +35,7 @@ double estimated_time(Product const& product, Gpu const& gpu, Tiling const& tili
   int const sums_sent = tiling.rows * tiling.columns * (parts - 1) / parts;
   double const to_add_parts = parts > 1 ? 1500 + 0.013 * sums_sent : 0;
   // Narrow tiles read more shared memory for each product, which shows once the whole GPU is busy.
-  double const slowdown = waves > 1 && tiling.columns <= 128 ? 1.1 : 1;
+  double const slowdown = waves > 1 && tiling.columns <= 128 ? 1.08 : 1;
   return waves * slowdown * (slices * std::max(to_multiply, to_load) + epilogue) + to_add_parts;
 }
 
