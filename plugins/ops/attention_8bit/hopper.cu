@@ -69,7 +69,6 @@ struct TileRing {
 
   // Tells each block that loads a part of the stage that this warp has finished with it.
   __device__ void release(int stage) {
-    __syncwarp();  // every lane has read its scales
     if constexpr (kBlocks == 1) {
       if (lane() == 0) emptied[stage].arrive();
     } else {
@@ -85,6 +84,32 @@ struct Shared {
 
   Queries queries;
   Keys keys;
+};
+
+// Hands out the scales of one key tile after another. Each lane loads those of one tile in 32,
+// which hides the latency of global memory, and leaves what TMA writes to be read by wgmma alone.
+template <int kSize>
+class ScaleReader {
+ public:
+  __device__ ScaleReader(uint4 const* first_tile, int count) : first_(first_tile), count_(count) {
+    prepare(0);
+  }
+
+  __device__ void prepare(int tile) {
+    if (tile % kWarpSize || tile + lane() >= count_) return;
+    int64_t const start = int64_t{tile + lane()} * kLayout<kSize>.key_tile();
+    held_ = *as<KeyScales>(first_ + start + kLayout<kSize>.key_scales());
+  }
+
+  __device__ KeyScales of(int tile) const {
+    auto const from_lane = [&](float value) { return __shfl_sync(~0u, value, tile); };
+    return {from_lane(held_.key), from_lane(held_.value), from_lane(held_.bias)};
+  }
+
+ private:
+  uint4 const* first_;
+  int count_;
+  KeyScales held_{};
 };
 
 // Tells wgmma of an array [chunk][row] of vectors.
@@ -106,9 +131,8 @@ class Attender {
  public:
   RunningOutput<kSize> output;
 
-  __device__ Attender(uint4 const* query_tile, int warp)
+  __device__ Attender(uint4 const* query_tile, float const* scales, int warp)
       : queries_(descriptor(query_tile + warp / 4 * kWarpgroupRows, kTileTokens)) {
-    auto const* const scales = as<float>(query_tile + kLayout<kSize>.int8_matrix());
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       query_scales_[half] = scales[warp * kFragmentRows + output.sums.row(half)];
@@ -131,9 +155,8 @@ class Attender {
   }
 
   // Turns the scores into the bit patterns of their FP8 probabilities.
-  __device__ void exponentiate(uint4 const* key_tile) {
+  __device__ void exponentiate(KeyScales const& scales) {
     constexpr int kBestPattern = 126;  // 448
-    KeyScales const scales = *as<KeyScales>(key_tile + kLayout<kSize>.key_scales());
     next_.value_scale = scales.value;
     fence_registers(scores_);
 #pragma unroll
@@ -234,26 +257,30 @@ __device__ void attend_tiles(Tiles const& tiles, Output const& output, Shared<kS
   auto& ring = shared.keys;
 #pragma unroll 1
   for (int tile = blockIdx.x; tile < tiles.all_query_tiles(); tile += gridDim.x) {
+    ScaleReader<kSize> scales(tiles.keys_of(tile), tiles.key_tiles);
+    auto const* const query_scales =
+        as<float>(tiles.query_tile(tile) + kLayout<kSize>.int8_matrix());
     int const query_stage = shared.queries.take(queries);
-    Attender<kSize> attender(shared.queries.tiles[query_stage], warp);
+    Attender<kSize> attender(shared.queries.tiles[query_stage], query_scales, warp);
 
     int stage = ring.take(keys);
     attender.start_scores(ring.tiles[stage]);
     cute::warpgroup_wait<0>();
-    attender.exponentiate(ring.tiles[stage]);
+    attender.exponentiate(scales.of(0));
     attender.pack_probabilities();
     int next = tiles.key_tiles > 1 ? ring.take(keys) : 0;
 #pragma unroll 1
-    for (int left = tiles.key_tiles - 1; left > 0; --left) {
+    for (int i = 1; i < tiles.key_tiles; ++i) {
       int const previous = std::exchange(stage, next);
       attender.start_scores(ring.tiles[stage]);
       attender.start_product(ring.tiles[previous]);
       cute::warpgroup_wait<1>();
-      attender.exponentiate(ring.tiles[stage]);
+      attender.exponentiate(scales.of(i));
       // Without a branch here, ptxas would move the wait for PV above the softmax that hides it.
-      if (left > 1) next = ring.take(keys);
+      if (i + 1 < tiles.key_tiles) next = ring.take(keys);
       cute::warpgroup_wait<0>();
       ring.release(previous);
+      scales.prepare(i + 1);
       attender.accumulate();
       attender.pack_probabilities();
     }
