@@ -107,6 +107,12 @@ def test_the_lead_is_over_the_fastest_peer():
     assert "transpose_layernorm: 80% of the floor's speed, 4.00 times" in report.summary(RESULTS)
 
 
+def test_a_report_of_all_the_cases_has_a_row_for_each():
+    peers = dict.fromkeys(Baseline, 2.0)
+    rows = report.table([Measurement(case, 1, 1.0, 1.0, peers) for case in CASES]).splitlines()
+    assert {case.label for case in CASES} <= {row[1:].split("|")[0].strip() for row in rows}
+
+
 def test_bf16_is_compared_with_the_same_case_in_fp16():
     twin, alone = (transpose_layernorm((n, 8, 4, 4), BF16, Format.HWC8) for n in (2, 3))
     results = [*RESULTS, *(Measurement(case, 10**6, 2.5, 1.6, {}) for case in (twin, alone))]

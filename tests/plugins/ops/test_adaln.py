@@ -14,7 +14,8 @@ from support.kernels import (
     run_misaligned,
 )
 from support.ops.adaln import flags
-from trt_fuse.plugins.gpu import current_gpu
+from trt_fuse.errors import TrtFuseError
+from trt_fuse.plugins.host import Layer, TensorSpec
 from trt_fuse.plugins.ops.adaln.spec import AFFINE, MODULATION, OPERANDS
 
 pytestmark = pytest.mark.gpu
@@ -87,8 +88,12 @@ def test_a_mean_far_above_the_deviation():
 
 @pytest.fixture
 def fp8_gpu():
-    if current_gpu().compute_capability < (8, 9):
-        pytest.skip("FP8 needs sm_89 or newer")
+    try:  # only the library knows what it was compiled for
+        Layer(OP, {"fp8_scale": 1.0}, [TensorSpec((1, 8), FP16)])
+    except TrtFuseError as error:
+        if "sm_89 or newer" not in str(error):
+            raise
+        pytest.skip(str(error))
 
 
 @floats
