@@ -126,8 +126,9 @@ def _torchscript_scope(node: Node) -> str | None:
 
 
 def _is_later_call(name: str, first: str) -> bool:
-    parts = (f"{re.escape(part)}({_CALL_NUMBER})?" for part in first.split("."))
-    return re.fullmatch(r"\.".join(parts), name) is not None
+    """The two names are known to differ in numbers alone."""
+    pairs = zip(name.split("."), first.split("."), strict=True)
+    return all(earlier in (part, part.rpartition("_")[0]) for part, earlier in pairs)
 
 
 def _have_one_weight(a: Use, b: Use) -> bool:
