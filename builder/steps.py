@@ -233,6 +233,7 @@ def _convert(
     precision, earlier = loaded.options.precision, built.precision if built else None
     user_ops = [kernel.fusion for kernel in loaded.kernels]
     if precision == "fp8":
+        loaded.progress("Quantizing to FP8", None)
         converted = convert_to_fp8(
             repaired.model, earlier or measure, loaded.scratch, user_ops, bool(feeds)
         )
