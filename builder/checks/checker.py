@@ -17,8 +17,14 @@ from trt_fuse.builder.checks.quantized import bypass_quantization, without_quant
 from trt_fuse.builder.checks.reference import EvaluationError
 from trt_fuse.builder.checks.repairs import check_repairs, repair_results
 from trt_fuse.builder.checks.rounding import check_rounding, first_divergence
-from trt_fuse.builder.checks.sites import PluginRunner, check_sites, is_lossy, with_lossy_sites
-from trt_fuse.builder.common.backends import Backend, find_gpu
+from trt_fuse.builder.checks.sites import (
+    PluginRunner,
+    check_sites,
+    is_lossy,
+    plugin_attributes,
+    with_lossy_sites,
+)
+from trt_fuse.builder.common.backends import Backend, find_gpu, has_fp8
 from trt_fuse.builder.common.check_result import Check
 from trt_fuse.builder.common.child import Progress
 from trt_fuse.builder.common.protos import plugin_nodes
@@ -120,6 +126,9 @@ class Checker:
         runner = gpu_plugin_runner()
         if isinstance(runner, str):
             return Check("sites", "not run", runner)
+        gpu, sites = find_gpu(), map(plugin_attributes, plugin_nodes(rewrite.fused))
+        if not isinstance(gpu, str) and not has_fp8(gpu) and any(s.get("fp8_scale") for s in sites):
+            return Check("sites", "not run", f"a site writes FP8, which {gpu.name} lacks")
         self._progress("Checking the plugins", None)
         return check_sites(rewrite.fused, self.baseline, runner, self._tolerance)
 

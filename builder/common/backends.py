@@ -7,6 +7,8 @@ from trt_fuse.errors import InputError
 from trt_fuse.install import install_command
 from trt_fuse.plugins.gpu import Gpu, GpuUnavailable, current_gpu
 
+FIRST_SM_WITH_FP8 = 89
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -93,3 +95,7 @@ def find_gpu() -> Gpu | str:
         return current_gpu()
     except GpuUnavailable as error:
         return str(error)
+
+
+def has_fp8(gpu: Gpu) -> bool:
+    return gpu.compute_capability >= divmod(FIRST_SM_WITH_FP8, 10)

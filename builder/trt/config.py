@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from trt_fuse.builder.common import backends
-from trt_fuse.builder.common.backends import RTX, TENSORRT, Backend
+from trt_fuse.builder.common.backends import FIRST_SM_WITH_FP8, RTX, TENSORRT, Backend
 from trt_fuse.builder.options import BuildOptions
 from trt_fuse.errors import InputError
 
@@ -14,7 +14,6 @@ if TYPE_CHECKING:  # a build from the cache needs only `require_supported`, and 
     from trt_fuse.builder.trt.profiles import Range
 
 AMPERE = (8, 0)
-FIRST_SM_WITH_FP8 = 89
 
 
 def create_config(
@@ -105,8 +104,7 @@ def _without_fp8(backend: Backend, options: BuildOptions) -> Iterator[str]:
     elif options.compute_capability:
         if (oldest := min(options.compute_capability)) < FIRST_SM_WITH_FP8:
             yield f"{need}, and --compute-capability has {oldest}. Leave it out, or pass fp16."
-    elif not isinstance(gpu := backends.find_gpu(), str):
+    elif not isinstance(gpu := backends.find_gpu(), str) and not backends.has_fp8(gpu):
         major, minor = gpu.compute_capability
-        if 10 * major + minor < FIRST_SM_WITH_FP8:
-            elsewhere = ", or --compute-capability 89 for another GPU" * bool(backend.targets)
-            yield f"{need}, and {gpu.name} has {major}.{minor}. Pass fp16 or bf16{elsewhere}."
+        elsewhere = ", or --compute-capability 89 for another GPU" * bool(backend.targets)
+        yield f"{need}, and {gpu.name} has {major}.{minor}. Pass fp16 or bf16{elsewhere}."

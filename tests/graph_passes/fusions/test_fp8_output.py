@@ -1,6 +1,7 @@
 """AdaLN writes FP8 itself where only quantizers read its result."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -115,8 +116,16 @@ def test_the_site_check_allows_for_one_rounding_only(prepared, monkeypatch, fact
 
     runner = PluginRunner(lambda *_: [Format.LINEAR], run_plugin)
     monkeypatch.setattr(checker, "gpu_plugin_runner", lambda: runner)
+    monkeypatch.setattr(checker, "has_fp8", lambda _: True)
     check = checker_for(prepared, no_progress).sites(prepared)
     assert check.status == ("passed" if is_right else "failed")
+
+
+def test_the_site_check_is_not_run_on_a_gpu_without_fp8(prepared, monkeypatch):
+    gpu = SimpleNamespace(name="A100", compute_capability=(8, 0))
+    monkeypatch.setattr(checker, "find_gpu", lambda: gpu)
+    check = checker_for(prepared, no_progress).sites(prepared)
+    assert (check.status, check.detail) == ("not run", "a site writes FP8, which A100 lacks")
 
 
 @pytest.mark.gpu
