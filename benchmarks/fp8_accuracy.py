@@ -78,7 +78,7 @@ def cosines(original: Run, quantized: Run, texts: Sequence[np.ndarray]) -> tuple
         found.append(a @ b / np.linalg.norm(a) / np.linalg.norm(b))
     mean, under = float(np.mean(found)), sum(cosine < COSINE for cosine in found)
     line = f"mean cosine {mean:.4f}; {under} of {len(found)} under {COSINE}, to {min(found):.4f}"
-    return line, mean >= COSINE
+    return line, under == 0
 
 
 def perplexities(original: Run, quantized: Run, texts: Sequence[np.ndarray]) -> tuple[str, bool]:
