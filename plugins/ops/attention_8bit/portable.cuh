@@ -173,9 +173,17 @@ __device__ void accumulate(RunningOutput<kSize> (&outputs)[kWarpFragments],
   }
 }
 
+// With small heads, a third block is worth a few spills, if it fits in shared memory. Code for
+// sm_80 also runs on sm_86, where it doesn't.
+#if __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+constexpr int kSmallHeadBlocks = 3;
+#else
+constexpr int kSmallHeadBlocks = 2;
+#endif
+
 // A block takes kTiles query tiles.
 template <int kSize, int kTiles>
-__global__ void __launch_bounds__(kTiles* kThreads, kSize == 64 ? 3 : 2 / kTiles)
+__global__ void __launch_bounds__(kTiles* kThreads, kSize == 64 ? kSmallHeadBlocks : 2 / kTiles)
     attend_in_fp16(__grid_constant__ Tiles const tiles, __grid_constant__ Output const output) {
 #if __CUDA_ARCH__ >= 800
   constexpr TileLayout kLayout = Step<kSize>::kLayout;
