@@ -26,6 +26,8 @@ _EXPORT_PREFIX = "model."  # the export wraps the model in a module
 class LoraStandIn(StandIn, ModelMixin):  # type: ignore[misc]
     """A pipeline passes its LoRA methods on only to a ModelMixin."""
 
+    _model: Any
+
     def __init__(self, layout: Layout, *arguments: Any) -> None:
         super().__init__(*arguments)
         layers = [
@@ -39,7 +41,7 @@ class LoraStandIn(StandIn, ModelMixin):  # type: ignore[misc]
     def _hold(self, model: Any) -> None:
         """Keeps the model that has the LoRAs. It is no submodule, so `.to()` passes it by."""
         modules = model.named_modules() if model else ()
-        vars(self)["_model"] = model
+        object.__setattr__(self, "_model", model)
         self._layers = {name: each for name, each in modules if isinstance(each, LoraLayer)}
         self._packed: dict[str, torch.Tensor] = {}
         self._packed_for: object = None
