@@ -32,6 +32,8 @@ class Engine:
     `weight_streaming_budget`, in bytes or like "4GB", limits the weights that an engine built with
     `weight_streaming` keeps on the GPU. A version-compatible plan holds code that runs on the CPU,
     so it loads only with `allow_host_code`.
+
+    Engines with `shared_scratch` keep their activations in one allocation, and so run in turn.
     """
 
     inputs: Mapping[str, Input]
@@ -46,6 +48,7 @@ class Engine:
         cuda_graphs: bool = True,
         weight_streaming_budget: int | str | None = None,
         allow_host_code: bool = False,
+        shared_scratch: bool = False,
     ) -> None:
         provenance = read_provenance(Path(path))
         provenance.require_trusted(allow_host_code)
@@ -56,8 +59,10 @@ class Engine:
                 raise InputError(NOT_STREAMABLE)
         self._context = Context(device)
         with self._context.current():
-            plan = TensorRtPlan(provenance, self._context.gpu(), allow_host_code, budget)
-            self._session = Session(plan, self._context, cuda_graphs)
+            plan = TensorRtPlan(
+                provenance, self._context.gpu(), allow_host_code, budget, shared_scratch
+            )
+            self._session = Session(plan, self._context, cuda_graphs, shared_scratch)
         self.inputs = MappingProxyType(plan.inputs)
         self.outputs = MappingProxyType(plan.outputs)
         self.profiles = tuple(plan.profiles)

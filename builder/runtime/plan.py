@@ -36,7 +36,12 @@ class TensorRtPlan:
     """A loaded plan. Make every call with its CUDA context current."""
 
     def __init__(
-        self, provenance: Provenance, gpu: Gpu, allow_host_code: bool, budget: int | None
+        self,
+        provenance: Provenance,
+        gpu: Gpu,
+        allow_host_code: bool,
+        budget: int | None,
+        shared_scratch: bool,
     ) -> None:
         provenance.require_runs_on(gpu)
         trt, logger = load_backend(provenance.backend)
@@ -48,7 +53,12 @@ class TensorRtPlan:
         self.profiles = read_profiles(trt, engine)
         self.inputs, self.outputs = _describe(trt, engine, self.profiles[0])
         set_weight_streaming_budget(engine, budget)
-        self._context = engine.create_execution_context()
+        # Read after the budget is set, since streamed weights pass through the same memory.
+        self.scratch_bytes = int(engine.device_memory_size_v2)
+        strategy = trt.ExecutionContextAllocationStrategy
+        self._context = engine.create_execution_context(
+            strategy.USER_MANAGED if shared_scratch else strategy.STATIC
+        )
         if self._context is None:
             raise TrtFuseError(f"Cannot prepare {provenance.plan} to run. Free some GPU memory.")
         self._owners = (runtime, engine)  # a tuple lets go of its last item first
@@ -84,6 +94,10 @@ class TensorRtPlan:
             if -1 in shape:
                 raise _unsupported(name, "has a shape that depends on the data")
         return outputs
+
+    def set_scratch(self, address: int) -> None:
+        """Gives a plan that was loaded with `shared_scratch` its `scratch_bytes` of memory."""
+        self._context.set_device_memory(address, self.scratch_bytes)
 
     def execute(self, addresses: Mapping[str, int], stream: int) -> None:
         """Enqueues one run. `addresses` has every tensor that is on the device."""

@@ -21,12 +21,14 @@ _ALIGNMENT = 256  # what TensorRT asks of a tensor's address
 class Session:
     """Runs one plan. Create and use it with `context` current."""
 
-    def __init__(self, plan: TensorRtPlan, context: Context, cuda_graphs: bool) -> None:
+    def __init__(
+        self, plan: TensorRtPlan, context: Context, cuda_graphs: bool, shared_scratch: bool
+    ) -> None:
         self.profile = 0
         self._plan = plan
         self._context = context
         self._stream = Stream()
-        self._launcher = Launcher(plan, self._stream, cuda_graphs)
+        self._launcher = Launcher(plan, self._stream, cuda_graphs, shared_scratch)
         self._buffers: dict[str, DeviceMemory] = {}
         self._host_values: dict[str, NDArray[Any]] = {}
         self._addresses: Mapping[str, int] = {}  # of the last run

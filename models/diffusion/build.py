@@ -78,8 +78,8 @@ def build_pipeline(
         if not source.is_onnx:
             require_utf8(scratch.parent)
         stage = functools.cache(writing.enter_context(staged_files()))  # Triton's library is shared
+        manifest_draft = stage(folder / manifest.FILE_NAME)  # first, as readers open it first
         drafts = {part: destination.staged(stage) for part, destination in destinations.items()}
-        manifest_draft = stage(folder / manifest.FILE_NAME)
         outputs = [file for destination in destinations.values() for file in destination.files]
         if options.timing_cache:
             require_writable(options.timing_cache, [*outputs, folder / manifest.FILE_NAME])

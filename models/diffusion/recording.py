@@ -32,7 +32,7 @@ def record_inputs(
     sizes: Sizes,
     dtypes: Mapping[Part, str],
     prompts: Sequence[str] = (PROMPT,),
-    steps: int = 2,
+    steps: int | None = None,
     largest_side: int = _LARGEST_SIDE,
     on_load: OnLoad = lambda part, model: None,
 ) -> dict[str, list[Tensors]]:
@@ -61,6 +61,7 @@ def record_inputs(
     call = {"height": min(sizes.height.opt, side), "width": min(sizes.width.opt, side)}
     if sizes.frames and (video := family.frames(source)):
         call["num_frames"] = min(sizes.frames.opt, 1 + video[1])
+    steps = steps or family.recorded_steps
     for seed, prompt in enumerate(prompts):
         generator = torch.Generator().manual_seed(seed)
         pipeline(prompt, num_inference_steps=steps, generator=generator, output_type="pt", **call)

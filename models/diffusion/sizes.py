@@ -91,8 +91,10 @@ def resolve_sizes(
         parse_range(native_width if width is None else width, "--width"),
         _resolve_frames(source, frames),
     )
-    step = source.family.size_step(source)
+    step, largest = source.family.size_step(source), source.family.largest_side(source)
     for option, sides in (("--height", sizes.height), ("--width", sizes.width)):
+        if largest and sides.max > largest:
+            raise InputError(f"{option} has {sides.max}. This pipeline takes at most {largest}.")
         for side in sides:
             if side % step:
                 raise InputError(

@@ -167,6 +167,11 @@ def _as_tensor(array: Any) -> torch.Tensor:
     return torch.as_tensor(array)
 
 
+def uncompiled(model: Any) -> Any:
+    """Returns the model inside what `torch.compile` made of it."""
+    return getattr(model, "_orig_mod", model)
+
+
 def swap_in(
     pipeline: Any,
     entries: Mapping[Part, Entry],
@@ -179,7 +184,7 @@ def swap_in(
     """
     replacements, were_absent = {}, False
     for part, entry in entries.items():
-        original = getattr(pipeline, part.component)
+        original = uncompiled(getattr(pipeline, part.component))
         were_absent |= original is None
         model = pipeline if original is None else original
         like = torch.empty(0, dtype=model.dtype, device=model.device)

@@ -1,10 +1,12 @@
 """Swaps a folder of engines into a diffusers pipeline."""
 
 import functools
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from trt_fuse.builder.artifacts.record import plan_backend
 from trt_fuse.builder.common.paths import StrPath
 from trt_fuse.builder.runtime.engine import Engine
 from trt_fuse.errors import InputError
@@ -14,12 +16,19 @@ from trt_fuse.models.diffusion.parts.base import Part
 from trt_fuse.models.diffusion.source import require_diffusers
 
 _REBUILD = "save the pipeline, and build the engines from that"
+# The attention processors of diffusers that compute what the export does.
+_PLAIN_PROCESSOR = re.compile(
+    r"(Fused|Sliced|XFormers)?(Joint|Flux|Wan|QwenDoubleStream)?AttnProcessor(2_0)?"
+)
 
 
-def use_engines(pipeline: Any, folder: StrPath, **engine_options: Any) -> None:
+def use_engines(
+    pipeline: Any, folder: StrPath, *, one_at_a_time: bool = False, **engine_options: Any
+) -> None:
     """Replaces the pipeline's models with the engines in `folder`. It need not have loaded them.
 
     They load onto the pipeline's GPU, or the current one if the pipeline is still on the CPU.
+    With `one_at_a_time`, each is loaded when it is called, in place of the one before.
     `engine_options` go to each `Engine`. After an error, the pipeline is as it was.
     """
     entries = read_entries(Path(folder))
@@ -32,9 +41,9 @@ def use_engines(pipeline: Any, folder: StrPath, **engine_options: Any) -> None:
     kinds = _lora_stand_ins(Path(folder), entries)
     device = pipeline.device.index if pipeline.device.type == "cuda" else None
     engine_options.setdefault("device", device)
-    engines = {
-        part: Engine(engine_path(Path(folder), part.name), **engine_options) for part in entries
-    }
+    engine_options.setdefault("shared_scratch", True)
+    paths = {part: engine_path(Path(folder), part.name) for part in entries}
+    engines = _Engines(paths, one_at_a_time, engine_options)
     swap_in(pipeline, entries, engines.__getitem__, kinds)
     if kinds:
         from trt_fuse.models.diffusion.lora_files import read_only_whole_loras
@@ -53,13 +62,44 @@ def _lora_stand_ins(folder: Path, parts: Iterable[Part]) -> dict[Part, Callable[
     return {part: functools.partial(LoraStandIn, each) for part, each in layouts.items() if each}
 
 
+class _Engines:
+    """The parts' engines. A missing file is refused at once, even if it would load later."""
+
+    def __init__(
+        self, paths: Mapping[Part, Path], one_at_a_time: bool, options: Mapping[str, Any]
+    ) -> None:
+        self._paths, self._one_at_a_time, self._options = paths, one_at_a_time, options
+        self._loaded: dict[Part, Engine] = {}
+        for path in paths.values():
+            plan_backend(path)
+        try:
+            for part in list(paths)[: 1 if one_at_a_time else None]:
+                self[part]
+        except BaseException:
+            self._close()
+            raise
+
+    def __getitem__(self, part: Part) -> Engine:
+        if part not in self._loaded:
+            if self._one_at_a_time:
+                self._close()
+            self._loaded[part] = Engine(self._paths[part], **self._options)
+        return self._loaded[part]
+
+    def _close(self) -> None:
+        while self._loaded:
+            self._loaded.popitem()[1].close()
+
+
 def _is_replaced(pipeline: Any, part: Part, entry: Entry) -> bool:
     """Whether the pipeline wants the part's engine. Refuses a model that it wouldn't match."""
+    from trt_fuse.models.diffusion.stand_ins import uncompiled
+
     name = part.component
     if not hasattr(pipeline, name):
         raise InputError(f"The pipeline has no {name}. Load the one that the engines are from.")
     if (model := getattr(pipeline, name)) is not None:
-        _require_match(model, name, entry)
+        _require_match(uncompiled(model), name, entry)
         return True
     if part.is_wanted(pipeline) and entry.config is None:
         raise InputError(
@@ -86,8 +126,14 @@ def _require_match(model: Any, name: str, entry: Entry) -> None:
         )
     if any(getattr(block, "s1", None) for block in getattr(model, "up_blocks", ())):
         raise InputError("The pipeline uses FreeU, and the engine does not. Call disable_freeu().")
+    for processor in getattr(model, "attn_processors", {}).values():
+        if not _PLAIN_PROCESSOR.fullmatch(kind := type(processor).__name__):
+            raise InputError(
+                f"The pipeline's {name} has the attention processor {kind}, and its engine has "
+                "not. Load the pipeline again, without it."
+            )
     differs = changed_weight(model, entry.weights)
-    if entry.class_name not in (None, *(kind.__name__ for kind in type(model).__mro__)):
+    if entry.class_name not in (None, *(base.__name__ for base in type(model).__mro__)):
         differs = "its class"
     if differs:
         raise InputError(

@@ -39,8 +39,13 @@ class OnnxRuntimeEngine:
         }
         self.outputs = [output.name for output in self.session.get_outputs()]
         self.addresses = []
+        self.is_closed = False
+
+    def close(self):
+        self.is_closed = True
 
     def run(self, arrays):
+        assert not self.is_closed
         views = input_views(arrays, self.inputs)
         self.addresses.append({name: view.address for name, view in views.items()})
         results = self.session.run(None, {name: view.owner for name, view in views.items()})

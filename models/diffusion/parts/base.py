@@ -88,6 +88,7 @@ class Family(ABC):
     title: ClassVar[str]
     parts: ClassVar[tuple[Part, ...]]
     in_pytorch: ClassVar[Mapping[str, str]] = {}  # why a component gets no engine
+    recorded_steps: ClassVar[int] = 2  # enough for the pipeline to call every part
 
     @property
     def denoiser(self) -> Denoiser:
@@ -105,6 +106,10 @@ class Family(ABC):
     @abstractmethod
     def size_step(self, source: Source) -> int:
         """Returns what the height and width must be multiples of."""
+
+    def largest_side(self, source: Source) -> int | None:
+        """Returns the most pixels that the model's table of positions covers, if it has one."""
+        return None
 
     def frames(self, source: Source) -> tuple[int, int] | None:
         """Returns a video's default number of frames, and the step between valid numbers."""

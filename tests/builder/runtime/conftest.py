@@ -30,6 +30,7 @@ class LayerPlan:
         self.operands = [list(self.inputs), list(self.outputs)]
         self.executions = []
         self.switches = []
+        self.scratch_bytes, self.scratches = 256, []
         self._configure(self.profiles[0])
 
     def _configure(self, profile):
@@ -52,6 +53,9 @@ class LayerPlan:
         self.layer.set_shapes([TensorSpec(shapes[name], self.dtype) for name in self.operands[0]])
         return {name: spec.shape for name, spec in zip("yt", self.layer.outputs, strict=True)}
 
+    def set_scratch(self, address):
+        self.scratches.append(address)
+
     def execute(self, addresses, stream):
         assert all(address and address % 256 == 0 for address in addresses.values())
         self.executions.append(dict(addresses))
@@ -69,7 +73,7 @@ def layer_engine(tmp_path, monkeypatch):
     setup.ranges = ONE_PROFILE
     setup.path.write_bytes(TENSORRT.plan_magic)
 
-    def make_plan(provenance, gpu, allow_host_code, budget):
+    def make_plan(provenance, gpu, allow_host_code, budget, shared_scratch):
         setup.loaded_with = (allow_host_code, budget)
         setup.plans.append(LayerPlan(setup.dtype, setup.ranges))
         return setup.plans[-1]

@@ -30,6 +30,27 @@ def test_repeated_runs_reuse_buffers_and_replay_a_graph(load, dtype, cuda_graphs
     assert plan.executions == [plan.executions[0]] * executions
 
 
+def test_engines_share_scratch_memory_that_grows_and_goes_with_the_last_of_them(load):
+    (small, small_plan), (large, large_plan) = (load(shared_scratch=True) for _ in range(2))
+    large_plan.scratch_bytes = 64 << 20
+    for seed, engine in enumerate([small] * 3 + [large, small] * 3):
+        inputs = feed(seed)
+        assert_right(engine.run(inputs), inputs)
+    assert large_plan.scratches == small_plan.scratches[-1:]
+    # A graph holds the address, so each new one takes a plain run and a capture.
+    assert len(small_plan.executions) == 2 * len(small_plan.scratches)
+
+    def size_of_scratch():
+        with Context(None).current():
+            failed, _, nbytes = driver.cuMemGetAddressRange(large_plan.scratches[0])
+        return None if int(failed) else nbytes
+
+    large.close()
+    assert size_of_scratch() == 64 << 20
+    small.close()
+    assert size_of_scratch() is None
+
+
 def test_a_graph_is_never_replayed_for_other_shapes(load):
     engine, plan = load()
     # The second has the first's size, and the third fits its buffers: no address changes.

@@ -46,6 +46,15 @@ def test_a_plan_with_plugins_agrees_with_onnx_runtime(built, cuda_graphs):
             np.testing.assert_allclose(engine.run(inputs)["out_sample"], expected, atol=tolerance)
 
 
+def test_engines_that_share_scratch_memory_give_what_one_alone_does(built):
+    alone, *sharing = (
+        trt_fuse.Engine(built[1].engine, shared_scratch=on) for on in (False, True, True)
+    )
+    for seed, engine in enumerate(sharing * 3):
+        inputs = random_inputs(engine, "max_shape", seed)
+        np.testing.assert_array_equal(*(e.run(inputs)["out_sample"] for e in (engine, alone)))
+
+
 def test_inputs_that_disagree_on_the_batch_are_refused(built):
     with trt_fuse.Engine(built[1].engine) as engine:
         small, large = (random_inputs(engine, level, 0) for level in ("min_shape", "max_shape"))

@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import shutil
+import signal
+import subprocess
 import sys
 
 import onnx
@@ -110,6 +112,32 @@ def test_a_later_parts_failure_keeps_the_old_engines(folder, tmp_path):
         trt_fuse.build_pipeline(folder, tmp_path / "out", triton_repo=tmp_path / "t", check=False)
     assert "The build of unet failed" in raised.value.__notes__[0]
     assert contents(tmp_path) == before
+
+
+# The command, which sends itself a signal once the first part is built.
+KILLED = """
+import os, trt_fuse.builder.parallel.builds as builds, trt_fuse.cli
+builds._describe = lambda *given: os.kill(os.getpid(), {number})
+trt_fuse.cli.main()
+"""
+
+
+@pytest.mark.rtx
+@pytest.mark.parametrize(
+    "kill", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)]
+)
+def test_a_killed_build_keeps_the_old_engines(folder, tmp_path, kill):
+    out = tmp_path / "out"
+    write(out, {"text_encoder.engine": "old", "unet.engine": "old", "pipeline.json": "old"})
+    before = contents(out)
+    words = ["pipeline", folder, "-o", out, "--backend=rtx", "--no-check"]
+    script = KILLED.format(number=int(kill))
+    status = subprocess.run([sys.executable, "-c", script, *words], check=False).returncode
+    assert status in (-kill, 128 + kill)
+    after = contents(out)
+    if kill == signal.SIGKILL:  # nothing can remove the hidden drafts
+        after = {path: content for path, content in after.items() if ".trt-fuse-" not in str(path)}
+    assert after == before
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import functools
 import json
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -10,11 +11,12 @@ import numpy as np
 import pytest
 
 import trt_fuse
-from support.pipeline_engines import TOLERANCE, assert_same, images
+from support.pipeline_engines import TOLERANCE, OnnxRuntimeEngine, assert_same, images
 from support.tiny_pipelines import tiny_pipeline
 from trt_fuse import InputError, TrtFuseError
 from trt_fuse.builder.artifacts.record import read_record
 from trt_fuse.graph_passes.io.model_io import load_model
+from trt_fuse.models.diffusion import swap
 
 REASON = "the diffusion extra is not installed (scripts/setup diffusion)"
 torch = pytest.importorskip("torch", reason=REASON)
@@ -95,14 +97,18 @@ def test_image_to_image_keeps_the_vaes_encoder_and_the_original_stays_whole(buil
     assert len(fast.vae.decoder.engine.addresses) == 1
 
 
-@pytest.mark.slow
 def test_options_reach_each_engine(built):
     pipeline = tiny_pipeline("sd15")
     trt_fuse.use_engines(pipeline, built("sd15").engines, allow_host_code=True)
     for module in (pipeline.text_encoder, pipeline.unet, pipeline.vae.decoder):
-        assert module.engine.engine_options == {"device": None, "allow_host_code": True}
+        assert module.engine.engine_options == {
+            "device": None,
+            "shared_scratch": True,
+            "allow_host_code": True,
+        }
 
 
+@pytest.mark.slow
 def test_a_pipeline_in_fp16_takes_the_engines_and_upcasts_its_vae(built):
     pipeline = tiny_pipeline("sdxl").to(torch.float16)
     trt_fuse.use_engines(pipeline, built("sdxl").engines)
@@ -161,6 +167,12 @@ def test_an_overflow_is_an_error_and_not_a_black_image(built):
         (lambda p: p.unet.conv_in.weight.data.mul_(1.01), "unet is not the model.*conv_in"),
         (lambda p: p.text_encoder.resize_token_embeddings(99), "text_encoder is not the model"),
         (lambda p: p.enable_freeu(0.9, 0.2, 1.2, 1.4), "FreeU"),
+        (
+            lambda p: p.unet.set_attn_processor(
+                diffusers.models.attention_processor.PAGIdentitySelfAttnProcessor2_0()
+            ),
+            "processor PAG",
+        ),
         (lambda p: setattr(p.unet, "peft_config", {"default": {}}), "has a LoRA"),
     ],
 )
@@ -171,6 +183,52 @@ def test_a_pipeline_that_the_engines_do_not_match_is_left_alone(built, change, m
     with pytest.raises(InputError, match=message):
         trt_fuse.use_engines(pipeline, built("sd15").engines)
     assert pipeline.components == before
+
+
+@pytest.mark.parametrize("kind", ["sd15", SDXL])
+def test_the_replaced_parts_need_not_be_loaded(built, kind):
+    left_out = {part.removesuffix("_decoder"): None for part in built(kind).results}
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(built(kind).weights, **left_out)
+    trt_fuse.use_engines(pipeline, built(kind).engines)
+    assert_same(images(pipeline), images(tiny_pipeline(kind)))
+
+
+def test_an_older_folder_serves_a_pipeline_that_has_its_models(built, tmp_path):
+    old = shutil.copytree(built("sd15").engines, tmp_path / "old")
+    manifest = json.loads((old / "pipeline.json").read_text())
+    del manifest["family"], manifest["frames"]
+    manifest["parts"] = {name: {"weights": p["weights"]} for name, p in manifest["parts"].items()}
+    (old / "pipeline.json").write_text(json.dumps(manifest))
+    pipeline = tiny_pipeline("sd15")
+    trt_fuse.use_engines(pipeline, old)
+    assert_same(images(pipeline), images(tiny_pipeline("sd15")))
+    without = diffusers.DiffusionPipeline.from_pretrained(built("sd15").weights, vae=None)
+    with pytest.raises(InputError, match="has no vae, and the folder has no config for it"):
+        trt_fuse.use_engines(without, old)
+
+
+def test_one_at_a_time_closes_each_engine_before_it_loads_the_next(built, monkeypatch):
+    loaded, names = [], []
+
+    def load(path, **options):
+        assert all(engine.is_closed for engine in loaded)
+        names.append(path.stem)
+        loaded.append(OnnxRuntimeEngine(path, **options))
+        return loaded[-1]
+
+    monkeypatch.setattr(swap, "Engine", load)
+    pipeline, expected = tiny_pipeline("sd15"), images(tiny_pipeline("sd15"))
+    trt_fuse.use_engines(pipeline, built("sd15").engines, one_at_a_time=True)
+    for _ in range(2):
+        assert_same(images(pipeline), expected)
+    assert names == ["text_encoder", "unet", "vae_decoder"] * 2
+
+
+def test_a_missing_engine_is_refused_before_its_turn(built, tmp_path):
+    folder = shutil.copytree(built("sd15").engines, tmp_path / "engines")
+    (folder / "vae_decoder.engine").unlink()
+    with pytest.raises(InputError, match=r"vae_decoder\.engine"):
+        trt_fuse.use_engines(tiny_pipeline("sd15"), folder, one_at_a_time=True)
 
 
 def test_a_second_swap_is_refused(built):

@@ -1,5 +1,8 @@
 """The families of diffusion transformers, on their engines."""
 
+import json
+import re
+
 import numpy as np
 import pytest
 
@@ -8,6 +11,7 @@ from support.pipeline_engines import TOLERANCE, assert_same, images
 from support.tiny_pipelines import tiny_pipeline
 from trt_fuse import InputError
 from trt_fuse.builder.artifacts.record import read_record
+from trt_fuse.models.diffusion.source import find_source
 
 REASON = "the diffusion extra is not installed (scripts/setup diffusion)"
 torch = pytest.importorskip("torch", reason=REASON)
@@ -16,7 +20,11 @@ diffusers = pytest.importorskip("diffusers", reason=REASON)
 pytestmark = pytest.mark.rtx
 
 # Each takes a minute or so to build, so by default only FLUX is built.
-every_kind = pytest.mark.parametrize("kind", ["flux"])
+OTHERS = ("sd3", "sd35", "wan", "wan22", "wan5b", "qwen")
+every_kind = pytest.mark.parametrize(
+    "kind", ["flux", *(pytest.param(kind, marks=pytest.mark.slow) for kind in OTHERS)]
+)
+OTHER_LAYER = re.compile(r"norm|_mod|emb|attentions\.\d+\.proj_")
 USUAL = {"height": 32, "width": 32}
 
 
@@ -105,3 +113,84 @@ def test_what_would_change_the_transformer_is_refused(built):
 def test_the_engines_of_another_family_are_refused(built):
     with pytest.raises(InputError, match=r"is not the model|has no"):
         trt_fuse.use_engines(tiny_pipeline("sd3"), built("flux").engines)
+
+
+@pytest.mark.parametrize(
+    ("kind", "count"), [("sdxl", 40), ("flux", 17), ("sd35", 25), ("wan", 10), ("qwen", 12)]
+)
+def test_the_denoisers_layers_are_all_of_its_attention_and_feed_forward(kind, count, tmp_path):
+    pipeline = tiny_pipeline(kind)
+    pipeline.save_pretrained(tmp_path)
+    denoiser = find_source(tmp_path, None, None).family.denoiser
+    modules = getattr(pipeline, denoiser.component).named_modules()
+    linear = [name for name, module in modules if isinstance(module, torch.nn.Linear)]
+    chosen = [name for name in linear if re.fullmatch(denoiser.layers, name)]
+    assert chosen == [name for name in linear if "blocks" in name and not OTHER_LAYER.search(name)]
+    assert len(chosen) == count
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "options", "message"),
+    [
+        ("wan", {}, {"frames": "5:6:9"}, "--frames has 6. Pass 1 more than a multiple of 4"),
+        ("wan", {}, {"height": 24}, "multiples of 16"),
+        ("wan", {"image_dim": 8}, {}, "takes image embeddings"),
+        ("sd3", {}, {"width": "32:32:68"}, "--width has 68. This pipeline takes at most 64"),
+        ("qwen", {"zero_cond_t": True}, {}, "has zero_cond_t"),
+    ],
+)
+def test_what_cannot_be_built_is_refused_before_the_export(
+    kind, config, options, message, tmp_path
+):
+    tiny_pipeline(kind, **config).save_pretrained(tmp_path / "weights")
+    with pytest.raises(InputError, match=message):
+        trt_fuse.build_pipeline(tmp_path / "weights", tmp_path / "out", **USUAL | options)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("frames", [1, 9])
+def test_wan_takes_a_range_of_frames_and_runs_both_transformers(built, frames):
+    pipeline, expected = (
+        swapped(built, "wan22"),
+        generate(tiny_pipeline("wan22"), num_frames=frames),
+    )
+    assert expected.shape[1] == frames
+    assert_same(generate(pipeline, num_frames=frames), expected)
+    assert pipeline.transformer.engine.addresses
+    assert pipeline.transformer_2.engine.addresses
+    with pytest.raises(InputError, match="'hidden_states' has the shape"):
+        generate(pipeline, num_frames=13)
+
+
+@pytest.mark.slow
+def test_wans_vae_is_named_with_the_reason_that_it_stays(built):
+    wan = built("wan")
+    assert "vae stays in PyTorch: it decodes" in wan.results["transformer"].warnings[-1]
+    assert json.loads((wan.engines / "pipeline.json").read_text())["not_built"] == ["vae"]
+
+
+@pytest.mark.slow
+def test_wan_refuses_timesteps_that_differ_between_tokens(built):
+    transformer = swapped(built, "wan5b").transformer
+    with pytest.raises(InputError, match="can't start from an image"):
+        transformer(torch.zeros(1, 4, 1, 4, 4), timestep=torch.tensor([[0, 9, 9, 9]]))
+
+
+@pytest.mark.slow
+def test_sd3_does_without_t5_if_its_tokenizer_is_left_out_and_refuses_to_skip_layers(built):
+    sd3, without = built("sd35"), {"text_encoder_3": None, "tokenizer_3": None}
+    plain, fast = (
+        diffusers.DiffusionPipeline.from_pretrained(sd3.weights, **without) for _ in "ab"
+    )
+    trt_fuse.use_engines(fast, sd3.engines)
+    assert fast.text_encoder_3 is None
+    assert_same(generate(fast), generate(plain))
+    with pytest.raises(InputError, match="doesn't take skip_layers"):
+        generate(fast, skip_guidance_layers=[0], skip_layer_guidance_stop=1)
+
+
+@pytest.mark.slow
+def test_qwens_vae_refuses_a_video(built):
+    with pytest.raises(InputError, match="decodes one frame"):
+        swapped(built, "qwen").vae.decode(torch.zeros(1, 4, 2, 8, 8))
