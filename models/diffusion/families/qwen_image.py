@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from trt_fuse.errors import InputError
@@ -55,6 +56,18 @@ class QwenTextEncoder(TextEncoder):
         return BaseModelOutput(hidden_states=(last,))  # the pipeline reads hidden_states[-1]
 
 
+@dataclass(frozen=True)
+class _ComplexTable:
+    """Turns complex only after the model's `unsqueeze`, which exports for real tensors alone."""
+
+    pairs: Tensor
+
+    def unsqueeze(self, axis: int) -> Tensor:
+        import torch
+
+        return torch.view_as_complex(self.pairs.unsqueeze(axis))
+
+
 class QwenTransformer(Transformer):
     """Takes the RoPE tables as pairs of floats, since ONNX has no complex arithmetic."""
 
@@ -89,9 +102,7 @@ class QwenTransformer(Transformer):
                 )
 
     def call(self, model: Any, **tensors: Any) -> Sequence[Tensor]:
-        import torch
-
-        tables = [torch.view_as_complex(tensors.pop(name)) for name in ("image_rope", "text_rope")]
+        tables = [_ComplexTable(tensors.pop(name)) for name in ("image_rope", "text_rope")]
         # The mask goes straight to the blocks: the model's check of it would fix the text's length.
         mask = {_MASK: tensors.pop(_MASK)}
 
@@ -136,10 +147,10 @@ class QwenVaeDecoder(VaeDecoder):
         return [model.decoder(model.post_quant_conv(tensors["latent_sample"]))]
 
     def forward(self, stand_in: StandIn, latents: Tensor, **cache: Any) -> Tensor:
-        earlier = cache["feat_cache"]  # the VAE clears it before each video or tile
-        if earlier[0] is not None:
+        earlier = cache["feat_cache"]  # a list that the VAE empties before each video or tile
+        if earlier:
             raise InputError(f"The engine for {self.name} decodes one frame, and not a video.")
-        earlier[0] = latents
+        earlier.append(latents)
         return super().forward(stand_in, latents)
 
 
