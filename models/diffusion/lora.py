@@ -67,10 +67,14 @@ class LoraStandIn(StandIn, ModelMixin):  # type: ignore[misc]
         self._hold(model)
 
     def set_adapters(self, adapter_names: str | Sequence[str], weights: Any = None) -> None:
-        names = [adapter_names] if isinstance(adapter_names, str) else adapter_names
-        rank_of(self._layout, [self._factors(name) for name in names])
+        self.require_room_for(adapter_names)
         if self._model:
             self._model.set_adapters(adapter_names, weights)
+
+    def require_room_for(self, adapter_names: str | Sequence[str]) -> None:
+        """Refuses adapters whose ranks add up to more than the engine takes."""
+        names = [adapter_names] if isinstance(adapter_names, str) else adapter_names
+        rank_of(self._layout, [self._factors(name) for name in names])
 
     def delete_adapters(self, adapter_names: str | Sequence[str]) -> None:
         if self._model:

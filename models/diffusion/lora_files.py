@@ -4,7 +4,9 @@ diffusers leaves out, with at most a warning, what it can't place. That would be
 """
 
 import functools
+import inspect
 import re
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -31,19 +33,35 @@ _PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def read_only_whole_loras(pipeline: Any) -> None:
-    """Makes the pipeline refuse a LoRA with tensors that its format's converter might drop."""
+    """Makes the pipeline refuse a LoRA that its converter or its engines would take in part."""
     if read := getattr(type(pipeline), "lora_state_dict", None):
         pipeline.lora_state_dict = functools.partial(_read_whole, read)
+        # A cycle would keep the engines on the GPU after the pipeline is dropped.
+        pipeline.set_adapters = functools.partial(_set_in_all, weakref.proxy(pipeline))
+
+
+def _set_in_all(pipeline: Any, adapter_names: Any, *arguments: Any, **keywords: Any) -> None:
+    """Asks every denoiser first: Wan 2.2's second may refuse what its first has already taken."""
+    for model in pipeline.components.values():
+        if hasattr(model, "require_room_for"):
+            model.require_room_for(adapter_names)
+    pipeline.__class__.set_adapters(pipeline, adapter_names, *arguments, **keywords)
 
 
 def _read_whole(read: Callable[..., Any], lora: Any, *arguments: Any, **keywords: Any) -> Any:
-    options = {name: keywords.get(name) for name in _DOWNLOAD_OPTIONS}
-    allow_pickle = options["use_safetensors"] is None
-    options["use_safetensors"] = allow_pickle or options["use_safetensors"]
-    tensors, _ = _fetch_state_dict(lora, user_agent={}, allow_pickle=allow_pickle, **options)
+    tensors = _unconverted(lora, {name: keywords.get(name) for name in _DOWNLOAD_OPTIONS})
     _refuse([name for name in tensors if _TEXT_ENCODER.match(name)], "layers of a text encoder")
     _refuse_others([name for name in tensors if not _FACTOR_OR_ALPHA.search(name)])
     return read(lora, *arguments, **keywords)
+
+
+def _unconverted(lora: Any, options: dict[str, Any]) -> Any:
+    """Reads a LoRA's tensors as they are stored. diffusers has no public function for that."""
+    if "load_kwargs" in inspect.signature(_fetch_state_dict).parameters:  # from 0.44 on
+        return _fetch_state_dict(lora, options)
+    allow_pickle = options["use_safetensors"] is None
+    options["use_safetensors"] = allow_pickle or options["use_safetensors"]
+    return _fetch_state_dict(lora, user_agent={}, allow_pickle=allow_pickle, **options)[0]
 
 
 def factors_in(tensors: Mapping[str, torch.Tensor], prefix: str | None, model: Any) -> Lora:
