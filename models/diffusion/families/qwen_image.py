@@ -44,6 +44,14 @@ class QwenTextEncoder(TextEncoder):
     def outputs(self, source: Source) -> list[str]:
         return ["last_hidden_state"]
 
+    def require_exportable(self, source: Source) -> None:
+        pipeline = str(source.config(".", "model_index.json").get("_class_name"))
+        if "Edit" in pipeline:  # its models have the same classes and configs
+            raise InputError(
+                f"{source.folder} is a {pipeline}, whose {self.name} reads images, which its "
+                "engine would not. Pass Qwen-Image's text-to-image pipeline."
+            )
+
     def call(self, model: Any, **tensors: Tensor) -> Sequence[Tensor]:
         return [model.model.language_model(**tensors, use_cache=False).last_hidden_state]
 
@@ -91,6 +99,11 @@ class QwenTransformer(Transformer):
             "image_rope": Input(image, pairs, 2, dtype="float32"),
             "text_rope": Input(text, pairs, 2, dtype="float32"),
         }
+
+    def is_unused(self, layer: str, config: Any) -> bool:
+        """Nothing reads the text that the last block writes, but LoRAs have factors for it."""
+        last = f"transformer_blocks.{config.num_layers - 1}"
+        return layer.startswith((f"{last}.attn.to_add_out", f"{last}.txt_mlp."))
 
     def require_exportable(self, source: Source) -> None:
         config = source.config(self.name)

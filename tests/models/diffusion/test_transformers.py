@@ -71,7 +71,8 @@ def test_the_same_seed_gives_the_same_result(built, kind, options):
 
 @every_kind
 def test_the_tolerance_would_notice_another_prompt(built, kind):
-    difference = generate(swapped(built, kind), prompt="two owls") - generate(tiny_pipeline(kind))
+    other = "two owls " * 20  # long enough to count beside the template around Qwen-Image's prompts
+    difference = generate(swapped(built, kind), prompt=other) - generate(tiny_pipeline(kind))
     assert np.abs(difference).max() > 10 * TOLERANCE
 
 
@@ -148,15 +149,21 @@ def test_what_cannot_be_built_is_refused_before_the_export(
     assert not (tmp_path / "out").exists()
 
 
+def test_qwens_pipeline_for_editing_is_refused_before_the_export(tmp_path):
+    parts = tiny_pipeline("qwen").components
+    diffusers.QwenImageEditPipeline(**parts, processor=None).save_pretrained(tmp_path / "weights")
+    with pytest.raises(InputError, match="QwenImageEditPipeline, whose text_encoder reads images"):
+        trt_fuse.build_pipeline(tmp_path / "weights", tmp_path / "out", **USUAL)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("frames", [1, 9])
 def test_wan_takes_a_range_of_frames_and_runs_both_transformers(built, frames):
-    pipeline, expected = (
-        swapped(built, "wan22"),
-        generate(tiny_pipeline("wan22"), num_frames=frames),
-    )
-    assert expected.shape[1] == frames
-    assert_same(generate(pipeline, num_frames=frames), expected)
+    # The VAE stays in PyTorch, and would make too flat a picture of one frame.
+    pipeline, options = swapped(built, "wan22"), {"num_frames": frames, "output_type": "latent"}
+    expected = generate(tiny_pipeline("wan22"), **options).numpy()
+    assert expected.shape[2] == 1 + frames // 4
+    assert_same(generate(pipeline, **options).numpy(), expected)
     assert pipeline.transformer.engine.addresses
     assert pipeline.transformer_2.engine.addresses
     with pytest.raises(InputError, match="'hidden_states' has the shape"):
@@ -188,6 +195,23 @@ def test_sd3_does_without_t5_if_its_tokenizer_is_left_out_and_refuses_to_skip_la
     assert_same(generate(fast), generate(plain))
     with pytest.raises(InputError, match="doesn't take skip_layers"):
         generate(fast, skip_guidance_layers=[0], skip_layer_guidance_stop=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"negative_prompt": " "},
+        {"prompt": ["a", "two owls in a barn"], "negative_prompt": ["blur and noise", "fog"]},
+        {"prompt": "owl " * 400, "negative_prompt": "blur", "max_sequence_length": 1024},
+    ],
+    ids=["blank", "padded", "longest"],
+)
+def test_qwen_takes_prompts_of_any_length_with_true_guidance(built, options):
+    actual = generate(swapped(built, "qwen"), **options)
+    assert_same(actual, generate(tiny_pipeline("qwen"), **options))
+    unguided = generate(tiny_pipeline("qwen"), **options, true_cfg_scale=1)
+    assert np.abs(actual - unguided).max() > 10 * TOLERANCE
 
 
 @pytest.mark.slow
