@@ -122,7 +122,8 @@ def _read_lora_rank(rank: int | None, flag: str) -> int | None:
 def _read_patterns(patterns: str | Iterable[str] | None, flag: str) -> tuple[str, ...] | None:
     if patterns is None:
         return None
-    given = patterns.split(",") if isinstance(patterns, str) else patterns
+    # A comma in braces is part of a regular expression's count, as in \d{1,2}.
+    given = re.split(r",(?!\d*\})", patterns) if isinstance(patterns, str) else patterns
     if not (distinct := set(filter(None, map(str.strip, given)))):
         raise InputError(f"{flag} names no layer. Name some, or leave it out.")
     return tuple(sorted(distinct))

@@ -229,7 +229,8 @@ def _convert(
     if measure_opt_only:
         profiles = [Profile(each.opt, each.opt, each.opt) for each in profiles]
     shrink = shrink_for(loaded.options.full_check, bool(repaired.needs_profile))
-    measure = measurer(profiles, feeds, shrink) if profiles else cannot_measure
+    of_measuring: list[str] = []
+    measure = measurer(profiles, feeds, shrink, of_measuring.append) if profiles else cannot_measure
     precision, earlier = loaded.options.precision, built.precision if built else None
     user_ops = [kernel.fusion for kernel in loaded.kernels]
     if precision == "fp8":
@@ -246,6 +247,7 @@ def _convert(
         *repaired.warnings,
         *repaired.unrepaired_warnings,
         *converted.warnings,
+        *each_once(of_measuring),
     )
     return converted, warnings
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import ChainMap
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,9 +30,14 @@ from trt_fuse.graph_passes.io.proto_walk import model_nodes
 from trt_fuse.graph_passes.ir import dtypes
 from trt_fuse.graph_passes.ir.quantize_ops import QUANTIZE, TRT_QUANTIZE
 from trt_fuse.graph_passes.precision.convert import Measure, NotMeasured
+from trt_fuse.graph_passes.precision.fp8.calibration import noted_peaks
 from trt_fuse.graph_passes.view import open_view
 
 _MANY_VALUES = 16  # fewer may all be equal by chance, as the classes of a small batch are
+_CROPPED = (
+    "To save time, --precision measured the activations on a crop of --inputs, and the rest may "
+    "hold larger values that would overflow or be clipped. Pass --full-check to measure them whole."
+)
 
 
 @dataclass(frozen=True)
@@ -146,7 +151,10 @@ def run_baseline(
 
 
 def measurer(
-    profiles: Sequence[Profile], user_feeds: Sequence[Tensors], shrink: Shrink = "freely"
+    profiles: Sequence[Profile],
+    user_feeds: Sequence[Tensors],
+    shrink: Shrink,
+    warn: Callable[[str], None],
 ) -> Measure:
     """Returns a function that measures activations on the inputs that the checks use."""
 
@@ -157,6 +165,8 @@ def measurer(
             )
         except NoBaseline as error:
             raise NotMeasured(str(error)) from error
+        if user_feeds and baseline.too_costly and not noted_peaks(model.proto):
+            warn(_CROPPED)
         # A partial case takes what it lacks from a whole one.
         first = baseline.cases[0].expected
         return [ChainMap(case.expected, case.feed, first) for case in baseline.all_cases]  # type: ignore[arg-type]

@@ -19,6 +19,7 @@ from trt_fuse.builder.checks.reference import (
     Results,
 )
 from trt_fuse.builder.checks.workload import Start, Workload
+from trt_fuse.builder.common.lora_inputs import layout_of
 from trt_fuse.builder.common.profile import Profile
 from trt_fuse.builder.common.shapes import Shapes, spell_shapes
 from trt_fuse.builder.common.signature import Tensors, model_inputs
@@ -114,7 +115,7 @@ class CaseRunner:
                 self.left_out.append(request)
             else:
                 self._run_somehow(request, trials)
-        return self._cases
+        return [*self._cases, *self._with_no_lora(self._cases[0])]
 
     def run_start(self, probes: Collection[str]) -> Case | None:
         """Runs as much of the graph as is affordable at the largest shapes that were left out."""
@@ -122,6 +123,13 @@ class CaseRunner:
             return None
         request = max(self.left_out, key=lambda each: self._workload.flops(each.shapes))
         return self._as_requested(request, self._workload.start(request.shapes), probes)
+
+    def _with_no_lora(self, case: Case) -> Iterator[Case]:
+        """Repeats a case with zero factors. Random ones can outweigh a layer and hide its error."""
+        if layout := layout_of(self._model.proto):
+            zeros = {each.name: np.zeros_like(case.feed[each.name]) for each in layout.inputs}
+            label = f"{case.label} with no LoRA"
+            yield self._as_requested(_Request(label, case.shapes, feed=case.feed | zeros))
 
     def _has_run(self, shapes: Shapes) -> bool:
         return any(case.shapes == shapes for case in self._cases)

@@ -22,6 +22,7 @@ def check_lora(base: Model, branched: Model, baseline: Baseline, tolerance: Tole
     """Compares zero factors with `base`, and random ones with `base`'s weights merged with them.
 
     It uses the first inputs of `baseline`, and samples each layer's result beside the outputs.
+    Every model is evaluated in FP32 and held to its tolerance: BF16's would hide a whole branch.
     """
     layout = layout_of(branched.proto)
     assert layout is not None
@@ -31,14 +32,14 @@ def check_lora(base: Model, branched: Model, baseline: Baseline, tolerance: Tole
     lora = random_lora(layout, min(_RANK, layout.max_rank))
     merged, layers = merge(base, lora)
 
-    def run(model: Model, factors: Tensors) -> tuple[Tensors, str]:
+    def run(model: Model, factors: Tensors) -> Tensors:
         observed, samples = with_summaries(model, layers, sampled=True)
         evaluate = Evaluator(
             observed, samples.values(), in_order=True, limit_loops=baseline.generated
         )
         results = evaluate(feed | factors)
         named = {f"layer {layers[n]!r} ({n})": results[sample] for n, sample in samples.items()}
-        return named | {f"output {n!r}": results[n] for n in baseline.outputs}, evaluate.precision
+        return named | {f"output {n!r}": results[n] for n in baseline.outputs}
 
     comparison = Comparison("graph", ROUNDING, tolerance)
     pairs = {
@@ -47,9 +48,9 @@ def check_lora(base: Model, branched: Model, baseline: Baseline, tolerance: Tole
     }
     try:
         for label, (reference, own_factors, packed) in pairs.items():
-            (expected, precision), (actual, _) = run(reference, own_factors), run(branched, packed)
+            expected, actual = run(reference, own_factors), run(branched, packed)
             for what, values in expected.items():
-                comparison.add(f"{label}, {what}", actual[what], values, precision)
+                comparison.add(f"{label}, {what}", actual[what], values, "float32")
     except EvaluationError as error:
         comparison.fail(f"the LoRA branches can't be compared: {error}")
     return comparison.verdict(

@@ -114,14 +114,16 @@ def _compiled(pattern: str) -> re.Pattern[str]:
 def _add_branch(use: Use, layer: Layer, pack: Value) -> None:
     product, writer = use.node, Writer(use.graph, use.node)
     x = writer.cast(_unquantized(product.inputs[0]), pack.dtype)
-    if product.attrs.get("transA"):
-        x = writer.op("Transpose", x, perm=[1, 0])
-    thin = writer.op("MatMul", x, _rows(writer, pack, layer.a_rows))
-    if (alpha := product.attrs.get("alpha", 1)) != 1:
-        thin = writer.op("Mul", thin, writer.constant(alpha, pack.dtype))
+    a = _rows(writer, pack, layer.a_rows)
+    alpha, transposed = product.attrs.get("alpha", 1.0), product.attrs.get("transA", 0)
+    if alpha != 1 or transposed:  # a Gemm keeps alpha in FP32. Before opset 11 it needs an addend
+        zero = writer.constant(0, pack.dtype)
+        thin = writer.op("Gemm", x, a, zero, alpha=alpha, transA=transposed)
+    else:
+        thin = writer.op("MatMul", x, a)
     b = writer.op("Transpose", _rows(writer, pack, layer.b_rows), perm=[1, 0])
     base = writer.copy(product, product.inputs)
-    base.proto.name = product.name  # the loaded node goes, and reports still name this one
+    base.proto.name = product.label  # the loaded node goes, and reports still name this one
     base.proto.metadata_props.extend(product.proto.metadata_props)
     total = writer.node("Add", [base.output, writer.op("MatMul", thin, b)])
     total.proto.doc_string = LORA_SUM

@@ -33,7 +33,21 @@ def pack(
             columns = slice(start, start + len(a))
             packed[layer.a_rows, columns], packed[layer.b_rows, columns] = a.T, b
             start = columns.stop
+    if loras and not all(map(_is_finite, inputs.values())):
+        bad = [
+            layer.name
+            for layer in layout.layers
+            if not _is_finite(inputs[layer.input][layer.a_rows.start : layer.b_rows.stop])
+        ]
+        raise InputError(
+            f"The factors of {spell_names(bad)} hold NaN, or values too large for the engine's "
+            "type. Check the LoRA and its scale."
+        )
     return inputs
+
+
+def _is_finite(values: Any) -> bool:
+    return math.isfinite(values.min()) and math.isfinite(values.max())
 
 
 def rank_of(layout: Layout, loras: Sequence[Lora]) -> int:

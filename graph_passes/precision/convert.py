@@ -79,7 +79,8 @@ def convert(
     if graph.bodies:
         warnings.append("The bodies of If, Loop and Scan stay in FP32.")
     if not narrow:
-        warnings.append(f"Nothing in the model can gain from {target}. Left it in FP32.")
+        cause = f", with {out_of_range[0]!r} out of its range or NaN" if out_of_range else ""
+        warnings.append(f"Nothing in the model can gain from {target}{cause}. Left it in FP32.")
         return Converted(model, warnings=tuple(warnings))
     kept = sum(
         n not in narrow and n.op not in ("Shape", "Size") and bool(operands(n)) for n in graph.nodes

@@ -3,6 +3,7 @@
 import json
 from unittest.mock import MagicMock
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -78,13 +79,35 @@ def test_a_wrong_branch_fails_the_graph_check(tmp_path, monkeypatch, damage, mes
         trt_fuse.check(block(tmp_path), lora_rank=4, opt_shapes="x:2x16")
 
 
+def test_a_wrong_branch_fails_beside_large_weights_in_bf16(tmp_path, monkeypatch):
+    weights = {"up": (UP * 16).astype(ml_dtypes.bfloat16)}
+    text = "(bfloat16[2,16] x) => (bfloat16[2,32] y) { y = Gemm<alpha=0.3>(x, up) }"
+    path = saved(parse(text, **weights), tmp_path)
+    assert trt_fuse.check(path, lora_rank=4).checks[0].status == "passed"
+    monkeypatch.setattr(branches, "_rows", shifted_rows(branches._rows))
+    with pytest.raises(CheckError, match="against merged LoRA weights"):
+        trt_fuse.check(path, lora_rank=4)
+
+
+def test_random_factors_hide_no_loss_of_the_base_model(tmp_path):
+    """Without a LoRA, h is too faint for FP16."""
+    text = "(float[2,16] x) => (float[2,16] y) { h = MatMul(x, up) y = MatMul(h, down) }"
+    path = saved(parse(text, up=UP * 1e-4, down=DOWN * 1e4), tmp_path)
+    np.savez(tmp_path / "in.npz", x=ROWS * 1e-3)
+    with pytest.raises(CheckError, match="with no LoRA"):
+        trt_fuse.check(path, lora_rank=4, precision="fp16", inputs=tmp_path / "in.npz")
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"lora_rank": 0}, "--lora-rank is 0"),
         ({"lora_layers": "up"}, "--lora-layers needs --lora-rank"),
         ({"lora_rank": 4, "lora_layers": ","}, "--lora-layers names no layer"),
-        ({"lora_rank": 4, "lora_layers": "up,gate"}, "'gate', which matches no linear layer"),
+        (
+            {"lora_rank": 4, "lora_layers": "re:up{1,2},gate"},
+            "'gate', which matches no linear layer",
+        ),
     ],
 )
 def test_bad_options_write_nothing(tmp_path, options, message):

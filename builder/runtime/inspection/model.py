@@ -19,7 +19,13 @@ from trt_fuse.graph_passes.io.proto_walk import all_tensors
 from trt_fuse.graph_passes.repairs.driver import repair_for_tensorrt
 from trt_fuse.graph_passes.view import fusion_of
 
-_PRECISIONS = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_PRECISIONS = {
+    "float64": "fp64",
+    "float32": "fp32",
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "float8_e4m3fn": "fp8",
+}
 
 
 def inspect_model(path: Path) -> Inspection:

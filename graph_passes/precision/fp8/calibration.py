@@ -40,8 +40,8 @@ def calibrate(model: Model, layers: Sequence[Layer], measure: Measure) -> tuple[
         peak, base = peaks[layer.activation], NARROW_TYPES[layer.activation.dtype]
         own = following = scale = None
         if 0 < peak <= base.largest:
-            own = _relative_error(case[trial.own_error] for case in cases)
-            following = _relative_error(case[trial.next_error] for case in cases)
+            own = _worst_error(case[trial.own_error] for case in cases)
+            following = _worst_error(case[trial.next_error] for case in cases)
         if own is not None and own <= OWN_ERROR_LIMIT and (following or 0) <= NEXT_ERROR_LIMIT:
             scale = activation_scale(peak, base)
         names = layer.node.label, layer.node.output.name, layer.weight.name
@@ -62,12 +62,18 @@ def noted_peaks(model: onnx.ModelProto) -> dict[str, float]:
         raise InputError(f"The model's metadata {_PEAKS!r} is damaged. Export it again.") from error
 
 
-def _relative_error(results: Iterable[NDArray[Any]]) -> float | None:
+def _worst_error(results: Iterable[NDArray[Any]]) -> float | None:
+    """Each set of inputs is judged alone, or many easy ones would hide a hard one."""
+    errors = (error for error in map(_relative_error, results) if error is not None)
+    return max(errors, default=None)
+
+
+def _relative_error(result: NDArray[Any]) -> float | None:
     """Returns the root mean square, over rows, of a row's error over its standard deviation.
 
     A norm of the whole tensor would be that of a few loud tokens, or of an offset that the next
     Softmax or LayerNorm removes.
     """
-    rows = np.concatenate([result.reshape(-1, 2) for result in results]).astype(float)
+    rows = result.reshape(-1, 2).astype(float)
     errors, variances = rows[(rows[:, 1] > 0) & np.isfinite(rows).all(1)].T
     return round(math.sqrt((errors / variances).mean()), 4) if errors.size else None

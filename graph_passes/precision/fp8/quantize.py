@@ -40,6 +40,11 @@ from trt_fuse.graph_passes.user_ops.calls import write_out_calls
 from trt_fuse.graph_passes.view import copy_of, open_view
 
 _FIRST_IR_WITH_FP8 = 9
+_NO_LAYERS = (
+    "it has no unquantized 16-bit product with a stored matrix whose sides are multiples of "
+    f"{ALIGNMENT} and at least {SMALLEST_SIDE}"
+)
+_NOT_MEASURED = "on these inputs, its layers hold only zeros or aren't finite. Pass other --inputs"
 _GENERATED = (
     "The FP8 scales were calibrated on generated inputs, and real ones may saturate them. "
     "Pass real --inputs."
@@ -64,12 +69,7 @@ def convert_to_fp8(
     result = copy_of(narrow.model)
     layers = quantizable_layers(open_view(result, extra))
     if not layers:
-        return _unquantized(
-            model,
-            narrow,
-            f"it has no 16-bit product with a stored matrix whose sides are multiples of "
-            f"{ALIGNMENT} and at least {SMALLEST_SIDE}",
-        )
+        return _unquantized(model, narrow, _NO_LAYERS)
     _require_fp8_opset(result.proto)
     graph = open_view(result, extra)
     layers, warnings = quantizable_layers(graph), narrow.warnings
@@ -83,24 +83,26 @@ def convert_to_fp8(
         judged = calibration.layers
     scales = _scales_of(layers, judged)
     if not scales:
-        return _unquantized(model, narrow, "no layer is accurate enough in it", judged)
-    base = narrow.conversion.precision
-    conversion = dataclasses.replace(narrow.conversion, precision="fp8", base=base, layers=judged)
-    return Converted(
-        _quantized(result, graph, scales, scratch), narrow.source, conversion, warnings
-    )
+        was_measured = any(each.error is not None for each in judged)
+        reason = "no layer is accurate enough in it" if was_measured else _NOT_MEASURED
+        return _unquantized(model, narrow, reason, judged)
+    quantized = _quantized(result, graph, scales, scratch)
+    return Converted(quantized, narrow.source, _with_layers(narrow.conversion, judged), warnings)
+
+
+def _with_layers(narrow: Conversion, judged: tuple[Fp8Layer, ...]) -> Conversion:
+    return dataclasses.replace(narrow, precision="fp8", base=narrow.precision, layers=judged)
 
 
 def _unquantized(
     model: Model, narrow: Converted, reason: str, judged: tuple[Fp8Layer, ...] = ()
 ) -> Converted:
     assert narrow.conversion is not None
-    base = narrow.conversion.precision
-    warnings = (*narrow.warnings, f"The model stays in {base.upper()}, without FP8: {reason}.")
+    base = narrow.conversion.precision.upper()
+    warnings = (*narrow.warnings, f"The model stays in {base}, with nothing new in FP8: {reason}.")
     if not narrow.conversion.converted and not judged:
         return Converted(model, warnings=warnings)
-    conversion = dataclasses.replace(narrow.conversion, precision="fp8", base=base, layers=judged)
-    return dataclasses.replace(narrow, conversion=conversion, warnings=warnings)
+    return Converted(narrow.model, narrow.source, _with_layers(narrow.conversion, judged), warnings)
 
 
 def _require_fp8_opset(proto: onnx.ModelProto) -> None:

@@ -153,6 +153,16 @@ def test_positions_that_bf16_breaks_only_at_full_length_fail(tmp_path, use, faul
     assert re.search(fault, check(baseline).detail)
 
 
+def test_a_conversion_that_was_measured_on_a_crop_says_so(tmp_path):
+    x = RNG.standard_normal((1, 600, 8), np.float32)
+    np.savez(tmp_path / "in.npz", x=x)
+    files = saved(tokens(), tmp_path), tmp_path / "out.onnx"
+    options = {"precision": "fp16", "inputs": tmp_path / "in.npz"}
+    (warning,) = trt_fuse.fuse(*files, **options).warnings
+    assert "on a crop of --inputs" in warning
+    assert trt_fuse.fuse(*files, **options, full_check=True).warnings == ()
+
+
 @pytest.fixture
 def normed(tmp_path):
     body = "s = Add(x, r)  h = LayerNormalization(s, gamma, beta)"

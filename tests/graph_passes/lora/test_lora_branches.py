@@ -205,6 +205,17 @@ def test_factors_that_do_not_fit_are_refused(loras, message):
         pack(lay_out([("q", IN, OUT, "float32")], 12), loras)
 
 
+@pytest.mark.filterwarnings("ignore:overflow", "ignore:invalid")
+@pytest.mark.parametrize(
+    ("dtype", "scale"), [("float16", 1e6), ("bfloat16", np.nan), ("float32", -np.inf)]
+)
+def test_factors_that_are_not_finite_in_the_engines_type_are_refused(dtype, scale):
+    a, b = factors(2)
+    b[3, 1] = scale
+    with pytest.raises(InputError, match="factors of k hold NaN, or values too large"):
+        pack(lay_out([(name, IN, OUT, dtype) for name in "qk"], 4), [{"k": (a, b)}])
+
+
 def test_loras_of_different_layers_share_their_columns():
     layout = lay_out([(name, IN, OUT, "float16") for name in "qk"], 12)
     (packed,) = pack(layout, [{"q": factors(7)}, {"k": factors(6)}]).values()

@@ -15,6 +15,7 @@ from trt_fuse.builder.checks.reference import Evaluator
 from trt_fuse.builder.common import backends
 from trt_fuse.builder.common.child import no_progress
 from trt_fuse.builder.options import BuildOptions
+from trt_fuse.builder.runtime.inspection import inspect_file
 from trt_fuse.builder.steps import checker_for
 from trt_fuse.builder.trt.config import require_supported
 from trt_fuse.cli.summary import show_conversion
@@ -127,6 +128,25 @@ def test_a_query_stays_in_16_bits_if_attention_would_amplify_its_error(tmp_path,
     assert 0.03 < result.conversion.layers[0].error < 0.045
 
 
+def test_random_lora_factors_do_not_dilute_a_layers_error(tmp_path):
+    """The branch outweighs this faint layer, which the engine runs alone with no LoRA."""
+    body = "[faint] h = MatMul(x, w) s = Mul(h, gain) y = Softmax(s)"
+    model = mlp(body, "float16", w=normal(64, 96) / 100, gain=np.array(1000))
+    path, inputs = saved(model, tmp_path)
+    result = trt_fuse.fuse(path, tmp_path / "o", precision="fp8", inputs=inputs, lora_rank=4)
+    assert in_fp8(result) == []
+
+
+def test_easy_sets_of_inputs_do_not_dilute_a_hard_one(tmp_path):
+    x, w = normal(48, 64, seed=2), normal(64, 96)
+    hard = x.copy()
+    hard[:, :2], w[1] = x[:, 2:4] + 4, -w[0]
+    path, _ = saved(mlp(w=w), tmp_path)
+    (tmp_path / "sets.json").write_text(json.dumps([{"x": s.tolist()} for s in [*[x] * 30, hard]]))
+    result = trt_fuse.fuse(path, tmp_path / "o", precision="fp8", inputs=tmp_path / "sets.json")
+    assert (in_fp8(result), result.warnings) == (["down"], ())
+
+
 def test_peaks_that_were_noted_in_the_model_widen_the_scale(tmp_path):
     model = mlp()
     note_peaks(model.proto, {"v": 400.0})
@@ -155,7 +175,7 @@ def test_a_layer_whose_scores_are_ranked_is_left_alone(tmp_path, dtype):
     [
         (40, {}, "multiples of 16"),
         (16, {}, "at least 32"),
-        (64, {"x": np.zeros((48, 64))}, "accur"),
+        (64, {"x": np.zeros((48, 64))}, "only zeros"),
     ],
 )
 def test_a_model_with_nothing_to_quantize_says_so(tmp_path, columns, feed, reason):
@@ -164,9 +184,17 @@ def test_a_model_with_nothing_to_quantize_says_so(tmp_path, columns, feed, reaso
     assert "QuantizeLinear" not in ops_of(model)
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e6])
+def test_an_input_that_rules_out_16_bits_is_named(tmp_path, value):
+    result, _ = quantized(mlp("y = MatMul(x, w)"), tmp_path, x=np.full((48, 64), value))
+    assert result.conversion is None and "with 'x' out of its range or NaN" in result.warnings[0]
+
+
 def test_a_quantized_model_is_not_quantized_again(tmp_path):
     _, once = quantized(mlp(), tmp_path)
+    assert inspect_file(tmp_path / "fp8.onnx").precision == "fp8"
     result, twice = quantized(once, tmp_path)
+    assert "no unquantized" in result.warnings[0]
     assert (result.conversion, ops_of(twice)) == (None, ops_of(once))
 
 
