@@ -133,6 +133,7 @@ def prepare(
     repaired, without_lora = _repair_and_branch(
         loaded, fusions, built.profiles if built else profiles
     )
+    unchecked = _profiles_without_inputs(profiles, feeds)
     profiles, feeds = with_factors(repaired.model.proto, profiles, feeds)
     converted, warnings = _convert(loaded, repaired, profiles, feeds, built, measure_opt_only)
 
@@ -167,7 +168,7 @@ def prepare(
         repairs=repaired.repairs,
         unrepaired=repaired.unrepaired,
         needs_profile=repaired.needs_profile,
-        warnings=(*warnings, *_profiles_without_inputs(profiles, feeds)),
+        warnings=(*warnings, *unchecked),
         cache_warnings=cache_warnings,
     )
 

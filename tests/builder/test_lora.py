@@ -92,8 +92,8 @@ def test_a_wrong_branch_fails_beside_large_weights_in_bf16(tmp_path, monkeypatch
 def test_random_factors_hide_no_loss_of_the_base_model(tmp_path):
     """Without a LoRA, h is too faint for FP16."""
     text = "(float[2,16] x) => (float[2,16] y) { h = MatMul(x, up) y = MatMul(h, down) }"
-    path = saved(parse(text, up=UP * 1e-4, down=DOWN * 1e4), tmp_path)
-    np.savez(tmp_path / "in.npz", x=ROWS * 1e-3)
+    path = saved(parse(text, up=UP * 1e-5, down=DOWN * 1e4), tmp_path)
+    np.savez(tmp_path / "in.npz", x=ROWS * 1e-2)
     with pytest.raises(CheckError, match="with no LoRA"):
         trt_fuse.check(path, lora_rank=4, precision="fp16", inputs=tmp_path / "in.npz")
 
