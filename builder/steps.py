@@ -398,6 +398,7 @@ def _fuse_unchecked(
     if any(map(is_lossy, plugin_nodes(fused))):
         can_run = has_shapes or _is_static(loaded.model)
         runs, feeds = _profiles_and_feeds(loaded) if can_run else ((), [])
+        runs, feeds = with_factors(fused.proto, runs, feeds)
         shrink = shrink_for(loaded.options.full_check, bool(repaired.needs_profile))
         screen = LossyScreen(loaded.options, runs, feeds, loaded.progress, shrink)
         fused, sites = screen(fused, sites, fusions)

@@ -8,9 +8,9 @@ from pathlib import Path
 from trt_fuse.builder.artifacts.triton import TritonModel
 from trt_fuse.builder.artifacts.triton_config import refuse_scalars
 from trt_fuse.builder.artifacts.writer import Destination, require_writable
+from trt_fuse.builder.common.lora_inputs import own_inputs
 from trt_fuse.builder.common.open_model import load_with_outputs, scratch_folder
 from trt_fuse.builder.common.paths import StrPath, as_paths, protect_inputs
-from trt_fuse.builder.common.signature import model_inputs
 from trt_fuse.builder.common.user_inputs import settle_inputs
 from trt_fuse.builder.options import BuildOptions
 from trt_fuse.builder.parallel.builds import BuildOutcome, ParallelBuilder
@@ -94,8 +94,8 @@ def _engine_paths(models: Sequence[Path], output: StrPath | Sequence[StrPath] | 
 
 def _read_signature(model: Path, destination: Destination, options: BuildOptions) -> Signature:
     """Returns a model's inputs. Refuses one that doesn't load, or whose files can't be written."""
-    graph = load_with_outputs(model, options.outputs).proto.graph
+    proto = load_with_outputs(model, options.outputs).proto
     destination.require_writable()
     if destination.triton:
-        refuse_scalars(graph)
-    return model_inputs(graph)
+        refuse_scalars(proto.graph)
+    return own_inputs(proto)

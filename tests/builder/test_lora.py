@@ -165,6 +165,14 @@ def test_a_model_that_fuse_wrote_keeps_its_branches(tmp_path):
     assert trt_fuse.check(fused, result.engine).checks[0].status == "passed"
 
 
+@pytest.mark.rtx
+@pytest.mark.slow
+def test_build_all_takes_a_model_that_has_branches(tmp_path):
+    trt_fuse.fuse(block(tmp_path), fused := tmp_path / "fused.onnx", lora_rank=8)
+    (result,) = trt_fuse.build_all([fused], backend="rtx", opt_shapes="x:2x16")
+    assert result.checks[0].status == "passed"
+
+
 @pytest.mark.gpu
 @each_backend
 def test_an_engine_applies_a_lora_and_forgets_it(tmp_path, backend):

@@ -9,6 +9,7 @@ import pytest
 import trt_fuse
 from support.attention_8bit import OP, call, model_with
 from support.builder_models import saved
+from support.graphs import feed_for, model_of
 from support.kernels import FP32
 from support.prepared import prepare
 from trt_fuse.builder import steps
@@ -70,6 +71,21 @@ def test_the_option_sets_the_limit(files, limit, fused):
     assert len(result.report.lossy) == 2
     assert result.checks[0].status == "passed"
     assert (f"{fused} lossy site" in result.checks[1].detail) == bool(fused)
+
+
+@pytest.mark.parametrize("has_inputs", [False, True])
+def test_fuse_measures_a_site_beside_lora_branches(tmp_path, has_inputs):
+    model = model_of(
+        """(float[1,1,1024,64] x) => (float[1,1,1024,64] y) {
+            q = MatMul(x, w) k = Transpose<perm=[0,1,3,2]>(x) s = MatMul(q, k) p = Softmax(s)
+            y = MatMul(p, x) }""",
+        w=np.eye(64, dtype=np.float32) / 64,
+    )
+    np.savez(inputs := tmp_path / "inputs.npz", **feed_for(model))
+    options = {"fusions": FUSIONS, "lora_rank": 4, "inputs": inputs if has_inputs else None}
+    result = trt_fuse.fuse(saved(model.proto, tmp_path), tmp_path / "out.onnx", **options)
+    (site,) = result.report.lossy
+    assert 0 < site.error < 0.2
 
 
 def test_without_checks_the_sites_are_fused_and_said_to_be_unmeasured(files, tmp_path, capsys):
