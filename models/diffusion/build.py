@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Unpack
@@ -26,6 +26,7 @@ from trt_fuse.files import staged_files
 from trt_fuse.graph_passes.io.model_io import load_model
 from trt_fuse.models.diffusion import manifest
 from trt_fuse.models.diffusion.check_inputs import write_check_inputs
+from trt_fuse.models.diffusion.controlnet_sources import with_controlnets
 from trt_fuse.models.diffusion.onnx_parts import OnnxPart, onnx_parts
 from trt_fuse.models.diffusion.other_parts import unbuilt_parts, unbuilt_warnings
 from trt_fuse.models.diffusion.parts.base import Denoiser, Part
@@ -43,6 +44,7 @@ def build_pipeline(
     width: RangeSpec | None = None,
     frames: RangeSpec | None = None,
     variant: str | None = None,
+    controlnet: StrPath | Sequence[StrPath] | None = None,
     jobs: int | None = None,
     ray: str | None = None,
     progress: Progress = no_progress,
@@ -51,9 +53,10 @@ def build_pipeline(
     """Builds an engine for each model of a pipeline. It writes all its files, or none.
 
     `pipeline` is a folder of diffusers weights or of ONNX models, or a name on the hub. A range is
-    a size or (min, opt, max). The other options are those of `build_all`, except that local builds
-    run one at a time by default. Models that get no engine, such as a ControlNet, are named in the
-    warnings of the denoiser's result.
+    a size or (min, opt, max). `controlnet` is one or several folders or hub names, beside the
+    pipeline's own ControlNets. The other options are those of `build_all`, except that local builds
+    run one at a time by default. Models that get no engine, such as a safety checker, are named in
+    the warnings of the denoiser's result.
     """
     options = BuildOptions.of(keywords)
     if jobs is None and ray is None:
@@ -61,6 +64,7 @@ def build_pipeline(
     # Created first, so that bad options are refused before the download and the export.
     builder = ParallelBuilder(build_with_options, options, jobs, ray, progress)
     source = find_source(os.fspath(pipeline), variant, progress)
+    source = with_controlnets(source, controlnet, progress)
     sizes = resolve_sizes(source, batch, height, width, frames)
     unbuilt = unbuilt_parts(source)
     folder, repository = Path(output), options.triton_repo
@@ -120,12 +124,13 @@ def _part_options(
     for_triton: bool,
 ) -> BuildOptions:
     graph = load_model(model.path).proto.graph
-    profile = profile_of(part.name, model_inputs(graph), part.inputs(source, sizes))
+    declared = part.inputs(source, sizes)
+    profile = profile_of(part.name, model_inputs(graph), declared)
     if for_triton:
         refuse_scalars(graph)
     inputs = absolute(model.path.with_name("inputs.json")) if model.feeds else None
     if inputs:
-        write_check_inputs(model.feeds, profile, inputs)
+        write_check_inputs(model.feeds, declared, profile, inputs)
     return dataclasses.replace(
         options,
         min_shapes=profile.min,

@@ -1,6 +1,6 @@
 """Turns the inputs that a pipeline gave a part into the `--inputs` of its build."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +9,22 @@ from polygraphy.json import to_json
 from trt_fuse.builder.common.profile import Profile
 from trt_fuse.builder.common.shapes import Shapes
 from trt_fuse.builder.common.signature import Tensors
+from trt_fuse.models.diffusion.sizes import Input
 
 
-def write_check_inputs(recorded: Sequence[Tensors], profile: Profile, path: Path) -> None:
+def write_check_inputs(
+    recorded: Sequence[Tensors], declared: Mapping[str, Input], profile: Profile, path: Path
+) -> None:
     """Writes a feed for each of the profile's opt, min and max shapes, from successive calls."""
-    feeds = [
-        resized(recorded[index % len(recorded)], shapes)
-        for index, shapes in enumerate(profile.distinct().values())
-    ]
+    random, feeds = np.random.default_rng(0), []
+    for index, shapes in enumerate(profile.distinct().values()):
+        made_up = {
+            name: make(random, shape).astype(declared[name].dtype or "float32")
+            for name, shape in shapes.items()
+            if (make := declared[name].made_up)
+        }
+        real = {name: shape for name, shape in shapes.items() if name not in made_up}
+        feeds.append({**resized(recorded[index % len(recorded)], real), **made_up})
     path.write_text(to_json(feeds))
 
 

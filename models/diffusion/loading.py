@@ -18,12 +18,12 @@ def model_class(part: Part, name: str) -> Any:
 
 
 def load_part(source: Source, part: Part, dtype: str) -> Any:
-    folder = source.folder / part.component
+    _, folder, variant = source.weights(part.component)
     type_keyword = "dtype" if part.library == "transformers" else "torch_dtype"
     try:
         model, report = model_class(part, source.class_name(part.component)).from_pretrained(
             folder,
-            variant=source.variant,
+            variant=variant,
             local_files_only=True,
             output_loading_info=True,
             **{type_keyword: getattr(torch, dtype)},

@@ -14,6 +14,7 @@ from trt_fuse.graph_passes.lora.layout import Layout
 from trt_fuse.models.diffusion.families import DEFAULT_FAMILY, FAMILIES
 from trt_fuse.models.diffusion.fingerprint import Fingerprint
 from trt_fuse.models.diffusion.parts.base import Part
+from trt_fuse.models.diffusion.parts.controlnet import NAME as CONTROLNET_NAME
 from trt_fuse.models.diffusion.sizes import Sizes
 from trt_fuse.models.diffusion.source import Source, read_json
 
@@ -28,10 +29,13 @@ class Entry:
     weights: Fingerprint = dataclasses.field(default_factory=dict)
     class_name: str | None = None
     config: Mapping[str, Any] | None = None
+    source: str | None = None  # a ControlNet's folder or hub name
 
     @classmethod
     def of(cls, source: Source, part: Part, weights: Fingerprint) -> "Entry":
-        return cls(weights, source.class_name(part.component), source.config(part.component))
+        name = part.component
+        given = source.controlnets[name].name if name in source.controlnets else None
+        return cls(weights, source.class_name(name), source.config(name), given)
 
 
 def engine_path(folder: Path, part: str) -> Path:
@@ -69,14 +73,18 @@ def read_entries(folder: Path) -> dict[Part, Entry]:
         parts = {part.name: part for part in FAMILIES[family].parts}
         if any(not part.optional and name not in manifest["parts"] for name, part in parts.items()):
             raise ValueError("a part is missing")
+        if kind := FAMILIES[family].controlnet:
+            parts |= {n: kind(n) for n in manifest["parts"] if CONTROLNET_NAME.fullmatch(n)}
         return {parts[name]: _entry(**fields) for name, fields in manifest["parts"].items()}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a readable manifest. Build the engines again.") from error
 
 
-def _entry(weights: Any, class_name: Any = None, config: Any = None, **newer: Any) -> Entry:
+def _entry(
+    weights: Any, class_name: Any = None, config: Any = None, source: Any = None, **newer: Any
+) -> Entry:
     fingerprint = {name: (int(size), float(first)) for name, (size, first) in weights.items()}
-    return Entry(fingerprint, class_name, None if config is None else dict(config))
+    return Entry(fingerprint, class_name, None if config is None else dict(config), source)
 
 
 def read_lora_layout(folder: Path, part: str) -> Layout | None:

@@ -78,6 +78,7 @@ def _export_all(
         return parts
     progress("Running the pipeline to record its inputs", None)
     feeds, why_none = _recorded(source, sizes, types)
+    feeds |= dict.fromkeys(source.controlnets, feeds.get(source.family.denoiser.name, []))
     exports = {part: parts[part.name].path for part, own in types.items() if own.precision == "fp8"}
     if exports and feeds:
         from trt_fuse.models.diffusion.calibration import calibrate

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from trt_fuse.models.diffusion.parts.controlnet import NAME as CONTROLNET_NAME
 from trt_fuse.models.diffusion.source import Source, read_json
 
 _WEIGHT_SUFFIXES = (".onnx", ".safetensors", ".bin", ".ckpt", ".pt", ".pth")
@@ -23,6 +24,8 @@ def unbuilt_parts(source: Source) -> dict[str, str | None]:
             case [str(), str(class_name)] if not _NOT_A_MODEL.search(class_name):
                 found[name] = class_name
     built = {name for part in source.parts for name in (part.name, part.component)}
+    if source.controlnets:  # a repeated one has no engine of its own name
+        built |= set(filter(CONTROLNET_NAME.fullmatch, found))
     return {name: class_name for name, class_name in found.items() if name not in built}
 
 
@@ -34,6 +37,6 @@ def unbuilt_warnings(source: Source, parts: Mapping[str, str | None]) -> list[st
         warnings.append(
             f"No engine is built for these parts of the pipeline: {', '.join(others)}. A safety "
             "checker or a VAE encoder can run beside the engines, but the denoiser's engine takes "
-            "nothing from a ControlNet, an adapter or a LoRA."
+            "nothing from the others."
         )
     return warnings

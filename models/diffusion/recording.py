@@ -43,7 +43,9 @@ def record_inputs(
     """
     family = source.family
     kind = getattr(diffusers, family.pipeline_class(source))
-    left_out = {*(part.component for part in source.parts), *_UNUSED_COMPONENTS}
+    # Without the ControlNets, so that they have no bearing on the other parts' builds.
+    parts = [part for part in source.parts if part.name not in source.controlnets]
+    left_out = {*(part.component for part in parts), *_UNUSED_COMPONENTS}
     pipeline = kind.from_pretrained(
         source.folder,
         variant=source.variant,
@@ -52,8 +54,8 @@ def record_inputs(
     )
     pipeline.set_progress_bar_config(disable=True)
     models = _OneModel(source, dtypes, on_load)
-    recorders = {part: _Recorder(part, source, sizes, models) for part in source.parts}
-    entries = {part: Entry.of(source, part, {}) for part in source.parts}
+    recorders = {part: _Recorder(part, source, sizes, models) for part in parts}
+    entries = {part: Entry.of(source, part, {}) for part in parts}
     swap_in(pipeline, entries, recorders.__getitem__)
 
     step = family.size_step(source)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,6 +12,8 @@ from trt_fuse.builder.common.shapes import spell_shape
 from trt_fuse.errors import InputError
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from trt_fuse.builder.common.signature import ModelInput
     from trt_fuse.models.diffusion.source import Source
 
@@ -38,13 +40,19 @@ class Axis:
 class Input:
     """An input of a part. An axis of None is one that an ONNX folder's model must fix.
 
-    `dtype` names a PyTorch type, and is the weights' by default.
+    `dtype` names a PyTorch type, and is the weights' by default. `made_up` gives the checks its
+    values for a shape, if a run of the plain pipeline can't.
     """
 
     def __init__(
-        self, *axes: Axis | int | None, dtype: str | None = None, may_be_scalar: bool = False
+        self,
+        *axes: Axis | int | None,
+        dtype: str | None = None,
+        may_be_scalar: bool = False,
+        made_up: Callable[[np.random.Generator, Sequence[int]], np.ndarray] | None = None,
     ) -> None:
         self.axes, self.dtype, self.may_be_scalar = axes, dtype, may_be_scalar
+        self.made_up = made_up
 
 
 @dataclass(frozen=True)

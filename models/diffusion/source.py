@@ -3,9 +3,10 @@
 import importlib.util
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trt_fuse.builder.common.child import Progress, run_in_child
 from trt_fuse.errors import InputError
@@ -14,20 +15,33 @@ from trt_fuse.models.diffusion.families import DEFAULT_FAMILY, FAMILIES
 from trt_fuse.models.diffusion.parts.base import Family, Part
 from trt_fuse.models.diffusion.parts.text_encoders import TextEncoder
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _INDEX = "model_index.json"
 _SUPPORTED = f"Pass a pipeline of {'; '.join(family.title for family in FAMILIES.values())}."
 
 
+class Weights(NamedTuple):
+    """Where a model's config and weights are."""
+
+    name: str  # as the user gave it
+    folder: Path
+    variant: str | None
+
+
 @dataclass(frozen=True)
 class Source:
-    """A pipeline's folder, and those of its family's parts that it has."""
+    """A pipeline's folder, those of its family's parts that it has, and the build's ControlNets."""
 
     folder: Path
     family: Family
     parts: tuple[Part, ...]
     is_onnx: bool = False
     variant: str | None = None
+    controlnets: Mapping[str, Weights] = field(default_factory=dict)  # by the part's name
+
+    def weights(self, component: str) -> Weights:
+        own = Weights(component, self.folder / component, self.variant)
+        return self.controlnets.get(component, own)
 
     def onnx_file(self, part: Part) -> Path:
         return self.folder / part.name / "model.onnx"
@@ -35,11 +49,13 @@ class Source:
     def config(self, component: str, file: str = "config.json") -> dict[str, Any]:
         """Reads a component's config, which is empty if there is none."""
         # An ONNX folder has a part's config beside its model.
-        folders = [*(part.name for part in self.parts if part.component == component), component]
-        paths = (self.folder / folder / file for folder in folders)
+        names = [*(part.name for part in self.parts if part.component == component), component]
+        paths = (self.weights(name).folder / file for name in names)
         return next((read_json(path) for path in paths if path.is_file()), {})
 
     def class_name(self, component: str) -> str:
+        if component in self.controlnets:
+            return str(self.config(component)["_class_name"])
         return str(_class_in(read_json(self.folder / _INDEX), component))
 
     def number(self, component: str, key: str, default: int | None = None) -> int:
@@ -60,7 +76,7 @@ def find_source(name: str | Path, variant: str | None, progress: Progress) -> So
 
 def _source_at(name: str | Path, variant: str | None, progress: Progress) -> Source:
     folder = Path(name)
-    if not folder.exists() and _HUB_NAME.fullmatch(str(name)):
+    if not folder.exists() and HUB_NAME.fullmatch(str(name)):
         require_diffusers(f"There is no folder {name}, and to download it from the hub")
         progress(f"Downloading {name}", None)
         folder = run_in_child(_Download(str(name), variant))

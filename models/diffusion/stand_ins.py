@@ -172,6 +172,21 @@ def uncompiled(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
 
 
+def replacement_for(
+    pipeline: Any,
+    part: Part,
+    entry: Entry,
+    original: Any | None,
+    engine_of: Callable[[Part], Any],
+    kind: Callable[..., StandIn] = StandIn,
+) -> torch.nn.Module:
+    """Returns what takes the place of `original`, and leaves the pipeline as it is."""
+    model = pipeline if original is None else original
+    like = torch.empty(0, dtype=model.dtype, device=model.device)
+    stand_in = kind(part, functools.partial(engine_of, part), entry, original, like)
+    return part.install(stand_in, original)
+
+
 def swap_in(
     pipeline: Any,
     entries: Mapping[Part, Entry],
@@ -186,11 +201,9 @@ def swap_in(
     for part, entry in entries.items():
         original = uncompiled(getattr(pipeline, part.component))
         were_absent |= original is None
-        model = pipeline if original is None else original
-        like = torch.empty(0, dtype=model.dtype, device=model.device)
-        kind = kinds.get(part, StandIn)
-        stand_in = kind(part, functools.partial(engine_of, part), entry, original, like)
-        replacements[part.component] = part.install(stand_in, original)
+        replacements[part.component] = replacement_for(
+            pipeline, part, entry, original, engine_of, kinds.get(part, StandIn)
+        )
     derived = _derived_attributes(pipeline, replacements) if were_absent else {}
     for name, value in (replacements | derived).items():
         setattr(pipeline, name, value)

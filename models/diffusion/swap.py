@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ from trt_fuse.builder.runtime.engine import Engine
 from trt_fuse.errors import InputError
 from trt_fuse.models.diffusion.fingerprint import changed_weight
 from trt_fuse.models.diffusion.manifest import Entry, engine_path, read_entries, read_lora_layout
-from trt_fuse.models.diffusion.parts.base import Part
+from trt_fuse.models.diffusion.parts.base import Denoiser, Part
+from trt_fuse.models.diffusion.parts.controlnet import COMPONENT, ControlNet
 from trt_fuse.models.diffusion.source import require_diffusers
 
 _REBUILD = "save the pipeline, and build the engines from that"
@@ -28,23 +29,36 @@ def use_engines(
     """Replaces the pipeline's models with the engines in `folder`. It need not have loaded them.
 
     They load onto the pipeline's GPU, or the current one if the pipeline is still on the CPU.
-    With `one_at_a_time`, each is loaded when it is called, in place of the one before.
+    With `one_at_a_time`, each is loaded when it is called, in place of the one before. The
+    denoiser and the ControlNets stay together, since each step calls them all.
     `engine_options` go to each `Engine`. After an error, the pipeline is as it was.
     """
     entries = read_entries(Path(folder))
     require_diffusers("To swap engines in")
+    from trt_fuse.models.diffusion.controlnet_swap import controlnet_replacement, match_controlnets
     from trt_fuse.models.diffusion.stand_ins import swap_in
 
+    matches = match_controlnets(pipeline, entries)
+    for match in matches:
+        if match.model is not None:
+            _require_match(match.model, COMPONENT, match.entry)
     entries = {
-        part: entry for part, entry in entries.items() if _is_replaced(pipeline, part, entry)
+        part: entry
+        for part, entry in entries.items()
+        if not isinstance(part, ControlNet) and _is_replaced(pipeline, part, entry)
     }
     kinds = _lora_stand_ins(Path(folder), entries)
     device = pipeline.device.index if pipeline.device.type == "cuda" else None
     engine_options.setdefault("device", device)
     engine_options.setdefault("shared_scratch", True)
-    paths = {part: engine_path(Path(folder), part.name) for part in entries}
-    engines = _Engines(paths, one_at_a_time, engine_options)
+    parts = [*entries, *(match.part for match in matches)]
+    paths = {part: engine_path(Path(folder), part.name) for part in parts}
+    together = [part for part in parts if matches and isinstance(part, Denoiser | ControlNet)]
+    engines = _Engines(paths, one_at_a_time, together, engine_options)
+    controlnet = controlnet_replacement(pipeline, matches, engines.__getitem__) if matches else None
     swap_in(pipeline, entries, engines.__getitem__, kinds)
+    if matches:
+        setattr(pipeline, COMPONENT, controlnet)
     if kinds:
         from trt_fuse.models.diffusion.lora_files import read_only_whole_loras
 
@@ -66,9 +80,14 @@ class _Engines:
     """The parts' engines. A missing file is refused at once, even if it would load later."""
 
     def __init__(
-        self, paths: Mapping[Part, Path], one_at_a_time: bool, options: Mapping[str, Any]
+        self,
+        paths: Mapping[Part, Path],
+        one_at_a_time: bool,
+        together: Collection[Part],
+        options: Mapping[str, Any],
     ) -> None:
         self._paths, self._one_at_a_time, self._options = paths, one_at_a_time, options
+        self._together = set(together)
         self._loaded: dict[Part, Engine] = {}
         for path in paths.values():
             plan_backend(path)
@@ -81,7 +100,7 @@ class _Engines:
 
     def __getitem__(self, part: Part) -> Engine:
         if part not in self._loaded:
-            if self._one_at_a_time:
+            if self._one_at_a_time and not {part, *self._loaded} <= self._together:
                 self._close()
             self._loaded[part] = Engine(self._paths[part], **self._options)
         return self._loaded[part]

@@ -41,10 +41,11 @@ def choose_types(source: Source, part: Part, precision: str | None) -> Types:
 def _stored_type(source: Source, part: Part) -> str:
     """Returns the type of most of the weights. Only safetensors files tell it without a load."""
     sizes: Counter[str] = Counter()
-    for file in (source.folder / part.component).glob("*.safetensors"):
+    weights = source.weights(part.component)
+    for file in weights.folder.glob("*.safetensors"):
         # As in model.fp16.safetensors and model.fp16-00001-of-00002.safetensors.
         variant = file.stem.partition(".")[2].partition("-")[0]
-        if variant == (source.variant or ""):
+        if variant == (weights.variant or ""):
             sizes += _bytes_by_type(file)
     return _BY_SAFETENSORS.get(max(sizes, key=sizes.__getitem__, default=""), "float32")
 

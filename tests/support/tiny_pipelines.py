@@ -24,6 +24,34 @@ def tiny_pipeline(kind, **denoiser_options):
     return pipeline
 
 
+def tiny_controlnet(kind, seed=1, **options):
+    """A ControlNet for sd15, sdxl or flux. The layers that start as zeros are random too."""
+    import diffusers
+    import torch
+
+    torch.manual_seed(seed)
+    if kind == "flux":
+        model = diffusers.FluxControlNetModel(**_FLUX | options)
+    else:
+        own = _unet_options(kind) | {"conditioning_embedding_out_channels": (4, 8)}
+        del own["sample_size"], own["up_block_types"]
+        model = diffusers.ControlNetModel(**own | options)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Conv2d | torch.nn.Linear) and not module.weight.any():
+            module.reset_parameters()
+    return model.eval()
+
+
+def with_controlnet(pipeline, controlnet):
+    """Returns diffusers' ControlNet pipeline of the same models. `controlnet` may be a list."""
+    import diffusers
+
+    kind = getattr(diffusers, type(pipeline).__name__.replace("Pipeline", "ControlNetPipeline"))
+    controlled = kind.from_pipe(pipeline, controlnet=controlnet)
+    controlled.set_progress_bar_config(disable=True)
+    return controlled
+
+
 def _tokenizer():
     import transformers
 
@@ -83,9 +111,7 @@ def _flow_vae():
     return _vae(shift_factor=0.1, use_quant_conv=False, use_post_quant_conv=False)
 
 
-def _sd(kind, options):
-    import diffusers
-
+def _unet_options(kind):
     unet = {
         "sample_size": 16,
         "block_out_channels": (16, 32),
@@ -104,10 +130,16 @@ def _sd(kind, options):
             "addition_time_embed_dim": 4,
             "projection_class_embeddings_input_dim": 6 * 4 + 8,
         }
+    return unet
+
+
+def _sd(kind, options):
+    import diffusers
+
     parts = {
         "tokenizer": _tokenizer(),
         "text_encoder": _clip(activation="quick_gelu" if kind == "sd15" else "gelu"),
-        "unet": diffusers.UNet2DConditionModel(**unet | options),
+        "unet": diffusers.UNet2DConditionModel(**_unet_options(kind) | options),
         "vae": _vae(),
         # Its timesteps are not whole numbers.
         "scheduler": diffusers.EulerDiscreteScheduler(
@@ -128,20 +160,22 @@ def _sd(kind, options):
     )
 
 
+_FLUX = {
+    "in_channels": 16,
+    "num_layers": 1,
+    "num_single_layers": 1,
+    "attention_head_dim": 16,
+    "num_attention_heads": 2,
+    "joint_attention_dim": WIDTH,
+    "pooled_projection_dim": WIDTH,
+    "axes_dims_rope": (4, 6, 6),
+    "guidance_embeds": True,
+}
+
+
 def _flux(kind, options):
     import diffusers
 
-    transformer = {
-        "in_channels": 16,
-        "num_layers": 1,
-        "num_single_layers": 1,
-        "attention_head_dim": 16,
-        "num_attention_heads": 2,
-        "joint_attention_dim": WIDTH,
-        "pooled_projection_dim": WIDTH,
-        "axes_dims_rope": (4, 6, 6),
-        "guidance_embeds": True,
-    }
     return diffusers.FluxPipeline(
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
         vae=_flow_vae(),
@@ -149,7 +183,7 @@ def _flux(kind, options):
         tokenizer=_tokenizer(),
         text_encoder_2=_t5(),
         tokenizer_2=_tokenizer(),
-        transformer=diffusers.FluxTransformer2DModel(**transformer | options),
+        transformer=diffusers.FluxTransformer2DModel(**_FLUX | options),
     )
 
 

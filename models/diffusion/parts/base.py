@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
 
+    from trt_fuse.models.diffusion.parts.controlnet import ControlNet
     from trt_fuse.models.diffusion.sizes import Input, Sizes
     from trt_fuse.models.diffusion.source import Source
     from trt_fuse.models.diffusion.stand_ins import StandIn
@@ -87,6 +88,7 @@ class Family(ABC):
     name: ClassVar[str]  # in pipeline.json
     title: ClassVar[str]
     parts: ClassVar[tuple[Part, ...]]
+    controlnet: ClassVar[type[ControlNet] | None] = None  # if the denoiser takes residuals
     in_pytorch: ClassVar[Mapping[str, str]] = {}  # why a component gets no engine
     recorded_steps: ClassVar[int] = 2  # enough for the pipeline to call every part
 

@@ -33,6 +33,10 @@ def pipeline(
     variant: Annotated[
         str | None, typer.Option(help="The weight files to read, such as fp16.")
     ] = None,
+    controlnet: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SOURCE", help="A ControlNet's folder or hub name. Repeatable."),
+    ] = None,
     *,
     keywords: dict[str, Any],
     jobs: options.Jobs = None,
@@ -53,6 +57,7 @@ def pipeline(
             width=width,
             frames=frames,
             variant=variant,
+            controlnet=controlnet,
             jobs=jobs,
             ray=ray,
             progress=progress,

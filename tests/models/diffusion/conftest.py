@@ -3,7 +3,7 @@ import functools
 import pytest
 
 from support.pipeline_engines import OnnxRuntimeEngine, build_with_models
-from support.tiny_pipelines import tiny_pipeline
+from support.tiny_pipelines import tiny_controlnet, tiny_pipeline
 from trt_fuse.models.diffusion import swap
 
 
@@ -14,12 +14,16 @@ def onnx_runtime_for_engines(monkeypatch):
 
 @pytest.fixture(scope="session")
 def built(tmp_path_factory):
-    """Builds a kind of tiny pipeline once for each set of options."""
+    """Builds a tiny pipeline once for each set of options. With none, SD 1.5 has a ControlNet."""
 
     @functools.cache
     def build_once(kind, **options):
         sizes = {"frames": "1:5:9"} if kind.startswith("wan") else {}
         root = tmp_path_factory.mktemp(kind)
+        if kind == "sd15" and not options:
+            options["controlnet"] = root / "canny"
+            # Its engine must serve it without the pooling too.
+            tiny_controlnet(kind, global_pool_conditions=True).save_pretrained(root / "canny")
         return build_with_models(tiny_pipeline(kind), root, **sizes | options)
 
     return build_once

@@ -38,7 +38,7 @@ def swapped(built, kind, **options):
 def test_each_part_is_fused_checked_and_built(built, kind):
     results = built(kind).results
     encoders = ["text_encoder", "text_encoder_2"][: 1 + (kind == "sdxl")]
-    assert list(results) == [*encoders, "unet", "vae_decoder"]
+    assert list(results) == [*encoders, "unet", "vae_decoder", *["controlnet"] * (kind == "sd15")]
     for result in results.values():
         assert result.report.fused
         assert result.checks[0].status == "passed"
@@ -146,7 +146,7 @@ def test_a_call_that_the_engines_cannot_honour_is_refused(built, options, messag
         images(swapped(built, "sd15"), **options)
 
 
-def test_controlnet_residuals_and_new_tokens_are_refused_and_not_dropped(built):
+def test_a_lone_residual_and_new_tokens_are_refused_and_not_dropped(built):
     pipeline = swapped(built, "sd15")
     sample, states = torch.zeros(1, 4, 16, 16), torch.zeros(1, 16, 16)
     with pytest.raises(InputError, match="doesn't take mid_block_additional_residual"):
@@ -188,6 +188,7 @@ def test_a_pipeline_that_the_engines_do_not_match_is_left_alone(built, change, m
 @pytest.mark.parametrize("kind", ["sd15", SDXL])
 def test_the_replaced_parts_need_not_be_loaded(built, kind):
     left_out = {part.removesuffix("_decoder"): None for part in built(kind).results}
+    left_out.pop("controlnet", None)
     pipeline = diffusers.DiffusionPipeline.from_pretrained(built(kind).weights, **left_out)
     trt_fuse.use_engines(pipeline, built(kind).engines)
     assert_same(images(pipeline), images(tiny_pipeline(kind)))
