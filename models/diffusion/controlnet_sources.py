@@ -23,7 +23,7 @@ def with_controlnets(
 ) -> Source:
     """Adds the pipeline's own ControlNets and then `given`. One that is repeated counts once."""
     listed = [given] if isinstance(given, str | os.PathLike) else given or ()
-    names = [*_own_folders(source), *map(os.fspath, listed)]
+    names = [*_own_folders(source), *(os.fspath(each) for each in listed)]
     if not names:
         return source
     if source.is_onnx:
@@ -55,7 +55,7 @@ def with_controlnets(
 
 
 def _own_folders(source: Source) -> list[str]:
-    if source.is_onnx or source.class_name(COMPONENT) == "None":
+    if source.is_onnx or not source.lists(COMPONENT):
         return []
     further = (source.folder / controlnet_name(index) for index in itertools.count(1))
     return [*map(str, (source.folder / COMPONENT, *itertools.takewhile(Path.is_dir, further)))]

@@ -53,6 +53,9 @@ class Source:
         paths = (self.weights(name).folder / file for name in names)
         return next((read_json(path) for path in paths if path.is_file()), {})
 
+    def lists(self, component: str) -> bool:
+        return _class_in(read_json(self.folder / _INDEX), component) is not None
+
     def class_name(self, component: str) -> str:
         if component in self.controlnets:
             return str(self.config(component)["_class_name"])

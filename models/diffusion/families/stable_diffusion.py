@@ -177,7 +177,7 @@ def _tables(stand_in: StandIn, sample: Tensor, residuals: Sequence[Tensor]) -> d
             f"The ControlNet gave {len(residuals)} residuals, and the UNet's engine takes "
             f"{len(skips)}. Use a ControlNet that was trained for this model."
         )
-    tables = {}
+    tables: dict[str, Any] = {}
     for index, (_, stride) in enumerate(skips):
         own = [residuals[index].movedim(1, -1)] if residuals else []
         positions = (batch, height // stride, width // stride)

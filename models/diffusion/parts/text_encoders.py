@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from trt_fuse.errors import InputError
 from trt_fuse.models.diffusion.parts.base import Part
@@ -53,7 +53,7 @@ class TextEncoder(Part):
 class Clip(TextEncoder):
     """Makes every hidden state an output, since SDXL, SD3 and clip_skip read earlier ones."""
 
-    classes = ("CLIPTextModel", "CLIPTextModelWithProjection")
+    classes: ClassVar[tuple[str, ...]] = ("CLIPTextModel", "CLIPTextModelWithProjection")
 
     def inputs(self, source: Source, sizes: Sizes) -> dict[str, Input]:
         return {"input_ids": Input(self._batch(sizes), clip_tokens(source), dtype="int64")}

@@ -224,13 +224,10 @@ def test_what_a_controlnets_engine_cannot_honour_is_refused(built):
         unet(down_block_additional_residuals=down[::-1])
 
 
-def tiny_adapter():
-    return diffusers.T2IAdapter(channels=[16, 32], num_res_blocks=1, downscale_factor=2)
-
-
 def test_a_t2i_adapter_is_refused(built):
+    adapter = diffusers.T2IAdapter(channels=[16, 32], num_res_blocks=1, downscale_factor=2)
     pipeline = diffusers.StableDiffusionAdapterPipeline.from_pipe(
-        tiny_pipeline("sd15"), adapter=tiny_adapter()
+        tiny_pipeline("sd15"), adapter=adapter
     )
     with pytest.raises(InputError, match="can't take the pipeline's T2IAdapter"):
         trt_fuse.use_engines(pipeline, built("sd15").engines)
