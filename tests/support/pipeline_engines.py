@@ -15,8 +15,9 @@ from trt_fuse.builder.common.signature import model_inputs
 from trt_fuse.builder.common.user_inputs import read_inputs
 from trt_fuse.builder.options import FuseKeywords
 from trt_fuse.builder.parallel.builds import ParallelBuilder
-from trt_fuse.builder.runtime.arguments import input_views
+from trt_fuse.builder.runtime.arguments import choose_profile, input_views
 from trt_fuse.builder.runtime.plan import Input
+from trt_fuse.builder.trt.profiles import Ranges
 from trt_fuse.graph_passes.io.model_io import load_model
 
 TOLERANCE = 1e-4  # of pixels from 0 to 1
@@ -37,6 +38,7 @@ class OnnxRuntimeEngine:
             i.name: Input(i.dtype, profile.min[i.name], profile.max[i.name])
             for i in model_inputs(load_model(model).proto.graph)
         }
+        self.profiles = [Ranges.of(profile)]
         self.outputs = [output.name for output in self.session.get_outputs()]
         self.addresses = []
         self.is_closed = False
@@ -47,6 +49,7 @@ class OnnxRuntimeEngine:
     def run(self, arrays):
         assert not self.is_closed
         views = input_views(arrays, self.inputs)
+        choose_profile(self.profiles, {name: view.shape for name, view in views.items()}, {})
         self.addresses.append({name: view.address for name, view in views.items()})
         results = self.session.run(None, {name: view.owner for name, view in views.items()})
         return dict(zip(self.outputs, results, strict=True))

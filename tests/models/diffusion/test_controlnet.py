@@ -142,7 +142,8 @@ def test_flux_takes_residuals_though_it_was_built_with_no_controlnet(built, coun
 def test_a_folders_only_controlnet_need_not_be_loaded(built):
     pipeline = with_controlnet(tiny_pipeline("sd15"), None)
     trt_fuse.use_engines(pipeline, built("sd15").engines)
-    assert_same(draw(pipeline.to("cpu")), draw(controlled("sd15", 0)))
+    as_built = tiny_controlnet("sd15", global_pool_conditions=True)
+    assert_same(draw(pipeline.to("cpu")), draw(with_controlnet(tiny_pipeline("sd15"), as_built)))
 
 
 def test_one_at_a_time_keeps_the_controlnet_beside_the_denoiser(built, monkeypatch):
