@@ -25,7 +25,7 @@ def table(measurements: Sequence[Measurement]) -> str:
     for group in _by_baseline(measurements).values():
         peers = _peer_names(group)
         rows = [_cells(measurement, peers) for measurement in group]
-        titles = list(max(rows, key=len))  # only some cases have a workspace
+        titles = [*max(rows, key=len)]  # only some cases have a workspace
         cells = [[row.get(title, "") for title in titles] for row in rows]
         tables.append(markdown_table([titles, *cells]))
     return "\n\n".join(tables)
