@@ -19,6 +19,7 @@ from pydoc_data.topics import topics
 import numpy as np
 from measured_cli import export_once, trt_fuse
 
+from trt_fuse.builder.artifacts.caveats import conversion_warnings
 from trt_fuse.builder.checks.reference import Evaluator
 from trt_fuse.builder.checks.rounding import narrow_tensors
 from trt_fuse.builder.common.signature import Tensors
@@ -112,11 +113,13 @@ def measure(case: Case, path: Path) -> tuple[str, bool]:
     if not trt_fuse("fuse", path, "-o", output, *options).succeeded:
         return "could not be quantized", False
     quantized = load_model(output)
-    return case.compare(
+    line, is_met = case.compare(
         Evaluator(load_model(path)),
         Evaluator(quantized, rounded=narrow_tensors(quantized)),
         passages(case.name, " ".join(topics.values()), case.length, EVALUATION_TOKENS),
     )
+    line += "" if is_met else ", which falls short"
+    return "\n  ".join([line, *conversion_warnings(quantized.proto)]), is_met
 
 
 def main() -> int:
@@ -128,8 +131,8 @@ def main() -> int:
         parser.error(f"unknown models: {', '.join(sorted(unknown))}")
     names = arguments.models or MODELS
     results = {n: measure(MODELS[n], arguments.folder / n / "model.onnx") for n in names}
-    for name, (line, is_met) in results.items():
-        print(f"{name}: {line}{'' if is_met else ', which falls short'}")
+    for name, (line, _) in results.items():
+        print(f"{name}: {line}")
     return not all(is_met for _, is_met in results.values())
 
 
