@@ -21,7 +21,7 @@ pytest.importorskip("peft")
 pytestmark = pytest.mark.rtx
 
 RANK = 12
-SCALE_KEYWORDS = {"sd15": "cross", "sdxl": "cross", "flux": "joint", "sd3": "joint"}
+SCALE_KEYWORDS = {"sd15": "cross", "sdxl": "cross", "flux": "joint", "sd35": "joint"}
 TO_Q = "transformer.transformer_blocks.0.attn.to_q"
 
 
@@ -53,7 +53,7 @@ class Pair:
     def draw(self, pipeline, scale=None):
         options = {"height": 32, "width": 32, "num_inference_steps": 2}
         if self.kind.startswith("wan"):
-            options["num_frames"] = 5
+            options |= {"num_frames": 5, "num_inference_steps": 4}  # to reach both transformers
         if scale is not None:
             prefix = SCALE_KEYWORDS.get(self.kind)
             options["_".join(filter(None, [prefix, "attention_kwargs"]))] = {"scale": scale}
@@ -98,12 +98,79 @@ def test_two_loras_swapped_and_mixed(flux, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["sd15", "sdxl", "flux"])
+@pytest.mark.parametrize("kind", ["sd15", "sdxl", "flux", "sd35", "wan22", "qwen"])
 def test_two_loras_in_each_family(built, tmp_path, kind):
     result = built(kind, lora_rank=RANK)
     pair = Pair(kind, result.engines)
     assert "zero factors give the original" in result.results[pair.part.name].checks[0].detail
     swap_and_mix(pair, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "unchosen"),
+    [
+        ("sdxl", "time_embedding.linear_1"),
+        ("sd35", "context_embedder"),
+        ("wan22", "condition_embedder.time_proj"),
+        ("qwen", "transformer_blocks.0.img_mod.1"),
+    ],
+)
+def test_each_family_refuses_what_it_cannot_apply_whole(built, kind, unchosen):
+    pair = Pair(kind, built(kind, lora_rank=RANK).engines)
+    pair.both("load_lora_weights", pair.lora(4), "style")
+    before, name = pair.same_image(), pair.part.component
+    faults = {
+        "to_v have rank 13.* --lora-rank 13": pair.lora(RANK + 1, r".*\.to_v"),
+        f"no LoRA branch for {unchosen}": pair.lora(2, unchosen),
+        "lacks: blocks.9.to_q": factors(f"{name}.blocks.9.to_q"),
+        "text encoder.*layers.0.mlp.fc1": factors("text_encoder.encoder.layers.0.mlp.fc1"),
+    }
+    for message, more in faults.items():
+        with pytest.raises(InputError, match=message):
+            pair.ours.load_lora_weights(pair.lora(2, seed=1) | more, "other")
+    assert pair.ours.get_list_adapters() == {name: ["style"]}
+    np.testing.assert_array_equal(pair.draw(pair.ours), before)
+
+
+@pytest.mark.slow
+def test_each_of_wans_transformers_has_loras_of_its_own(built):
+    pair = Pair("wan22", built("wan22", lora_rank=RANK).engines)
+    seen = [pair.same_image()]
+    pair.both("load_lora_weights", pair.lora(8), "late", load_into_transformer_2=True)
+    assert_new_image(pair, seen)
+    pair.both("load_lora_weights", pair.lora(4, seed=1), "both")
+    pair.both("load_lora_weights", pair.lora(5, seed=2), "both", load_into_transformer_2=True)
+    assert_new_image(pair, seen)
+    pair.both("set_adapters", "both", {"transformer": 0.3, "transformer_2": 0.9})
+    assert_new_image(pair, seen, scale=0.5)
+    assert_new_image(pair, seen)
+
+    # The first transformer could take these, and must not before the second has refused them.
+    with pytest.raises(InputError, match="together have rank 13"):
+        pair.ours.set_adapters(["late", "both"], [1.0, 1.0])
+    np.testing.assert_array_equal(pair.draw(pair.ours), seen[-1])
+    pair.both("unload_lora_weights")
+    np.testing.assert_array_equal(pair.same_image(), seen[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "layer", "their_name"),
+    [
+        ("wan22", "blocks.0.attn1.to_v", "diffusion_model.blocks.0.self_attn.v"),
+        ("qwen", "transformer_blocks.0.attn.to_v", "lora_unet_transformer_blocks_0_attn_to_v"),
+    ],
+)
+def test_the_names_of_other_trainers(built, kind, layer, their_name):
+    pair = Pair(kind, built(kind, lora_rank=RANK).engines)
+    names = (f"{their_name}.{end}" for end in ("lora_down.weight", "lora_up.weight", "alpha"))
+    tensors = dict(zip(names, [*pair.lora(4, layer).values(), torch.tensor(3.0)], strict=True))
+    seen = [pair.same_image()]
+    pair.both("load_lora_weights", tensors)
+    assert_new_image(pair, seen)
+    with pytest.raises(InputError, match=r"not low-rank factors.*norm_q\.diff"):
+        pair.ours.load_lora_weights(tensors | {"diffusion_model.norm_q.diff": torch.ones(32)})
 
 
 @pytest.mark.slow
@@ -120,13 +187,14 @@ def test_a_lora_over_fp8_weights(built):
     assert error < min(0.05, effect / 3)
 
 
+def assert_new_image(pair, seen, scale=None):
+    image = pair.same_image(scale)
+    assert min(np.abs(image - earlier).max() for earlier in seen) > 1e-3
+    seen.append(image)
+
+
 def swap_and_mix(pair, tmp_path):
     seen = [pair.same_image()]
-
-    def assert_new_image(scale=None):
-        image = pair.same_image(scale)
-        assert min(np.abs(image - earlier).max() for earlier in seen) > 1e-3
-        seen.append(image)
 
     # One from a file whose metadata has an alpha, and one for fewer layers.
     name = pair.part.component
@@ -136,12 +204,12 @@ def swap_and_mix(pair, tmp_path):
     files = {f"{name}_lora_layers": own, f"{name}_lora_adapter_metadata": metadata}
     pair.plain.save_lora_weights(tmp_path, **files)
     pair.both("load_lora_weights", tmp_path / "pytorch_lora_weights.safetensors", "style")
-    assert_new_image()
-    assert_new_image(scale=0.5)
+    assert_new_image(pair, seen)
+    assert_new_image(pair, seen, scale=0.5)
     pair.both("load_lora_weights", pair.lora(7, r".*\.to_[qv]", seed=1), "face")
-    assert_new_image()
+    assert_new_image(pair, seen)
     pair.both("set_adapters", ["style", "face"], [0.7, -0.4])
-    assert_new_image()
+    assert_new_image(pair, seen)
     assert pair.ours.get_active_adapters() == ["style", "face"]
     assert pair.ours.get_list_adapters() == {name: ["style", "face"]}
 
@@ -150,12 +218,12 @@ def swap_and_mix(pair, tmp_path):
     pair.both("enable_lora")
     np.testing.assert_array_equal(pair.same_image(), seen[-1])
     pair.both("delete_adapters", "style")
-    assert_new_image()
+    assert_new_image(pair, seen)
     pair.both("unload_lora_weights")
     np.testing.assert_array_equal(pair.same_image(), seen[0])
     assert pair.ours.get_list_adapters() == {}
     pair.both("load_lora_weights", pair.lora(RANK, seed=2), "face")
-    assert_new_image()
+    assert_new_image(pair, seen)
 
 
 def factors(layer, rank=2, rows=32, columns=32):

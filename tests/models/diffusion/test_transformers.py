@@ -79,9 +79,12 @@ def test_the_tolerance_would_notice_another_prompt(built, kind):
 @every_kind
 def test_the_replaced_parts_need_not_be_loaded(built, kind):
     left_out = {part.removesuffix("_decoder"): None for part in built(kind).results}
-    pipeline = diffusers.DiffusionPipeline.from_pretrained(built(kind).weights, **left_out)
+    plain = tiny_pipeline(kind)
+    # DiffusionPipeline's own from_pretrained would load Wan's transformers regardless.
+    pipeline = type(plain).from_pretrained(built(kind).weights, **left_out)
+    assert all(getattr(pipeline, name) is None for name in left_out)
     trt_fuse.use_engines(pipeline, built(kind).engines)
-    assert_same(generate(pipeline.to("cpu")), generate(tiny_pipeline(kind)))
+    assert_same(generate(pipeline.to("cpu")), generate(plain))
 
 
 def test_what_needs_weights_that_were_not_loaded_is_refused(built):
