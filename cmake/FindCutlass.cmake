@@ -16,7 +16,7 @@ print(distribution('nvidia-cutlass').locate_file('cutlass_library/source'))"
   if(SKBUILD)
     message(FATAL_ERROR "trt-fuse needs CUTLASS's headers: ${remedy}")
   endif()
-  message(STATUS "No CUTLASS, so trt-fuse's library will lack the matrix products: ${remedy}")
+  message(STATUS "No CUTLASS, so trt-fuse's library will lack attention and the matrix products: ${remedy}")
 endfunction()
 
 _trt_fuse_find_cutlass()

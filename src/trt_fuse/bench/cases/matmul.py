@@ -66,12 +66,14 @@ def matmul(
 _LINEAR_LAYERS = [
     ((2048, 1280, 1280), FP16),  # SDXL's attention
     ((8192, 1280, 320), FP16),  # Stable Diffusion 1.5's feed-forward
+    ((512, 5120, 1280), FP16),  # the same at 16x16
     ((8, 4096, 4096), FP16),  # Llama 3 8B, decoding
     ((2048, 4096, 1024), BF16),  # its keys, for a prompt
     ((2048, 14336, 4096), BF16),  # its feed-forward
     ((1, 3072, 18432), BF16),  # FLUX.1's modulation
     ((512, 3072, 3072), BF16),  # its text stream's attention
     ((4608, 3072, 12288), BF16),  # its single-stream feed-forward
+    ((4608, 12288, 3072), BF16),  # the product after it
     ((32760, 1536, 1536), BF16),  # Wan 1.3B's attention
 ]
 
