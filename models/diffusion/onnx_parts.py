@@ -78,13 +78,13 @@ def _export_all(
         return parts
     progress("Running the pipeline to record its inputs", None)
     feeds, why_none = _recorded(source, sizes, types)
-    feeds |= dict.fromkeys(source.controlnets, feeds.get(source.family.denoiser.name, []))
     exports = {part: parts[part.name].path for part, own in types.items() if own.precision == "fp8"}
     if exports and feeds:
         from trt_fuse.models.diffusion.calibration import calibrate
 
         progress("Running the pipeline to calibrate FP8", None)
         calibrate(source, sizes, {part: own.export for part, own in types.items()}, exports)
+    feeds |= dict.fromkeys(source.controlnets, feeds.get(source.family.denoiser.name, []))
     warning = f"Its inputs for the checks are generated, since the pipeline {why_none}"
     return {
         name: dataclasses.replace(part, feeds=feeds[name])

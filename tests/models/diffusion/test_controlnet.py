@@ -16,6 +16,7 @@ from support.pipeline_engines import (
     build_with_models,
     images,
 )
+from support.public_api import run_command
 from support.tiny_pipelines import tiny_controlnet, tiny_pipeline, with_controlnet
 from trt_fuse import InputError
 from trt_fuse.builder.artifacts.record import read_record
@@ -29,6 +30,7 @@ diffusers = pytest.importorskip("diffusers", reason=REASON)
 
 pytestmark = pytest.mark.rtx
 
+FP8_TOLERANCE = 0.03  # of the pixels' standard deviation
 # Three blocks tell the two rules for sharing two residuals apart.
 DENOISERS = {"sd15": {}, "sdxl": {}, "flux": {"num_layers": 3, "num_single_layers": 3}}
 CONTROLNETS = {
@@ -288,6 +290,14 @@ def test_a_missing_folder_missing_weights_and_an_onnx_pipeline_are_refused(saved
         build(tmp_path, controlnet=tmp_path / "half")
 
 
+def test_the_command_reads_every_controlnet(saved, tmp_path):
+    tiny_controlnet("sd15").save_pretrained(tmp_path / "canny")
+    for names in (("canny", "absent"), ("absent", "canny")):
+        flags = [f"--controlnet={tmp_path / name}" for name in names]
+        status, printed = run_command("pipeline", saved("sd15"), "-o", tmp_path / "out", *flags)
+        assert (status, f"There is no folder {tmp_path / 'absent'}" in printed) == (2, True)
+
+
 def test_a_pipelines_own_controlnets_come_first_and_a_copy_counts_once(tmp_path):
     controlled("sd15", [0, 0, 1]).save_pretrained(tmp_path / "own")
     for name, seed in (("copy", 1), ("new", 9)):
@@ -461,4 +471,28 @@ def test_a_controlnet_beside_a_lora_over_fp8_weights(tmp_path):
     others = call(ours), no_lora, call(theirs, controlnet_conditioning_scale=0.0)
     error, *changes = ((other - expected).std() / expected.std() for other in others)
     print(f"error: {error:.4f}; without the LoRA or the ControlNet: {changes}")
-    assert error < 0.03 < min(changes) / 3  # FP8's tolerance, as in test_fp8_pipeline.py
+    assert error < FP8_TOLERANCE < min(changes) / 3
+
+
+@pytest.mark.slow
+def test_inpainting_with_a_controlnet_is_calibrated_on_generated_inputs(tmp_path):
+    tiny_controlnet("sd15").save_pretrained(tmp_path / "net")
+    inpainting = tiny_pipeline("sd15", in_channels=9)
+    fp8 = build_with_models(inpainting, tmp_path, controlnet=tmp_path / "net", precision="fp8")
+    for part in ("unet", "controlnet"):
+        assert fp8.results[part].checks[0].status == "passed"
+        assert "doesn't run on a prompt alone" in fp8.results[part].warnings[-1]
+
+    pipeline = diffusers.StableDiffusionControlNetInpaintPipeline.from_pipe(
+        inpainting, controlnet=tiny_controlnet("sd15")
+    )
+    image, control = torch.rand(2, 1, 3, 32, 32)
+    options = {"image": image, "control_image": control, "mask_image": image[:, :1]}
+    expected = images(pipeline, **options)
+    without = images(pipeline, **options, controlnet_conditioning_scale=0.0)
+    trt_fuse.use_engines(pipeline, fp8.engines)
+    error, change = (
+        (x - expected).std() / expected.std() for x in (images(pipeline, **options), without)
+    )
+    print(f"error: {error:.4f}; without the ControlNet: {change:.4f}")
+    assert error < FP8_TOLERANCE < change / 3
