@@ -21,6 +21,7 @@ torch = pytest.importorskip("torch", reason=REASON)
 pytest.importorskip("diffusers", reason=REASON)
 
 TOLERANCE = 0.03  # of the pixels' standard deviation
+SIZE = {"height": 32, "width": 32}
 
 
 @pytest.mark.parametrize(
@@ -59,12 +60,12 @@ def test_a_lora_acts_on_an_fp8_denoiser(built, tmp_path, monkeypatch):
     assert sum(bool(layer.scale) for layer in fp8.results["transformer"].conversion.layers) > 16
 
     trt_fuse.use_engines(ours, fp8.engines)
-    base, layer = images(theirs), "transformer.transformer_blocks.0.attn.to_out.0"
+    base, layer = images(theirs, **SIZE), "transformer.transformer_blocks.0.attn.to_out.0"
     down, up = torch.randn(2, 4, 32, generator=torch.Generator().manual_seed(0))
     for pipeline in (ours, theirs):
         pipeline.load_lora_weights({f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up.T})
-    expected = images(theirs)
-    assert error_of(images(ours), expected) < TOLERANCE < error_of(base, expected) / 3
+    expected = images(theirs, **SIZE)
+    assert error_of(images(ours, **SIZE), expected) < TOLERANCE < error_of(base, expected) / 3
 
 
 @pytest.mark.slow
@@ -80,7 +81,7 @@ def test_the_scales_cover_real_steps_and_the_images_stay_close(built, kind, deno
     peaks = noted_peaks(load_model(fp8.engines / f"{denoiser}.onnx").proto)
     assert all(layer.scale * 448 >= 2 * peaks[layer.weight] > 0 for layer in layers)
 
-    expected = images(pipeline, "blue whale", seed=5)
+    expected = images(pipeline, "blue whale", seed=5, **SIZE)
     trt_fuse.use_engines(pipeline, fp8.engines)
     assert expected.std() > 0.05
-    assert error_of(images(pipeline, "blue whale", seed=5), expected) < TOLERANCE
+    assert error_of(images(pipeline, "blue whale", seed=5, **SIZE), expected) < TOLERANCE
