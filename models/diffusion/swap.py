@@ -1,6 +1,7 @@
 """Swaps a folder of engines into a diffusers pipeline."""
 
 import functools
+import inspect
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
@@ -10,6 +11,7 @@ from trt_fuse.builder.artifacts.record import plan_backend
 from trt_fuse.builder.common.paths import StrPath
 from trt_fuse.builder.runtime.engine import Engine
 from trt_fuse.errors import InputError
+from trt_fuse.models.diffusion.families import FAMILIES
 from trt_fuse.models.diffusion.fingerprint import changed_weight
 from trt_fuse.models.diffusion.manifest import Entry, engine_path, read_entries, read_lora_layout
 from trt_fuse.models.diffusion.parts.base import Denoiser, Part
@@ -120,12 +122,24 @@ def _is_replaced(pipeline: Any, part: Part, entry: Entry) -> bool:
     if (model := getattr(pipeline, name)) is not None:
         _require_match(uncompiled(model), name, entry)
         return True
+    _require_family(pipeline, part)
     if part.is_wanted(pipeline) and entry.config is None:
         raise InputError(
             f"The pipeline has no {name}, and the folder has no config for it. Load the pipeline "
             f"with its {name}, or build the engines again from PyTorch weights."
         )
     return part.is_wanted(pipeline)
+
+
+def _require_family(pipeline: Any, part: Part) -> None:
+    """Refuses another family's denoiser. With none loaded, only the pipeline's type hints tell."""
+    hint = str(inspect.signature(type(pipeline)).parameters.get(part.component))
+    named = {name for each in FAMILIES.values() for name in each.denoiser.classes if name in hint}
+    if named and named.isdisjoint(part.classes):
+        raise InputError(
+            f"The pipeline's {part.component} is a {min(named)}, and its engine was built from a "
+            f"{part.classes[0]}. Load the pipeline that the engines are from."
+        )
 
 
 def _require_match(model: Any, name: str, entry: Entry) -> None:

@@ -237,7 +237,8 @@ def _wan(kind, options):
     return diffusers.WanPipeline(
         tokenizer=_tokenizer(),
         text_encoder=_t5("UMT5"),
-        vae=diffusers.AutoencoderKLWan(**_CAUSAL_VAE, dim_mult=[1, 1, 1, 1]),
+        # Its norms over only four channels would magnify rounding errors tenfold.
+        vae=diffusers.AutoencoderKLWan(**_CAUSAL_VAE, dim_mult=[4, 4, 4, 4]),
         scheduler=diffusers.UniPCMultistepScheduler(
             prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=12.0
         ),

@@ -174,6 +174,13 @@ def test_wan_takes_a_range_of_frames_and_runs_both_transformers(built, frames):
 
 
 @pytest.mark.slow
+def test_another_family_is_refused_even_with_no_model_to_compare(built):
+    parts = tiny_pipeline("qwen").components | {"text_encoder": None, "transformer": None}
+    with pytest.raises(InputError, match="transformer is a QwenImageTransformer2DModel"):
+        trt_fuse.use_engines(diffusers.QwenImagePipeline(**parts), built("wan").engines)
+
+
+@pytest.mark.slow
 def test_wans_vae_is_named_with_the_reason_that_it_stays(built):
     wan = built("wan")
     assert "vae stays in PyTorch: it decodes" in wan.results["transformer"].warnings[-1]
