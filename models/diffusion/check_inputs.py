@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from polygraphy.json import to_json
 
 from trt_fuse.builder.common.profile import Profile
 from trt_fuse.builder.common.shapes import Shapes
@@ -16,6 +15,8 @@ def write_check_inputs(
     recorded: Sequence[Tensors], declared: Mapping[str, Input], profile: Profile, path: Path
 ) -> None:
     """Writes a feed for each of the profile's opt, min and max shapes, from successive calls."""
+    from polygraphy.json import to_json  # not on import: Polygraphy chooses its TensorRT then
+
     random, feeds = np.random.default_rng(0), []
     for index, shapes in enumerate(profile.distinct().values()):
         made_up = {
