@@ -61,6 +61,12 @@ plugin = creator.create_plugin("layer", trt.PluginFieldCollection(fields), trt.T
 """
 
 
+def plugin_field(name, value):
+    if isinstance(value, str):
+        return f"trt.PluginField({name!r}, {value.encode()!r}, trt.PluginFieldType.CHAR)"
+    return f"trt.PluginField({name!r}, np.int32([{value}]), trt.PluginFieldType.INT32)"
+
+
 @pytest.mark.parametrize("fusion", [*ALL, *OPT_IN], ids=lambda fusion: fusion.op)
 def test_each_plugin_is_created_and_asks_for_what_its_pass_writes(runtime, fusion):
     describe = """
@@ -75,10 +81,7 @@ result = {
     cases = OP_CASES[fusion.op]
     required = cases.required_attributes(4)
     outputs = evaluate(fusion.op, required, cases.make_inputs((1, 32, 2, 2), FP16))
-    needed = ", ".join(
-        f"trt.PluginField({name!r}, {text.encode()!r}, trt.PluginFieldType.CHAR)"
-        for name, text in required.items()
-    )
+    needed = ", ".join(plugin_field(name, value) for name, value in required.items())
     field_types = {int: "INT32", float: "FLOAT32", str: "CHAR"}
     assert run(runtime, IMPORT, LOAD, create(fusion.op, needed), describe)[0] == {
         "identity": [fusion.op, "1", "trt_fuse"],
@@ -89,13 +92,13 @@ result = {
 
 
 def test_fields_reach_the_plugin(runtime):
-    fields = "trt.PluginField('extra_output', b'softmax', trt.PluginFieldType.CHAR)"
+    fields = plugin_field("extra_output", "softmax")
     count = "result = plugin.get_capability_interface(trt.PluginCapabilityType.BUILD).num_outputs"
     assert run(runtime, IMPORT, LOAD, create("SoftmaxCrossEntropy", fields), count)[0] == 2
 
 
 def test_a_bad_field_gives_no_plugin_and_a_message(runtime):
-    fields = "trt.PluginField('reduction', b'max', trt.PluginFieldType.CHAR)"
+    fields = plugin_field("reduction", "max")
     refused, errors = run(
         runtime, IMPORT, LOAD, create("SoftmaxCrossEntropy", fields), "result = plugin is None"
     )

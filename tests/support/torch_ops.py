@@ -62,7 +62,7 @@ REFUSALS = [
     ("pair_sums", (ones(2, 3),), "the shapes that its kernel at .* requires"),
     ("pair_sums", (X,), "rank"),
 ]
-COMPILED = ("add_with_bias", "shift_and_relu", "pair_sums")
+COMPILED = ("add_with_bias", "swaps_add_bias", "swaps_multiply", "shift_and_relu", "pair_sums")
 
 
 def listed(results):
@@ -160,6 +160,8 @@ def as_numpy(tensor):
 CASES = [
     *(Case(*row) for op in _OPS for row in op.CASES),
     Case("add_with_bias", [ROWS, ROWS, (24,)]),
+    Case("swaps_add_bias", [ROWS, (24,)]),
+    Case("swaps_multiply", [ROWS, (5, 1)]),
     Case("shift_and_relu", [ROWS, (5, 1)]),
     Case("pair_sums", [("n", 10)], {"gain": 1.5}),
 ]
