@@ -6,12 +6,14 @@ import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from trt_fuse.builder.cache.key import CacheKey, cache_key
+from trt_fuse.builder.cache.store import open_cache
 from trt_fuse.builder.common.child import ChildFailed, Progress, run_in_child
 from trt_fuse.builder.common.paths import input_files
 from trt_fuse.builder.common.results import BuildResult
 from trt_fuse.builder.kernels.loading import load_kernels
 from trt_fuse.builder.options import BuildOptions
-from trt_fuse.builder.parallel.executor import select_executor
+from trt_fuse.builder.parallel.executor import RayExecutor, select_executor
 from trt_fuse.builder.parallel.jobs import ENGINE, TIMINGS, BuildFunction, EngineJob
 from trt_fuse.builder.parallel.kernel_files import files_read_by
 from trt_fuse.builder.parallel.paths import absolute, map_paths, new_folder
@@ -54,6 +56,13 @@ class ParallelBuilder:
         self._shared_files = [file for path in paths for file in input_files(path)]
         if ray and options.kernels:
             self._shared_files += run_in_child(functools.partial(files_read_by, options.kernels))
+
+    def cache_key(self, request: BuildRequest) -> CacheKey | None:
+        """Returns None if the cache is off, or on Ray, where the key depends on the node."""
+        cache, backend = open_cache(self.options.cache), self._executor.backend
+        if cache.root is None or isinstance(self._executor, RayExecutor):
+            return None
+        return cache_key(request.model, request.options, self._fingerprints, backend, cache)
 
     def run(
         self,

@@ -30,6 +30,7 @@ class Entry:
     class_name: str | None = None
     config: Mapping[str, Any] | None = None
     source: str | None = None  # a ControlNet's folder or hub name
+    build_id: str | None = None  # see reuse.py
 
     @classmethod
     def of(cls, source: Source, part: Part, weights: Fingerprint) -> "Entry":
@@ -81,10 +82,17 @@ def read_entries(folder: Path) -> dict[Part, Entry]:
 
 
 def _entry(
-    weights: Any, class_name: Any = None, config: Any = None, source: Any = None, **newer: Any
+    weights: Any,
+    class_name: Any = None,
+    config: Any = None,
+    source: Any = None,
+    build_id: Any = None,
+    **newer: Any,
 ) -> Entry:
     fingerprint = {name: (int(size), float(first)) for name, (size, first) in weights.items()}
-    return Entry(fingerprint, class_name, None if config is None else dict(config), source)
+    return Entry(
+        fingerprint, class_name, None if config is None else dict(config), source, build_id
+    )
 
 
 def read_lora_layout(folder: Path, part: str) -> Layout | None:

@@ -335,6 +335,12 @@ def added(tmp_path_factory):
     """Builds a pipeline with no ControlNet, and then again with all of its family's."""
 
     @functools.cache
+    def in_its_cache(kind):
+        with pytest.MonkeyPatch.context() as patch:
+            if kind == "flux":  # a real one doesn't fit in the cache either
+                patch.setenv("TRT_FUSE_CACHE_SIZE", "1KB")
+            return build_twice(kind)
+
     def build_twice(kind):
         root, pipeline = tmp_path_factory.mktemp(kind), tiny_pipeline(kind, **DENOISERS[kind])
         first = build_with_models(pipeline, root)
@@ -349,7 +355,7 @@ def added(tmp_path_factory):
         second = build_with_models(pipeline, root, controlnet=given)
         return SimpleNamespace(**vars(second), first=first.results, plans=plans)
 
-    return build_twice
+    return in_its_cache
 
 
 @pytest.mark.slow

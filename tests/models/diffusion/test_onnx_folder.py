@@ -7,10 +7,19 @@ import signal
 import subprocess
 import sys
 
-import onnx
 import pytest
 
 import trt_fuse
+from support.onnx_pipelines import (
+    TEXT,
+    UNET_INPUTS,
+    VAE,
+    contents,
+    parsed,
+    unet,
+    write,
+    write_pipeline,
+)
 from trt_fuse import InputError
 from trt_fuse.builder.artifacts.record import read_record
 from trt_fuse.builder.common.signature import model_inputs
@@ -21,41 +30,12 @@ from trt_fuse.models.diffusion.sizes import profile_of, resolve_sizes
 from trt_fuse.models.diffusion.source import find_source
 from trt_fuse.models.diffusion.weight_types import choose_types
 
-TEXT = "(int32[b, s] input_ids) => (float[b, s] last_hidden_state) {"
-TEXT += "last_hidden_state = Cast<to = 1>(input_ids) }"
-UNET_INPUTS = "float[b, c, h, w] sample, int64[1] timestep, float[b, s, 8] encoder_hidden_states"
 INDEX = {"unet": ["diffusers", "UNet2DConditionModel"]}
-VAE = "(float[b, 4, h, w] latent_sample) => (float[b, 4, h, w] sample) {"
-VAE += "sample = Tanh(latent_sample) }"
-
-
-def unet(inputs=UNET_INPUTS, op="Relu"):
-    return f"({inputs}) => (float[b, c, h, w] out_sample) {{ out_sample = {op}(sample) }}"
-
-
-def parsed(graph):
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 17]> g {graph}')
-
-
-def write(folder, files):
-    for name, content in files.items():
-        path = folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.suffix == ".onnx":
-            onnx.save(parsed(content), path)
-        else:
-            path.write_text(content if isinstance(content, str) else json.dumps(content))
-
-
-def contents(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 @pytest.fixture
 def folder(tmp_path):
-    models = {"text_encoder": TEXT, "unet": unet(), "vae_decoder": VAE}
-    write(tmp_path / "sd", {f"{part}/model.onnx": graph for part, graph in models.items()})
-    return tmp_path / "sd"
+    return write_pipeline(tmp_path / "sd")
 
 
 def unet_profile(folder, inputs=UNET_INPUTS, batch=1, height=None, width=None):
