@@ -30,7 +30,7 @@ from trt_fuse.models.diffusion.controlnet_sources import with_controlnets
 from trt_fuse.models.diffusion.onnx_parts import OnnxPart, onnx_parts
 from trt_fuse.models.diffusion.other_parts import unbuilt_parts, unbuilt_warnings
 from trt_fuse.models.diffusion.parts.base import Denoiser, Part
-from trt_fuse.models.diffusion.reuse import build_id, reusable_build
+from trt_fuse.models.diffusion.reuse import build_id, read_build_ids, reusable_build
 from trt_fuse.models.diffusion.sizes import RangeSpec, Sizes, profile_of, resolve_sizes
 from trt_fuse.models.diffusion.source import Source, find_source, require_utf8
 
@@ -99,12 +99,9 @@ def build_pipeline(
             requests.append(BuildRequest(part.name, model.path, own))
         progress("Looking for engines to reuse", None)
         keys = {request.name: builder.cache_key(request) for request in requests}
-        entries = {name: model.entry for name, model in models.items()}
+        build_ids = read_build_ids(folder)
 
         def deliver(part: str, built: BuildOutcome) -> BuildOutcome:
-            if isinstance(built, BuildResult):  # while the key's files are still there
-                own_id = build_id(keys[part], built.engine)
-                entries[part] = dataclasses.replace(entries[part], build_id=own_id)
             shutil.rmtree(scratch / part, ignore_errors=True)  # its export, if it has one
             if isinstance(built, BuildResult):
                 return drafts[part].copy(with_warnings(built, models[part].warnings))
@@ -112,14 +109,23 @@ def build_pipeline(
                 _require_all_built({part: built}, cached=False)
             return built
 
+        def deliver_new(part: str, built: BuildOutcome) -> BuildOutcome:
+            if isinstance(built, BuildResult):  # first, while the key's files are still there
+                build_ids[part] = build_id(keys[part], built.engine)
+            return deliver(part, built)
+
         outcomes = {}
         for name, key in keys.items():
-            if reused := reusable_build(key, folder, name):
+            if reused := reusable_build(key, destinations[name].engine, build_ids.get(name)):
                 outcomes[name] = deliver(name, reused)
                 builder.progress.ended(name, "up to date")
         if others := [request for request in requests if request.name not in outcomes]:
-            outcomes |= builder.run(others, scratch, deliver)
+            outcomes |= builder.run(others, scratch, deliver_new)
         results = _require_all_built({name: outcomes[name] for name in keys}, cached=options.cache)
+        entries = {
+            name: dataclasses.replace(model.entry, build_id=build_ids[name])
+            for name, model in models.items()
+        }
         manifest_draft.write_text(
             manifest.manifest_text(os.fspath(pipeline), source, sizes, entries, unbuilt)
         )

@@ -30,7 +30,7 @@ class Entry:
     class_name: str | None = None
     config: Mapping[str, Any] | None = None
     source: str | None = None  # a ControlNet's folder or hub name
-    build_id: str | None = None  # see reuse.py
+    build_id: str | None = None  # a digest of the cache key and the engine
 
     @classmethod
     def of(cls, source: Source, part: Part, weights: Fingerprint) -> "Entry":

@@ -17,7 +17,7 @@ from trt_fuse.builder.common.results import BuildResult
 from trt_fuse.builder.common.typed_json import from_json
 from trt_fuse.errors import InputError
 from trt_fuse.graph_passes.report import Report
-from trt_fuse.models.diffusion.manifest import engine_path, read_entries
+from trt_fuse.models.diffusion.manifest import read_entries
 
 
 def build_id(key: CacheKey | None, engine: Path) -> str | None:
@@ -27,15 +27,22 @@ def build_id(key: CacheKey | None, engine: Path) -> str | None:
     return _id_of(key, file_digest(engine))
 
 
-def reusable_build(key: CacheKey | None, folder: Path, part: str) -> BuildResult | None:
-    """Returns the folder's engine for a part, if it is what building for `key` would give."""
-    if key is None or open_cache().has(KIND, key.description):  # the cache has its timings too
+def read_build_ids(folder: Path) -> dict[str, str | None]:
+    """Returns each part's, or nothing if the folder has no readable pipeline.json."""
+    with suppress(InputError):
+        return {part.name: entry.build_id for part, entry in read_entries(folder).items()}
+    return {}
+
+
+def reusable_build(key: CacheKey | None, engine: Path, its_id: str | None) -> BuildResult | None:
+    """Returns the result of `engine`'s build, if building for `key` would give the same."""
+    if key is None or its_id is None:
         return None
-    engine = engine_path(folder, part)
+    if open_cache().has(KIND, key.description):  # the cache has its timings too
+        return None
     with suppress(InputError):  # what is missing or damaged is built again
-        ids = {each.name: entry.build_id for each, entry in read_entries(folder).items()}
-        record = read_record(engine) if ids.get(part) else None
-        if record and ids[part] == _id_of(key, record.engine_sha256):
+        record = read_record(engine)
+        if record and its_id == _id_of(key, record.engine_sha256):
             return _result_of(record, engine)
     return None
 
