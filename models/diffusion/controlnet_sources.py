@@ -13,7 +13,14 @@ from trt_fuse.builder.common.paths import StrPath
 from trt_fuse.errors import InputError
 from trt_fuse.models.diffusion.families import FAMILIES
 from trt_fuse.models.diffusion.parts.controlnet import COMPONENT, controlnet_name, same_graph
-from trt_fuse.models.diffusion.source import HUB_NAME, Source, Weights, read_json, require_utf8
+from trt_fuse.models.diffusion.source import (
+    HUB_NAME,
+    Source,
+    Weights,
+    on_hub_error,
+    read_json,
+    require_utf8,
+)
 
 _CONFIG = "config.json"
 
@@ -135,9 +142,5 @@ class _Download:
     def _fetch(self, patterns: list[str]) -> Path:
         from huggingface_hub import snapshot_download
 
-        try:
+        with on_hub_error(self.name):
             return Path(snapshot_download(self.name, allow_patterns=patterns))
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"There is no folder {self.name}, and it can't be had from the hub: {error}"
-            ) from None

@@ -3,7 +3,8 @@
 import importlib.util
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -175,12 +176,19 @@ class _Download:
     def __call__(self, progress: Progress) -> Path:
         from diffusers import DiffusionPipeline
 
-        try:
+        with on_hub_error(self.name):
             folder = DiffusionPipeline.download(
                 self.name, variant=self.variant, safety_checker=None
             )
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"There is no folder {self.name}, and it can't be had from the hub: {error}"
-            ) from None
         return Path(folder)
+
+
+@contextmanager
+def on_hub_error(name: str) -> Iterator[None]:
+    """Turns a failed download of `name` into an InputError."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"There is no folder {name}, and it can't be had from the hub: {error}"
+        ) from None
