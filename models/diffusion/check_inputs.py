@@ -15,7 +15,7 @@ def write_check_inputs(
     recorded: Sequence[Tensors], declared: Mapping[str, Input], profile: Profile, path: Path
 ) -> None:
     """Writes a feed for each of the profile's opt, min and max shapes, from successive calls."""
-    from polygraphy.json import to_json  # not on import: Polygraphy chooses its TensorRT then
+    from polygraphy.json import to_json  # late, since importing Polygraphy picks its TensorRT
 
     random, feeds = np.random.default_rng(0), []
     for index, shapes in enumerate(profile.distinct().values()):

@@ -120,10 +120,8 @@ class UNet(Denoiser):
     layers = r".*\.(attn[12]\.to_(q|k|v|out\.0)|ff\.net\.(0\.proj|2))"
 
     def inputs(self, source: Source, sizes: Sizes) -> dict[str, Input]:
-        inputs, batch = (
-            _shared_inputs(source, self.name, sizes),
-            sizes.batch_axis(guided=True).range,
-        )
+        inputs = _shared_inputs(source, self.name, sizes)
+        batch = sizes.batch_axis(guided=True).range
         for index, skip in enumerate([] if source.is_onnx else _skips(source.config(self.name))):
             pixels = sizes.tokens(skip.stride * downscaling(source)).range
             usual, most = batch.opt * pixels.opt, batch.max * pixels.max
@@ -241,7 +239,7 @@ class UNetControlNet(ControlNet):
     def call(self, model: Any, **tensors: Tensor) -> Sequence[Tensor]:
         from torch.nn.functional import pixel_shuffle
 
-        image = pixel_shuffle(tensors.pop("controlnet_cond"), _pixels_to_a_latent(model.config))
+        image = pixel_shuffle(tensors.pop("controlnet_cond"), _pixels_per_latent(model.config))
         model.register_to_config(global_pool_conditions=False)  # `forward` pools
         down, middle = _call(model, **tensors, controlnet_cond=image)
         return [*down, middle]
@@ -263,7 +261,7 @@ class UNetControlNet(ControlNet):
         from diffusers.models.controlnets.controlnet import ControlNetOutput
         from torch.nn.functional import pixel_unshuffle
 
-        config, factor = stand_in.config, _pixels_to_a_latent(stand_in.config)
+        config, factor = stand_in.config, _pixels_per_latent(stand_in.config)
         tensors = _engine_inputs(stand_in, sample, timestep, encoder_hidden_states)
         sides = [factor * side for side in sample.shape[2:]]
         if list(controlnet_cond.shape[2:]) != sides:
@@ -285,7 +283,7 @@ class UNetControlNet(ControlNet):
         return ControlNetOutput(down, middle) if return_dict else (down, middle)
 
 
-def _pixels_to_a_latent(config: Any) -> int:
+def _pixels_per_latent(config: Any) -> int:
     return 1 << (len(config.conditioning_embedding_out_channels) - 1)
 
 
