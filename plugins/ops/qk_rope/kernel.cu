@@ -19,19 +19,17 @@ struct Angles {
   Floats<N> cos, sin;
 };
 
-// A thread's share of one token: every `head_step`th head of its query, or of its key.
+// A thread's share of one token: `count` neighbouring heads of its query, or of its key.
 template <class T>
 class Share {
  public:
   int side;
   int first_head;
-  int head_step;
   int heads;  // of the side
 
-  __device__ Share(Arguments const& args, Divisor::Result place, int query_layers)
+  __device__ Share(Arguments const& args, Divisor::Result place, int query_layers, int count)
       : side(threadIdx.z >= query_layers),
-        first_head(threadIdx.z - side * query_layers),
-        head_step(side ? blockDim.z - query_layers : query_layers),
+        first_head((threadIdx.z - side * query_layers) * count),
         heads(args.sides[side].heads),
         args_(args),
         sample_(place.quotient),
@@ -99,7 +97,7 @@ class Share {
   __device__ Heads locate(HeadTensor const& tensor, int token) const {
     return {as<T>(tensor.data) + sample_ * tensor.batch_stride + token * tensor.token_stride +
                 first_head * tensor.head_stride,
-            head_step * tensor.head_stride};
+            tensor.head_stride};
   }
 
   Arguments const& args_;
@@ -126,12 +124,12 @@ __global__ void __launch_bounds__(kQkRopeThreads)
                         int const query_layers) {
   constexpr int kWidth = kVectorWidth<T>;
   uint32_t const token = blockIdx.x * blockDim.y + threadIdx.y;
-  Share<T> const share(args, tokens.divide(token), query_layers);
+  Share<T> const share(args, tokens.divide(token), query_layers, kHeadsPerThread);
   int const channel = threadIdx.x * kWidth;
   bool const active = token < args.batch * args.tokens && channel < args.head_size;
   bool const rotates = active && channel < args.rotary_size;
   int const end_head = active ? share.heads : 0;
-  auto const head_of = [&](int slot) { return share.first_head + slot * share.head_step; };
+  auto const head_of = [&](int slot) { return share.first_head + slot; };
   auto const input = share.input();
   T const* x = input.first + channel;
   await_previous_kernel();
@@ -205,10 +203,11 @@ __global__ void __launch_bounds__(kQkRopeThreads)
 template <class T>
 __global__ void rotate_streamed(__grid_constant__ Arguments const args, Divisor const tokens,
                                 int const query_layers) {
-  Share<T> const share(args, tokens.divide(blockIdx.x), query_layers);
+  int const count = ceil_div(max(args.sides[0].heads, args.sides[1].heads), query_layers);
+  Share<T> const share(args, tokens.divide(blockIdx.x), query_layers, count);
   auto const for_heads = [&](auto visit) {
     auto input = share.input(), output = share.output();
-    for (int head = share.first_head; head < share.heads; head += share.head_step) {
+    for (int head = share.first_head; head < min(share.first_head + count, share.heads); ++head) {
       visit(head, input.first, output.first);
       input.first += input.step;
       output.first += output.step;
