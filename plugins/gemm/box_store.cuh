@@ -9,7 +9,7 @@ namespace trt_fuse::hopper {
 
 template <class T, int kColumns>
 class BoxStore {
-  static constexpr int kBoxWidth = kColumns % kBoxColumns ? kBoxColumns / 2 : kBoxColumns;
+  static constexpr int kBoxWidth = box_width(kColumns);
   static constexpr int kBoxes = kColumns / kBoxWidth;
   static constexpr int kBoxVectors = kBoxWidth / kVectorWidth<T>;  // in a row
 
@@ -48,7 +48,7 @@ class BoxStore {
       }
       cute::tma_store_fence();
       __syncwarp();
-      if (lane() == 0) {
+      if (cute::elect_one_sync()) {
         cute::SM90_TMA_STORE_3D::copy(&map_, vectors, place.column + box * kBoxWidth, place.row,
                                       place.batch);
         cute::tma_store_arrive();

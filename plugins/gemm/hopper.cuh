@@ -20,8 +20,10 @@
 
 namespace trt_fuse::hopper {
 
+constexpr int kSliceBytes = kSliceDepth * sizeof(uint16_t);  // of one row
 constexpr int kMultiplyingWarps = kTileRows / kFragmentRows;
 constexpr int kRingBytes = 192 * 1024;
+constexpr int kMostStages = 16;
 
 // Shared memory starts with two buffers for each warp's epilogue.
 struct alignas(kSwizzleBytes) Staging {
@@ -34,51 +36,55 @@ struct alignas(kSwizzleBytes) Staging {
 };
 
 // TMA fills a stage's part of b in boxes: the two halves of the tile if b is transposed, and
-// otherwise one for each period of the swizzle.
+// otherwise as wide as the swizzle allows.
 template <int kColumns, bool kTransposed>
 struct Ring {
-  static constexpr int kBoxWidth = kTransposed ? kColumns / 2 : kBoxColumns;
-  static constexpr int kBoxes = ceil_div(kColumns, kBoxWidth);
-  static constexpr int kStages = kRingBytes / ((kTileRows + kBoxes * kBoxWidth) * kSliceDepth * 2);
+  static constexpr int kBoxWidth = kTransposed ? kColumns / 2 : box_width(kColumns);
+  static constexpr int kBoxes = kColumns / kBoxWidth;
+  static constexpr int kBoxBytes = kBoxWidth * kSliceBytes;
+  static constexpr int kStageBytesOfB = kBoxes * kBoxBytes;
 
-  uint16_t a[kStages][kTileRows * kSliceDepth];
-  uint16_t b[kStages][kBoxes][kBoxWidth * kSliceDepth];
-  cutlass::arch::ClusterTransactionBarrier filled[kStages];
-  cutlass::arch::ClusterBarrier emptied[kStages];
+  // A stage holds b and then a. Small tiles get more stages, to keep enough bytes in flight.
+  char bytes[kRingBytes];
+  cutlass::arch::ClusterTransactionBarrier filled[kMostStages];
+  cutlass::arch::ClusterBarrier emptied[kMostStages];
   cutlass::arch::ClusterTransactionBarrier parts_arrived[kMultiplyingWarps];
 
   __device__ static Ring& get() { return *reinterpret_cast<Ring*>(&Staging::get() + 1); }
 };
 
 // A place in the ring. A barrier tells one lap from the next by its parity.
-template <int kStages>
 struct Cursor {
   int stage = 0;
   int parity = 0;
 
-  __device__ void advance() {
-    if (++stage < kStages) return;
+  __device__ void advance(int stages) {
+    if (++stage < stages) return;
     stage = 0;
     parity ^= 1;
   }
 };
 
+// TMA is slow to fill in zeros beyond a matrix's edge. So the last rows of a have a box of their
+// own, and a box of b that is wholly outside loads other columns. No epilogue uses those sums.
 struct Operands {
-  CUtensorMap a, b, gate;
+  CUtensorMap a, last_of_a, b, gate;
   TileOrder order;
   Tiling tiling;
   int slices;
   int rows;
-  int a_box_bytes;
+  int columns;
+  int stage_bytes;
+  int stages;
 
   __device__ bool splits_depth() const { return tiling.depth_parts > 1; }
   __device__ int tile_warps() const { return tiling.rows / kFragmentRows; }
-  __device__ int tile_step() const { return gridDim.x / Cluster::size(); }
+  __device__ int tile_step() const { return cute::cluster_grid_dims().x; }
 
   // The first slice of this block's part of the depth or, with `next`, of the following part.
   __device__ int part_start(bool next) const {
     int const part = (splits_depth() ? Cluster::rank() : 0) + next;
-    return slices * part / tiling.depth_parts;
+    return slices * part >> (31 - __clz(tiling.depth_parts));
   }
 
   __device__ TilePlace place(int tile) const {
@@ -94,25 +100,29 @@ __device__ void load_tiles(Operands const& operands, Ring& ring) {
   int const blocks = operands.tiling.stacked_blocks;
   int const first_slice = operands.part_start(false), end_slice = operands.part_start(true);
   // Start at parity 1, so that the first wait returns at once.
-  Cursor<Ring::kStages> cursor{.parity = 1};
+  Cursor cursor{.parity = 1};
 #pragma unroll 1
   for (int tile = Cluster::index(); tile < operands.order.count; tile += operands.tile_step()) {
     TilePlace const place = operands.place(tile);
+    int const rows = min(operands.rows - place.row, operands.tiling.rows);
+    CUtensorMap const* const a = rows < operands.tiling.rows ? &operands.last_of_a : &operands.a;
 #pragma unroll 1
-    for (int slice = first_slice; slice < end_slice; ++slice, cursor.advance()) {
+    for (int slice = first_slice; slice < end_slice; ++slice, cursor.advance(operands.stages)) {
       int const k = slice * kSliceDepth, stage = cursor.stage;
       ring.emptied[stage].wait(cursor.parity);
-      ring.filled[stage].arrive_and_expect_tx(operands.a_box_bytes + sizeof(ring.b[0]));
+      ring.filled[stage].arrive_and_expect_tx(Ring::kStageBytesOfB + rows * kSliceBytes);
       auto* const filled = reinterpret_cast<uint64_t*>(&ring.filled[stage]);
-      cute::SM90_TMA_LOAD_3D::copy(&operands.a, filled, kHint, ring.a[stage], k, place.row,
+      char* const b = ring.bytes + stage * operands.stage_bytes;
+      cute::SM90_TMA_LOAD_3D::copy(a, filled, kHint, b + Ring::kStageBytesOfB, k, place.row,
                                    place.batch);
 #pragma unroll
       for (int box = 0; box < Ring::kBoxes; ++box) {
         bool const is_gate = kGated && box >= Ring::kBoxes / 2;
         CUtensorMap const* const map = is_gate ? &operands.gate : &operands.b;
-        int const column = place.column + (box - is_gate * Ring::kBoxes / 2) * Ring::kBoxWidth;
+        int column = place.column + (box - is_gate * Ring::kBoxes / 2) * Ring::kBoxWidth;
+        if (column >= operands.columns) column = 0;
         int const inner = kTransposed ? k : column, outer = kTransposed ? column : k;
-        void* const target = ring.b[stage][box];
+        void* const target = b + box * Ring::kBoxBytes;
         if (blocks == 1) {
           cute::SM90_TMA_LOAD_3D::copy(map, filled, kHint, target, inner, outer, place.batch);
         } else if ((box & (blocks - 1)) == Cluster::rank()) {
@@ -178,12 +188,13 @@ __device__ void multiply_tiles(Operands const& operands, Epilogue const& epilogu
                                Ring<kColumns, kTransposed>& ring, int warp) {
   Fragment<kColumns> sums;
   int const slices = operands.part_start(true) - operands.part_start(false);
+  // A lane tells each block that loads a part of the stage.
+  int const loader = Cluster::rank() ^ lane();
   auto const release = [&](int stage) {
-    ring.emptied[stage].arrive(operands.splits_depth() ? Cluster::rank() : lane(),
-                               lane() < operands.tiling.stacked_blocks);
+    ring.emptied[stage].arrive(loader, lane() < operands.tiling.stacked_blocks);
   };
 
-  Cursor<Ring<kColumns, kTransposed>::kStages> cursor;
+  Cursor cursor;
 #pragma unroll 1
   for (int tile = Cluster::index(); tile < operands.order.count; tile += operands.tile_step()) {
     TilePlace place = operands.place(tile);
@@ -193,10 +204,11 @@ __device__ void multiply_tiles(Operands const& operands, Epilogue const& epilogu
     int previous = 0;
     fence_registers(sums);
 #pragma unroll 1
-    for (int slice = 0; slice < slices; ++slice, cursor.advance()) {
+    for (int slice = 0; slice < slices; ++slice, cursor.advance(operands.stages)) {
       ring.filled[cursor.stage].wait(cursor.parity);
-      auto const* const a = ring.a[cursor.stage] + warp / 4 * kWarpgroupRows * kSliceDepth;
-      start_multiply<T, kTransposed>(sums, a, ring.b[cursor.stage], slice > 0);
+      char const* const b = ring.bytes + cursor.stage * operands.stage_bytes;
+      char const* const a = b + ring.kStageBytesOfB + warp / 4 * kWarpgroupRows * kSliceBytes;
+      start_multiply<T, kTransposed>(sums, a, b, slice > 0);
       cute::warpgroup_wait<1>();  // this slice stays in flight, so the tensor cores never idle
       if (slice > 0) release(previous);
       previous = cursor.stage;
@@ -216,16 +228,21 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
     multiply(__grid_constant__ Operands const operands, __grid_constant__ Epilogue const epilogue) {
   auto& ring = Ring<kColumns, kTransposed>::get();
   int const warp = __shfl_sync(~0u, threadIdx.y / kWarpSize, 0);  // now known to be uniform
-  bool const loads = threadIdx.y == kMultiplyingWarps * kWarpSize;
-  if (loads) {
-    cute::prefetch_tma_descriptor(&operands.a);
+  bool const loads = warp == kMultiplyingWarps;
+  if (loads && cute::elect_one_sync()) {
+    if (operands.rows >= operands.tiling.rows) cute::prefetch_tma_descriptor(&operands.a);
+    bool const ragged = operands.rows & (operands.tiling.rows - 1);
+    if (ragged) cute::prefetch_tma_descriptor(&operands.last_of_a);
     cute::prefetch_tma_descriptor(&operands.b);
     if (Epilogue::kGated) cute::prefetch_tma_descriptor(&operands.gate);
-    for (int stage = 0; stage < ring.kStages; ++stage) {
-      ring.filled[stage].init(1);
-      ring.emptied[stage].init(operands.tile_warps() * operands.tiling.stacked_blocks);
+  }
+  // The warps share out the barriers. The lanes of one warp would take turns, for a microsecond.
+  if (warp < kMultiplyingWarps && cute::elect_one_sync()) {
+    for (int stage = 0; stage < kMostStages; stage += kMultiplyingWarps) {
+      ring.filled[stage + warp].init(1);
+      ring.emptied[stage + warp].init(operands.tile_warps() * operands.tiling.stacked_blocks);
     }
-    for (auto& barrier : ring.parts_arrived) barrier.init(1);
+    ring.parts_arrived[warp].init(1);
     cutlass::arch::fence_barrier_init();
   }
   cute::cluster_arrive_relaxed();
@@ -240,7 +257,8 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
     cute::tma_store_wait<0>();  // an epilogue's stores read this block's shared memory
   } else {
     cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (loads) load_tiles<kTransposed, Epilogue::kGated>(operands, ring);
+    // With any other test for one thread, the compiler wraps each TMA instruction in a loop.
+    if (loads && cute::elect_one_sync()) load_tiles<kTransposed, Epilogue::kGated>(operands, ring);
     __syncwarp();
   }
   // The warps that don't multiply must still join the barrier in add_depth_parts().
@@ -255,19 +273,29 @@ void launch_product(Product const& product, ProductPlan const& plan, Epilogue co
   using Ring = Ring<kColumns, kTransposed>;
   auto const map_of_b = [&](void const* b) {
     return tensor_map(product.matrix_b(b), product.batches,
-                      kTransposed ? Ring::kBoxWidth : kSliceDepth, kBoxColumns);
+                      kTransposed ? Ring::kBoxWidth : kSliceDepth,
+                      kTransposed ? kSliceDepth : Ring::kBoxWidth);
   };
-  // Rows that a thin product lacks aren't loaded. Nothing stores the sums of what lies there.
+  auto const map_of_a = [&](int rows) {
+    return rows ? tensor_map(product.matrix_a(), product.batches, rows, kSliceDepth)
+                : CUtensorMap{};
+  };
+  // A thin product's stages have only its own rows, though wgmma reads on past them.
   int const a_rows = std::min(plan.tiling.rows, round_up(product.rows, 8));
+  int const stage_bytes = Ring::kStageBytesOfB + a_rows * kSliceBytes;
   Operands const operands{
-      .a = tensor_map(product.matrix_a(), product.batches, a_rows, kBoxColumns),
+      .a = map_of_a(plan.tiling.rows),
+      .last_of_a = map_of_a(product.rows % plan.tiling.rows),
       .b = map_of_b(product.b),
       .gate = Epilogue::kGated ? map_of_b(product.gate) : CUtensorMap{},
       .order = plan.order,
       .tiling = plan.tiling,
       .slices = ceil_div(product.depth, kSliceDepth),
       .rows = product.rows,
-      .a_box_bytes = a_rows * kSliceDepth * int(sizeof(T)),
+      .columns = product.columns,
+      .stage_bytes = stage_bytes,
+      .stages = std::min((kRingBytes - (plan.tiling.rows - a_rows) * kSliceBytes) / stage_bytes,
+                         kMostStages),
   };
   LaunchShape shape = plan.shape;
   shape.shared_bytes = kSwizzleBytes + sizeof(Staging) + sizeof(Ring);

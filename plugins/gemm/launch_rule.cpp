@@ -15,28 +15,54 @@ TileOrder order_of(Product const& product, Tiling const& tiling) {
   int const column_tiles = ceil_div(product.columns, tile_columns);
   int64_t const count = product.batches * row_tiles * column_tiles;
   if (count > 1 << 30) throw std::invalid_argument("the product has more than 2^30 tiles");
-  return {
-      tile_rows, tile_columns, row_tiles, column_tiles, std::min(kBandRows / tile_rows, row_tiles),
-      int(count)};
+  int const height = std::min(kBandRows / tile_rows, row_tiles);
+  return {tile_rows,
+          tile_columns,
+          row_tiles,
+          column_tiles,
+          int(count),
+          Divisor(row_tiles * column_tiles),
+          Divisor(height * column_tiles),
+          Divisor(height),
+          Divisor((row_tiles - 1) % height + 1)};
+}
+
+// TMA makes a request for each row of a box, so narrow boxes take this many times more.
+int requests_of_b(Product const& product, Tiling const& tiling) {
+  return product.b_transposed ? 1 : hopper::kBoxColumns / hopper::box_width(tiling.columns);
+}
+
+// Two blocks, one above the other, load b once for both. That saves power in a long product, and
+// requests with narrow boxes, but makes them wait for each other.
+Tiling stacked_if_useful(Product const& product, Gpu const& gpu, Tiling tiling) {
+  TileOrder const order = order_of(product, tiling);
+  bool const gains = order.count > gpu.multiprocessors || requests_of_b(product, tiling) > 1;
+  if (gains && tiling.depth_parts == 1 && order.row_tiles % 2 == 0) tiling.stacked_blocks = 2;
+  return tiling;
 }
 
 // Estimates a tiling's time in nanoseconds, less what all tilings share. The constants were fitted
-// to a sweep of every tiling over some 60 products of UNets, FLUX and Llama, on an H100.
+// to a sweep of every tiling over 140 products of UNets, diffusion transformers and Llama, in both
+// layouts of b, on an H200.
 double estimated_time(Product const& product, Gpu const& gpu, Tiling const& tiling) {
-  int const parts = tiling.depth_parts;
-  int const loaded_rows = std::min(tiling.rows, product.rows);
-  int const loaded_columns = product.b_transposed ? tiling.columns : round_up(tiling.columns, 64);
-  double const to_multiply = 0.02 * tiling.rows * tiling.columns;
-  double const to_load = 0.84 * (loaded_rows + loaded_columns) + 70;
+  auto const [rows, columns, stacked, parts] = tiling;
+  int const loaded_rows = std::min(rows, product.rows), requests = requests_of_b(product, tiling);
+  double const to_multiply = 0.0184 * rows * (columns + 26.1);
+  double const to_load = 1.16 * (loaded_rows + columns);
+  double const to_request = requests > 1 ? 1.42 * (loaded_rows + columns * requests / stacked) : 0;
   int const slices = ceil_div(ceil_div(product.depth, hopper::kSliceDepth), parts);
-  double const epilogue = 7.6 * tiling.columns + 860;
-  int64_t const waves =
-      ceil_div(int64_t{order_of(product, tiling).count} * parts, gpu.multiprocessors);
-  int const sums_sent = tiling.rows * tiling.columns * (parts - 1) / parts;
-  double const to_add_parts = parts > 1 ? 1500 + 0.013 * sums_sent : 0;
+  int64_t const blocks = int64_t{order_of(product, tiling).count} * tiling.cluster_blocks();
+  int64_t const waves = ceil_div(blocks, gpu.multiprocessors);
   // Narrow tiles read more shared memory for each product, which shows once the whole GPU is busy.
-  double const slowdown = waves > 1 && tiling.columns <= 128 ? 1.08 : 1;
-  return waves * slowdown * (slices * std::max(to_multiply, to_load) + epilogue) + to_add_parts;
+  double const slowdown = waves > 1 && columns < 128 ? 1.0546 : 1;
+  double const main_loop = slowdown * waves * slices * std::max({to_multiply, to_load, to_request});
+
+  double const columns_of_b = (product.gated ? 2.0 : 1.0) * product.columns;
+  double const to_read_operands =
+      0.000363 * product.batches * (product.rows + columns_of_b) * product.depth;
+  double const epilogue = 0.0461 * rows * columns + 143;
+  double const to_add_parts = (parts - 1) * (91.3 + 0.256 * rows * columns / parts);
+  return std::max(main_loop, to_read_operands) + waves * epilogue + to_add_parts;
 }
 
 // All of a split product's clusters must run at once. The GPU's multiprocessors come in groups of
@@ -49,27 +75,23 @@ bool can_split(Product const& product, Gpu const& gpu, Tiling const& tiling) {
 }
 
 Tiling choose_tiling(Product const& product, Gpu const& gpu, std::span<int const> widths) {
-  Tiling best{kTileRows, widths.back()};
-  int const tiles = order_of(product, best).count;
-  if (tiles < 16 * gpu.multiprocessors) {  // with more waves, the last one hardly matters
-    double least = estimated_time(product, gpu, best);
-    for (int const rows : {kWarpgroupRows, kTileRows}) {
-      for (int const columns : widths) {
-        for (int const parts : {1, 2, 4}) {
-          Tiling const candidate{.rows = rows, .columns = columns, .depth_parts = parts};
-          if (parts > 1 && !can_split(product, gpu, candidate)) continue;
-          double const time = estimated_time(product, gpu, candidate);
-          if (time < least) best = candidate, least = time;
-        }
+  Tiling const largest{kTileRows, widths.back()};
+  Tiling best = stacked_if_useful(product, gpu, largest);
+  // With this many waves, the last one hardly matters.
+  if (order_of(product, largest).count >= 16 * gpu.multiprocessors) return best;
+
+  double least = estimated_time(product, gpu, best);
+  for (int const rows : {kTileRows, kWarpgroupRows}) {
+    for (int const columns : widths) {
+      for (int const parts : {1, 2, 4}) {
+        Tiling const candidate = stacked_if_useful(
+            product, gpu, {.rows = rows, .columns = columns, .depth_parts = parts});
+        if (parts > 1 && !can_split(product, gpu, candidate)) continue;
+        double const time = estimated_time(product, gpu, candidate);
+        if (time < least) best = candidate, least = time;
       }
     }
   }
-  if (best.depth_parts > 1) return best;
-
-  // Two blocks, one above the other, load b once for both, which saves power in a long product.
-  // With an odd number of rows of tiles, some would be idle.
-  int const row_tiles = ceil_div(product.rows, best.rows);
-  if (tiles > gpu.multiprocessors && row_tiles % 2 == 0) best.stacked_blocks = 2;
   return best;
 }
 

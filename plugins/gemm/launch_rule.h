@@ -1,8 +1,10 @@
 #pragma once
 
 #include <array>
+#include <numeric>
 #include <span>
 
+#include "device/divisor.h"
 #include "device/gpu.h"
 #include "device/launch_shape.h"
 #include "gemm/product.h"
@@ -13,12 +15,16 @@ namespace trt_fuse {
 constexpr int kTileRows = 128;
 constexpr int kWarpgroupRows = 64;
 constexpr int kPortableTileColumns = 128;
-inline constexpr std::array kHopperTileWidths{64, 96, 128, 160, 192, 256};
+inline constexpr std::array kHopperTileWidths{64, 80, 96, 128, 160, 192, 256};
 inline constexpr std::array kGatedTileWidths{128, 256};
 
 namespace hopper {
 constexpr int kSliceDepth = 64;  // of one stage of the ring
-}
+constexpr int kBoxColumns = 64;  // TMA's widest box: one period of the 128-byte swizzle
+
+// The widest box that fits into a tile a whole number of times.
+constexpr int box_width(int tile_columns) { return std::gcd(tile_columns, kBoxColumns); }
+}  // namespace hopper
 
 constexpr int kPortableThreads = 128;
 constexpr int kHopperThreads = 384;  // a warpgroup that loads, and two that multiply
@@ -36,20 +42,22 @@ struct TileOrder {
   int tile_columns;  // of the result
   int row_tiles;
   int column_tiles;
-  int band;  // in tiles
   int count;
+  Divisor batch_tiles, band_tiles;
+  Divisor height, last_height;  // of a band, in tiles
 
   __host__ __device__ TilePlace place(int tile) const {
-    int const in_batch = tile % (row_tiles * column_tiles);
-    int const top = in_batch / (band * column_tiles) * band;
-    int const in_band = in_batch - top * column_tiles;
-    int const height = row_tiles - top < band ? row_tiles - top : band;
-    return {tile / (row_tiles * column_tiles), (top + in_band % height) * tile_rows,
-            in_band / height * tile_columns};
+    auto const [batch, in_batch] = batch_tiles.divide(tile);
+    auto const [band, in_band] = band_tiles.divide(in_batch);
+    int const top = band * height.divisor;
+    auto const [column, row] = int(top + height.divisor) < row_tiles ? height.divide(in_band)
+                                                                     : last_height.divide(in_band);
+    return {batch, (top + row) * tile_rows, column * tile_columns};
   }
 };
 
 // A block's tile, and what its cluster does: it stacks blocks or splits the depth, never both.
+// Each stacked block must have rows of its own.
 struct Tiling {
   int rows;
   int columns;

@@ -27,8 +27,9 @@ CUtensorMap tensor_map(Matrix const& matrix, int64_t batches, int box_rows, int 
   cuuint64_t const row_bytes = pitch * sizeof(uint16_t);
   cuuint64_t const strides[] = {row_bytes, row_bytes * rows};
   cuuint32_t const box[] = {cuuint32_t(box_columns), cuuint32_t(box_rows), 1};
-  auto const swizzle =
-      box_columns == kBoxColumns ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
+  auto const swizzle = box_columns == 64   ? CU_TENSOR_MAP_SWIZZLE_128B
+                       : box_columns == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                           : CU_TENSOR_MAP_SWIZZLE_32B;
   cuuint32_t const steps[] = {1, 1, 1};
   CUtensorMap map;
   CUresult const status =

@@ -1,7 +1,7 @@
-// Hopper's warpgroup matrix instruction, on tiles that TMA has laid out with its 128-byte swizzle.
+// Hopper's warpgroup matrix instruction, on tiles that TMA has laid out with its swizzle.
 #pragma once
 
-#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // for a tile of 160 columns
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // for tiles of 80 and 160 columns
 #include <cute/arch/mma_sm90.hpp>
 #include <utility>
 
@@ -18,12 +18,14 @@ namespace trt_fuse::hopper {
 constexpr int kSwizzleBytes = 1024;  // the pattern's period of 8 rows, to which a box is aligned
 static_assert(kSliceDepth == kBoxColumns);
 
-// Tells wgmma where an operand lies. Only one whose rows run along the tile's columns has a use for
-// the distance between boxes.
-__device__ inline uint64_t matrix_descriptor(void const* tile) {
-  constexpr uint64_t kBoxBytes = kBoxColumns * kSliceDepth * 2, kSwizzle128 = 1;
-  return kSwizzle128 << 62 | uint64_t{kSwizzleBytes / 16} << 32 | kBoxBytes / 16 << 16 |
-         (shared_address(tile) & 0x3FFFF) / 16;
+// Tells wgmma where an operand lies, in boxes that are kWidth wide. Only one whose rows run along
+// the tile's columns has a use for the distance between boxes.
+template <int kWidth>
+__device__ uint64_t matrix_descriptor(void const* tile) {
+  constexpr uint64_t kSwizzle = kWidth == 64 ? 1 : kWidth == 32 ? 2 : 3;
+  constexpr uint64_t kRowVectors = kWidth / 8;
+  return kSwizzle << 62 | 8 * kRowVectors << 32 | kSliceDepth * kRowVectors << 16 |
+         (shared_address(tile) & 0x3FFFF) / kVectorBytes;
 }
 
 // Keeps the compiler from moving its own uses of the sums across wgmma's asynchronous ones.
@@ -44,8 +46,10 @@ __device__ void start_multiply(Fragment<kColumns>& sums, void const* a, void con
       decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, float, Shape, Major::K,
                                                 kTransposed ? Major::K : Major::MN>());
   // An instruction is 16 deep: 32 bytes along a row, or 16 rows. Descriptors count 16 bytes.
-  constexpr int kStepA = 2, kStepB = kTransposed ? 2 : 2 * kSwizzleBytes / 16;
-  uint64_t const first_a = matrix_descriptor(a), first_b = matrix_descriptor(b);
+  constexpr int kWidthB = kTransposed ? kSliceDepth : box_width(kColumns);
+  constexpr int kStepA = 2, kStepB = kTransposed ? 2 : 2 * kWidthB;
+  uint64_t const first_a = matrix_descriptor<kSliceDepth>(a);
+  uint64_t const first_b = matrix_descriptor<kWidthB>(b);
 
   cute::warpgroup_arrive();
 #pragma unroll

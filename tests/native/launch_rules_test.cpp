@@ -10,6 +10,7 @@
 
 #include "expect.h"
 #include "gemm/launch_rule.h"
+#include "ops/attention_8bit/launch_rule.h"
 #include "ops/groupnorm/launch_rule.h"
 #include "ops/qk_rope/launch_rule.h"
 #include "ops/softmax/launch_rule.h"
@@ -22,10 +23,10 @@
 using namespace trt_fuse;
 
 constexpr Gpu kGpus[] = {
-    {40, 1024, 48 * 1024, false, 75},    // T4
-    {108, 2048, 147 * 1024, false, 80},  // A100
-    {132, 2048, 211 * 1024, true, 90},   // H100
-    {170, 1536, 83 * 1024, true, 120},   // RTX 5090
+    {40, 1024, 48 * 1024, false, 75, 75},    // T4
+    {108, 2048, 147 * 1024, false, 80, 80},  // A100
+    {132, 2048, 211 * 1024, true, 90, 90},   // H100
+    {170, 1536, 83 * 1024, true, 120, 120},  // RTX 5090
 };
 constexpr ElementType kFloats[] = {ElementType::kFloat32, ElementType::kFloat16};
 
@@ -230,6 +231,7 @@ void check_product(Gpu const& gpu, ElementType type) {
   EXPECT(!hopper || (gpu.arch == 90 && aligned && shape.blocks <= gpu.multiprocessors));
   EXPECT(hopper || shape.blocks == order.count);
   EXPECT(order.tile_rows == tiling.rows * tiling.stacked_blocks);
+  EXPECT(ceil_div(product.rows, tiling.rows) % tiling.stacked_blocks == 0);
   EXPECT(order.tile_columns * (product.gated ? 2 : 1) == tiling.columns);
   EXPECT(!hopper || std::ranges::count(widths, tiling.columns) == 1);
   if (tiling.depth_parts > 1) {
@@ -245,6 +247,27 @@ void check_product(Gpu const& gpu, ElementType type) {
   }
   EXPECT(std::ssize(places) == product.batches * ceil_div(product.rows, order.tile_rows) *
                                    ceil_div(product.columns, order.tile_columns));
+}
+
+void check_key_split(Gpu const& gpu) {
+  using namespace attention;
+  Tiles const tiles{.layout = {kPaddedSizes[generator() % kPaddedSizes.size()], 2},
+                    .batch = int(size_up_to(8)),
+                    .query_heads = int(size_up_to(64)),
+                    .query_tiles = int(size_up_to(512)) * kClusterBlocks,
+                    .key_tiles = int(size_up_to(1024))};
+  context = "at " + std::to_string(tiles.all_query_tiles()) + "x" + std::to_string(tiles.key_tiles);
+  KeySplit const split = plan_key_split(tiles, gpu);
+  int const split_tiles = split.partials ? split.split_tiles.divisor : 0;
+  EXPECT(split.whole_tiles + split_tiles == tiles.all_query_tiles() && split_tiles % 2 == 0);
+  EXPECT(!split.partials ||
+         split.partials == split_tiles * ceil_div(tiles.key_tiles, split.part_length));
+
+  // The workspace is sized for the largest shapes, and serves all smaller ones.
+  Tiles largest = tiles;
+  largest.batch *= size_up_to(3);
+  largest.key_tiles += size_up_to(100) - 1;
+  EXPECT(split.partials <= most_partials(largest));
 }
 
 void check_softmax(Gpu const& gpu, ElementType type) {
@@ -357,6 +380,7 @@ int main() {
     check_divisor();
     check_transpose();
     for (Gpu const& gpu : kGpus) {
+      check_key_split(gpu);
       for (ElementType const type : kFloats) {
         check_layer_norm(gpu, type);
         check_loss(gpu, type);

@@ -13,6 +13,7 @@ namespace trt_fuse::attention {
 namespace {
 
 using cute::SM90::GMMA::ScaleOut;
+using hopper::Cursor;
 
 constexpr int kAttendingWarps = kTileTokens / kFragmentRows;
 constexpr int kThreads = (kAttendingWarps + 4) * kWarpSize;
@@ -21,11 +22,10 @@ constexpr int kStepDepth = 32;  // of an 8-bit wgmma
 template <int kSize>
 constexpr TileLayout kLayout{kSize, 1};
 
-// kBlocks of a cluster hold the same tiles.
-template <int kVectors, int kStages, int kBlocks>
+// kBlocks of a cluster hold the same tiles. They share the loads of the first kCommon vectors,
+// which only wgmma reads. Each loads the rest, which its threads read, for itself.
+template <int kVectors, int kStages, int kBlocks = 1, int kCommon = 0>
 struct TileRing {
-  using Cursor = hopper::Cursor<kStages>;
-
   alignas(128) uint4 tiles[kStages][kVectors];
   cutlass::arch::ClusterTransactionBarrier filled[kStages];
   cutlass::arch::ClusterBarrier emptied[kStages];
@@ -33,20 +33,19 @@ struct TileRing {
   __device__ void init() {
     for (int stage = 0; stage < kStages; ++stage) {
       filled[stage].init(1);
-      emptied[stage].init(kAttendingWarps * kBlocks);
+      emptied[stage].init(kAttendingWarps * (kWarpSize + kBlocks - 1));
     }
   }
 
-  // Loads the next tile. With several blocks, each loads its part for all.
   __device__ void fill(Cursor& cursor, uint4 const* source) {
-    constexpr int kPart = kVectors / kBlocks;
+    constexpr int kPart = kCommon / kBlocks;
     auto& barrier = filled[cursor.stage];
     emptied[cursor.stage].wait(cursor.parity);
     barrier.arrive_and_expect_tx(sizeof(tiles[0]));
-    if constexpr (kBlocks == 1) {
-      cute::SM90_BULK_COPY_G2S::copy(source, reinterpret_cast<uint64_t*>(&barrier),
-                                     tiles[cursor.stage], sizeof(tiles[0]));
-    } else {
+    cute::SM90_BULK_COPY_G2S::copy(source + kCommon, reinterpret_cast<uint64_t*>(&barrier),
+                                   tiles[cursor.stage] + kCommon,
+                                   (kVectors - kCommon) * kVectorBytes);
+    if constexpr (kBlocks > 1) {
       int const start = Cluster::rank() * kPart;
       asm volatile(
           "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
@@ -55,7 +54,7 @@ struct TileRing {
           "h"(uint16_t{(1 << kBlocks) - 1})
           : "memory");
     }
-    cursor.advance();
+    cursor.advance(kStages);
   }
 
   // Waits for the next tile, and returns its stage.
@@ -63,53 +62,24 @@ struct TileRing {
     int const stage = cursor.stage;
     filled[stage].wait(cursor.parity);
     asm volatile("" ::: "memory");
-    cursor.advance();
+    cursor.advance(kStages);
     return stage;
   }
 
-  // Tells each block that loads a part of the stage that this warp has finished with it.
+  // Tells each block that loads a part of the stage that this warp has finished with it. Every lane
+  // tells its own block: racecheck doesn't accept one lane's word for what the others have read.
   __device__ void release(int stage) {
-    if constexpr (kBlocks == 1) {
-      if (lane() == 0) emptied[stage].arrive();
-    } else {
-      emptied[stage].arrive(lane(), lane() < kBlocks);
+    emptied[stage].arrive();
+    if constexpr (kBlocks > 1) {
+      emptied[stage].arrive(Cluster::rank() ^ lane(), lane() > 0 && lane() < kBlocks);
     }
   }
 };
 
 template <int kSize>
 struct Shared {
-  using Queries = TileRing<kLayout<kSize>.query_tile(), 2, 1>;
-  using Keys = TileRing<kLayout<kSize>.key_tile(), 5, kClusterBlocks>;
-
-  Queries queries;
-  Keys keys;
-};
-
-// Hands out the scales of one key tile after another. Each lane loads those of one tile in 32,
-// which hides the latency of global memory, and leaves what TMA writes to be read by wgmma alone.
-template <int kSize>
-class ScaleReader {
- public:
-  __device__ ScaleReader(uint4 const* first_tile, int count) : first_(first_tile), count_(count) {
-    prepare(0);
-  }
-
-  __device__ void prepare(int tile) {
-    if (tile % kWarpSize || tile + lane() >= count_) return;
-    int64_t const start = int64_t{tile + lane()} * kLayout<kSize>.key_tile();
-    held_ = *as<KeyScales>(first_ + start + kLayout<kSize>.key_scales());
-  }
-
-  __device__ KeyScales of(int tile) const {
-    auto const from_lane = [&](float value) { return __shfl_sync(~0u, value, tile); };
-    return {from_lane(held_.key), from_lane(held_.value), from_lane(held_.bias)};
-  }
-
- private:
-  uint4 const* first_;
-  int count_;
-  KeyScales held_{};
+  TileRing<kLayout<kSize>.query_tile(), 2> queries;
+  TileRing<kLayout<kSize>.key_tile(), 5, kClusterBlocks, kLayout<kSize>.key_scales()> keys;
 };
 
 // Tells wgmma of an array [chunk][row] of vectors.
@@ -131,8 +101,9 @@ class Attender {
  public:
   RunningOutput<kSize> output;
 
-  __device__ Attender(uint4 const* query_tile, float const* scales, int warp)
+  __device__ Attender(uint4 const* query_tile, int warp)
       : queries_(descriptor(query_tile + warp / 4 * kWarpgroupRows, kTileTokens)) {
+    auto const* const scales = as<float>(query_tile + kLayout<kSize>.int8_matrix());
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       query_scales_[half] = scales[warp * kFragmentRows + output.sums.row(half)];
@@ -155,8 +126,9 @@ class Attender {
   }
 
   // Turns the scores into the bit patterns of their FP8 probabilities.
-  __device__ void exponentiate(KeyScales const& scales) {
+  __device__ void exponentiate(uint4 const* key_tile) {
     constexpr int kBestPattern = 126;  // 448
+    KeyScales const scales = *as<KeyScales>(key_tile + kLayout<kSize>.key_scales());
     next_.value_scale = scales.value;
     fence_registers(scores_);
 #pragma unroll
@@ -191,7 +163,7 @@ class Attender {
     using Shape = cute::Shape<cute::_64, cute::Int<kValueRows>, cute::Int<kStepDepth>>;
     using Fp8 = cute::float_e4m3_t;
     using Instruction = decltype(cute::SM90::GMMA::rs_op_selector<Fp8, Fp8, float, Shape>());
-    uint64_t const values = descriptor(key_tile + kLayout<kSize>.int8_matrix(), kValueRows);
+    uint64_t const values = descriptor(key_tile + kLayout<kSize>.values(), kValueRows);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int step = 0; step < kTileTokens / kStepDepth; ++step) {
@@ -236,8 +208,8 @@ class Attender {
 template <int kSize>
 __device__ void load_tiles(Tiles const& tiles, Shared<kSize>& shared) {
   // Start at parity 1, so that the first waits return at once.
-  typename Shared<kSize>::Queries::Cursor queries{.parity = 1};
-  typename Shared<kSize>::Keys::Cursor keys{.parity = 1};
+  Cursor queries{.parity = 1};
+  Cursor keys{.parity = 1};
 #pragma unroll 1
   for (int tile = blockIdx.x; tile < tiles.all_query_tiles(); tile += gridDim.x) {
     shared.queries.fill(queries, tiles.query_tile(tile));
@@ -252,35 +224,31 @@ __device__ void load_tiles(Tiles const& tiles, Shared<kSize>& shared) {
 template <int kSize>
 __device__ void attend_tiles(Tiles const& tiles, Output const& output, Shared<kSize>& shared,
                              int warp) {
-  typename Shared<kSize>::Queries::Cursor queries;
-  typename Shared<kSize>::Keys::Cursor keys;
+  Cursor queries;
+  Cursor keys;
   auto& ring = shared.keys;
 #pragma unroll 1
   for (int tile = blockIdx.x; tile < tiles.all_query_tiles(); tile += gridDim.x) {
-    ScaleReader<kSize> scales(tiles.keys_of(tile), tiles.key_tiles);
-    auto const* const query_scales =
-        as<float>(tiles.query_tile(tile) + kLayout<kSize>.int8_matrix());
     int const query_stage = shared.queries.take(queries);
-    Attender<kSize> attender(shared.queries.tiles[query_stage], query_scales, warp);
+    Attender<kSize> attender(shared.queries.tiles[query_stage], warp);
 
     int stage = ring.take(keys);
     attender.start_scores(ring.tiles[stage]);
     cute::warpgroup_wait<0>();
-    attender.exponentiate(scales.of(0));
+    attender.exponentiate(ring.tiles[stage]);
     attender.pack_probabilities();
     int next = tiles.key_tiles > 1 ? ring.take(keys) : 0;
 #pragma unroll 1
-    for (int i = 1; i < tiles.key_tiles; ++i) {
+    for (int left = tiles.key_tiles - 1; left > 0; --left) {
       int const previous = std::exchange(stage, next);
       attender.start_scores(ring.tiles[stage]);
       attender.start_product(ring.tiles[previous]);
       cute::warpgroup_wait<1>();
-      attender.exponentiate(scales.of(i));
+      attender.exponentiate(ring.tiles[stage]);
       // Without a branch here, ptxas would move the wait for PV above the softmax that hides it.
-      if (i + 1 < tiles.key_tiles) next = ring.take(keys);
+      if (left > 1) next = ring.take(keys);
       cute::warpgroup_wait<0>();
       ring.release(previous);
-      scales.prepare(i + 1);
       attender.accumulate();
       attender.pack_probabilities();
     }
@@ -299,8 +267,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(128) char bytes[];
   auto& shared = *reinterpret_cast<Shared<kSize>*>(bytes);
   int const warp = __shfl_sync(~0u, threadIdx.y / kWarpSize, 0);  // now known to be uniform
-  bool const loads = threadIdx.y == kAttendingWarps * kWarpSize;
-  if (loads) {
+  if (threadIdx.y == 0) {
     shared.queries.init();
     shared.keys.init();
     cutlass::arch::fence_barrier_init();
@@ -314,7 +281,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     attend_tiles(tiles, output, shared, warp);
   } else {
     cutlass::arch::warpgroup_reg_dealloc<24>();
-    if (loads) load_tiles(tiles, shared);
+    if (warp == kAttendingWarps && cute::elect_one_sync()) load_tiles(tiles, shared);
     __syncwarp();
   }
   hopper::meet_cluster();  // no block may leave while the other can still signal its barriers

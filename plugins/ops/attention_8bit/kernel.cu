@@ -32,6 +32,7 @@ struct Workspace {
     };
     tiles.queries = take<uint4>(tiles.all_query_tiles() * tiles.layout.query_tile());
     tiles.keys = take<uint4>(tiles.all_key_tiles() * tiles.layout.key_tile());
+    if (!fp8) tiles.partials = take<uint4>(most_partials(tiles) * tiles.layout.partial_output());
     if (queries.norm != HeadNorm::kAllHeads) return;
     for (Role const role : {kQueries, kKeys}) {
       inverse_rmss.items[role] = take<float>(int64_t{queries.batch} * args.inputs[role].tokens);

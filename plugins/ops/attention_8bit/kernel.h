@@ -1,5 +1,5 @@
 // Non-causal attention with 8-bit products. One pass normalizes, rotates and quantizes Q, K and V
-// into tiles in the workspace, and a second attends to those.
+// into tiles in the workspace, and a second attends to those. A third may merge partial outputs.
 #pragma once
 
 #include "ops/qk_rope/kernel.h"

@@ -15,7 +15,7 @@ class Attention8Bit final : public QkInputs {
 
  public:
   char const* name() const override { return "Attention8Bit"; }
-  int kernel_revision() const override { return 1; }
+  int kernel_revision() const override { return 2; }
 
   std::vector<Attribute> attributes() override {
     std::vector<Attribute> all = QkInputs::attributes();

@@ -9,6 +9,7 @@
 
 #include "device/arch.cuh"
 #include "device/launch.cuh"
+#include "ops/attention_8bit/launch_rule.h"
 #include "ops/attention_8bit/running_output.cuh"
 
 namespace trt_fuse::attention::portable {
@@ -25,18 +26,6 @@ using Probabilities = uint32_t[kWarpFragments][kStepKeys / 4];
 template <int kChunks, int kRows>
 struct Operand {
   uint4 at[kChunks][kRows];
-
-  // From the start of an array with `source_rows` rows, which may be more only if kRows divides
-  // kThreads. Complete after await_block_copies().
-  __device__ void start_copy(uint4 const* source, int source_rows = kRows) {
-    unsigned const thread = threadIdx.y % kThreads, gap = source_rows - kRows;
-    source += thread + thread / kRows * gap;
-#pragma unroll
-    for (int start = 0; start < kChunks * kRows; start += kThreads) {
-      if (start + kThreads > kChunks * kRows && start + thread >= kChunks * kRows) break;
-      start_vector_copy(&at[0][0] + thread + start, source + start + start / kRows * gap);
-    }
-  }
 
   // 16 rows of two chunks, as the first operand of an mma or as the second of two.
   __device__ Array<uint32_t, 4> as_a(int chunk, int row) const {
@@ -58,20 +47,28 @@ struct Operand {
 template <int kSize>
 using Queries = Operand<kSize / kVectorBytes, kTileTokens>;
 
-// Half a key tile.
 template <int kSize>
 struct Step {
   static constexpr TileLayout kLayout{kSize, sizeof(__half)};
 
-  // It is first, since as_b() reads past the counting rows, for a result that is dropped.
-  Operand<kStepKeys / 8, kSize + kCountingRows> values;
   Operand<kSize / kVectorBytes, kStepKeys> keys;
-
-  __device__ void start_copy(uint4 const* key_tile, int half) {
-    keys.start_copy(key_tile + half * kStepKeys, kTileTokens);
-    values.start_copy(key_tile + kLayout.int8_matrix() + half * sizeof(values) / kVectorBytes);
-  }
+  Operand<kStepChunks, kLayout.value_rows()> values;
+  KeyScales scales;
+  uint4 padding[7];  // as_b() reads past the counting rows, for a result that is dropped
 };
+
+// Each thread passes the address of its own first vector. Complete after await_block_copies().
+template <class Target>
+__device__ void start_copy(Target& target, uint4 const* source) {
+  constexpr int kVectors = sizeof(Target) / kVectorBytes;
+  int const thread = threadIdx.y % kThreads;
+  uint4* first = as<uint4>(&target) + thread;
+#pragma unroll
+  for (int start = 0; start < kVectors; start += kThreads) {
+    if (start + kThreads > kVectors && start + thread >= kVectors) break;
+    start_vector_copy(first + start, source + start);
+  }
+}
 
 template <int kSize>
 constexpr int shared_bytes(int query_tiles) {
@@ -173,32 +170,44 @@ __device__ void accumulate(RunningOutput<kSize> (&outputs)[kWarpFragments],
   }
 }
 
-// With small heads, a third block is worth a few spills, if it fits in shared memory. Code for
-// sm_80 also runs on sm_86, where it doesn't.
-#if __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
-constexpr int kSmallHeadBlocks = 3;
+#ifdef __CUDA_ARCH__
+constexpr int kCodeArch = __CUDA_ARCH__ / 10;
 #else
-constexpr int kSmallHeadBlocks = 2;
+constexpr int kCodeArch = 0;
 #endif
 
 // A block takes kTiles query tiles.
 template <int kSize, int kTiles>
-__global__ void __launch_bounds__(kTiles* kThreads, kSize == 64 ? kSmallHeadBlocks : 2 / kTiles)
-    attend_in_fp16(__grid_constant__ Tiles const tiles, __grid_constant__ Output const output) {
+__global__ void __launch_bounds__(kTiles* kThreads, resident_tiles(kSize, kCodeArch) / kTiles)
+    attend_in_fp16(__grid_constant__ Tiles const tiles, __grid_constant__ KeySplit const split,
+                   __grid_constant__ Output const output) {
 #if __CUDA_ARCH__ >= 800
   constexpr TileLayout kLayout = Step<kSize>::kLayout;
+  // Copying after the scores is faster, unless there are too few registers to hold them meanwhile.
+  constexpr bool kCopiesFirst = resident_tiles(kSize, kCodeArch) > 2;
   extern __shared__ __align__(kVectorBytes) char bytes[];
   auto* const steps = as<Step<kSize>>(bytes);
   int const group = kTiles > 1 ? threadIdx.y / kThreads : 0;
-  int const first_tile = blockIdx.x * kTiles, tile = first_tile + group;
+  int first_tile = blockIdx.x * kTiles, first_key_tile = 0, key_tiles = tiles.key_tiles;
+  int const first_partial = first_tile - split.whole_tiles;
+  if (first_partial >= 0) {
+    auto const [part, index] = split.split_tiles.divide(first_partial);
+    first_tile = split.whole_tiles + index;
+    first_key_tile = part * split.part_length;
+    key_tiles = min(split.part_length, key_tiles - first_key_tile);
+  }
+  int const tile = first_tile + group;
   auto& queries = as<Queries<kSize>>(steps + 2)[group];
   int const top = threadIdx.y % kThreads / kWarpSize * kWarpFragments * kFragmentRows;
   if (first_tile % tiles.query_tiles * kTileTokens >= output.tokens) return;
-  uint4 const* key_tile = tiles.keys_of(first_tile);
+  static_assert(sizeof(Step<kSize>) == kLayout.step() * kVectorBytes);
+  int const thread = threadIdx.y % kThreads;
+  uint4 const* source =
+      tiles.keys_of(first_tile) + int64_t{first_key_tile} * kLayout.key_tile() + thread;
   await_previous_kernel();
 
-  queries.start_copy(tiles.query_tile(tile));
-  if (group == 0) steps[0].start_copy(key_tile, 0);
+  start_copy(queries, tiles.query_tile(tile) + thread);
+  if (group == 0) start_copy(steps[0], source);
   RunningOutput<kSize> outputs[kWarpFragments];
   Floats<2> query_scales[kWarpFragments];
 #pragma unroll
@@ -206,43 +215,69 @@ __global__ void __launch_bounds__(kTiles* kThreads, kSize == 64 ? kSmallHeadBloc
     query_scales[i / 2][i % 2] =
         as<float>(tiles.query_tile(tile) + kLayout.int8_matrix())[top + Fragment<kSize>::row(i)];
   }
-  KeyScales scales = *as<KeyScales>(key_tile + kLayout.key_scales());
   await_block_copies();
 
 #pragma unroll 1
-  for (int step = 0; step < 2 * tiles.key_tiles; ++step) {
-    int const half = step % 2;
+  for (int left = 2 * key_tiles; left > 0; --left) {
+    int const half = left % 2;
+    // The last step has no next one, and loads itself to no effect.
+    if (left > 1) source += kLayout.step();
+    if (kCopiesFirst && group == 0) start_copy(steps[1 - half], source);
     Scores scores;
     compute_scores(scores, queries, steps[half], top);
-    // The last step has no next one, and loads an old one to no effect.
-    if (half && step + 1 < 2 * tiles.key_tiles) key_tile += kLayout.key_tile();
-    if (group == 0) steps[1 - half].start_copy(key_tile, 1 - half);
+    if (!kCopiesFirst && group == 0) start_copy(steps[1 - half], source);
 
     Probabilities probabilities;
     Floats<2> weights[kWarpFragments];
+    KeyScales const scales = steps[half].scales;
 #pragma unroll
     for (int f = 0; f < kWarpFragments; ++f) {
       weights[f] = exponentiate(probabilities[f], scores[f], query_scales[f], scales);
     }
 #pragma unroll
     for (int f = 0; f < kWarpFragments; ++f) weights[f] = outputs[f].weigh(weights[f]);
-    float const value_scale = scales.value;
-    scales = *as<KeyScales>(key_tile + kLayout.key_scales());
-    accumulate(outputs, probabilities, steps[half], weights, value_scale);
+    accumulate(outputs, probabilities, steps[half], weights, scales.value);
     await_block_copies();
   }
 #pragma unroll
   for (int f = 0; f < kWarpFragments; ++f) {
-    outputs[f].store(output, tiles, tile, top + f * kFragmentRows);
+    int const row = top + f * kFragmentRows;
+    first_partial < 0 ? outputs[f].store(output, tiles, tile, row)
+                      : outputs[f].save(tiles.partial(first_partial + group), row);
   }
+#endif
+}
+
+// A warp takes 16 rows of a split tile, and adds up its parts in a fixed order.
+template <int kSize>
+__global__ void merge_partials(__grid_constant__ Tiles const tiles,
+                               __grid_constant__ KeySplit const split,
+                               __grid_constant__ Output const output) {
+#if __CUDA_ARCH__ >= 800
+  int const row = blockIdx.x * kFragmentRows, index = row / kTileTokens, top = row % kTileTokens;
+  int const tile = split.whole_tiles + index;
+  await_previous_kernel();
+  if (tile % tiles.query_tiles * kTileTokens + top >= output.tokens) return;
+  RunningOutput<kSize> total;
+#pragma unroll 1
+  for (int partial = index; partial < split.partials; partial += split.split_tiles.divisor) {
+    total.merge(tiles.partial(partial), top);
+  }
+  total.store(output, tiles, tile, top);
 #endif
 }
 
 template <int kSize, int kTiles>
 void launch_attend(Tiles const& tiles, Output const& output, cudaStream_t stream) {
-  LaunchShape const shape{
-      tiles.all_query_tiles() / kTiles, {.teams = kTiles * kThreads}, shared_bytes<kSize>(kTiles)};
-  launch(attend_in_fp16<kSize, kTiles>, shape, stream, tiles, output);
+  KeySplit const split = plan_key_split(tiles, current_gpu());
+  LaunchShape const shape{(split.whole_tiles + split.partials) / kTiles,
+                          {.teams = kTiles * kThreads},
+                          shared_bytes<kSize>(kTiles)};
+  launch(attend_in_fp16<kSize, kTiles>, shape, stream, tiles, split, output);
+  if (split.partials == 0) return;
+  launch(merge_partials<kSize>,
+         {split.split_tiles.divisor * kTileTokens / kFragmentRows, {.teams = kWarpSize}}, stream,
+         tiles, split, output);
 }
 
 }  // namespace trt_fuse::attention::portable

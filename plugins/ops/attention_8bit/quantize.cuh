@@ -56,10 +56,11 @@ __device__ void for_int8_chunks(TileLayout const& layout, Visitor visit) {
   for (int chunk = block_rank() / 16 % 2; chunk < layout.channel_chunks(); chunk += 2) visit(chunk);
 }
 
-// Writes this thread's part of an INT8 matrix, and returns its scale. read(chunk) gives 16 values,
-// and spread(magnitude) the largest among all the threads that share a scale.
+// Writes this thread's part of a row of an INT8 matrix, and returns its scale. read(chunk) gives 16
+// values, and spread(magnitude) the largest among all the threads that share a scale.
 template <class Read, class Spread>
-__device__ float write_int8(uint4* matrix, TileLayout const& layout, Read read, Spread spread) {
+__device__ float write_int8(uint4* row, int rows, TileLayout const& layout, Read read,
+                            Spread spread) {
   constexpr float kRounder = 0x1.8p23f;  // leaves the nearest integer in the lowest bits
   Magnitude magnitude;
   for_int8_chunks(layout, [&](int chunk) { magnitude.include(read(chunk)); });
@@ -71,7 +72,7 @@ __device__ float write_int8(uint4* matrix, TileLayout const& layout, Read read, 
                          __float_as_uint(fmaf(values[i + 1], factor, kRounder)), 0x40);
     };
     auto const word = [&](int i) { return __byte_perm(pair(i), pair(i + 2), 0x5410); };
-    matrix[chunk * kTileTokens + int8_row()] = {word(0), word(4), word(8), word(12)};
+    row[chunk * rows] = {word(0), word(4), word(8), word(12)};
   });
   return scale;
 }
@@ -80,12 +81,17 @@ template <class Slab>
 __device__ void write_queries(Slab const& slab, uint4* tile, TileLayout const& layout,
                               float softmax_scale) {
   float const scale = write_int8(
-      tile, layout, [&](int chunk) { return slab.template read<16>(int8_row(), 16 * chunk); },
+      tile + int8_row(), kTileTokens, layout,
+      [&](int chunk) { return slab.template read<16>(int8_row(), 16 * chunk); },
       [](Magnitude own) {
         return larger_magnitude(own.largest, __shfl_xor_sync(~0u, own.largest, 16));
       });
   if (block_rank() % kWarpSize >= 16) return;
   as<float>(tile + layout.int8_matrix())[int8_row()] = scale * softmax_scale * kLog2OfE;
+}
+
+__device__ inline KeyScales& scales_of_step(uint4* tile, TileLayout const& layout, int step) {
+  return *as<KeyScales>(tile + step * layout.step() + layout.key_scales());
 }
 
 template <class Slab>
@@ -108,10 +114,11 @@ __device__ void write_keys(Slab const& slab, uint4* tile, TileLayout const& layo
     return slab.template read<16>(row, 16 * chunk) +
            Packed<float, 16>::load(offsets + 16 * chunk).floats();
   };
-  float const scale =
-      write_int8(tile, layout, centred, [](Magnitude own) { return own.of_block(); });
-  if (block_rank() != 0) return;
-  auto& scales = *as<KeyScales>(tile + layout.key_scales());
+  int const rows = layout.step_keys(), step = int8_row() >= rows;
+  float const scale = write_int8(tile + int8_row() + step * (layout.step() - rows), rows, layout,
+                                 centred, [](Magnitude own) { return own.of_block(); });
+  if (block_rank() >= layout.steps()) return;
+  auto& scales = scales_of_step(tile, layout, block_rank());
   scales.key = scale;
   scales.bias = slab.tokens[row] == kNoToken ? -INFINITY : 0;
 }
@@ -130,13 +137,14 @@ __device__ inline uint4 value_vector(Floats<16> const& values) {
 
 // kKeys is how many fit in a vector. A warp takes a chunk of them, and a lane two channels.
 template <int kKeys, class Slab>
-__device__ void transpose_values(Slab const& slab, uint4* matrix, TileLayout const& layout,
+__device__ void transpose_values(Slab const& slab, uint4* tile, TileLayout const& layout,
                                  float factor) {
   int const lane = block_rank() % kWarpSize;
 #pragma unroll 1
   for (int key = block_rank() / kWarpSize * kKeys; key < kTileTokens;
        key += kSlabThreads / kWarpSize * kKeys) {
-    uint4* const chunk = matrix + key / kKeys * layout.value_rows();
+    uint4* const chunk = tile + key / kKeys / kStepChunks * layout.step() + layout.values() +
+                         key / kKeys % kStepChunks * layout.value_rows();
     Floats<kKeys> rows[2];
 #pragma unroll 1
     for (int channel = 2 * lane; channel < layout.size; channel += 2 * kWarpSize) {
@@ -162,10 +170,9 @@ __device__ void write_values(Slab const& slab, uint4* tile, TileLayout const& la
     magnitude.include(slab.template read<16>(int8_row(), 16 * chunk));
   });
   float const scale = magnitude.of_block() * (1 / kLargestValue);
-  uint4* const matrix = tile + layout.int8_matrix();
-  layout.value_bytes == 1 ? transpose_values<16>(slab, matrix, layout, fast_reciprocal(scale))
-                          : transpose_values<8>(slab, matrix, layout, fast_reciprocal(scale));
-  if (block_rank() == 0) as<KeyScales>(tile + layout.key_scales())->value = scale;
+  layout.value_bytes == 1 ? transpose_values<16>(slab, tile, layout, fast_reciprocal(scale))
+                          : transpose_values<8>(slab, tile, layout, fast_reciprocal(scale));
+  if (block_rank() < layout.steps()) scales_of_step(tile, layout, block_rank()).value = scale;
 }
 
 // The blocks take K, then Q, then V: the slowest first. `inverse_rmss` are for Q and K, or null.

@@ -76,7 +76,35 @@ class RunningOutput {
     }
   }
 
+  // Leaves the sums over a part of the keys for merge().
+  __device__ void save(uint4* partial, int top) const {
+    auto const vectors = bit_cast<Array<uint4, kVectors>>(*this);
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) partial[place(top, i)] = vectors[i];
+  }
+
+  __device__ void merge(uint4 const* partial, int top) {
+    Array<uint4, kVectors> vectors;
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) vectors[i] = partial[place(top, i)];
+    auto other = bit_cast<RunningOutput>(vectors);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      rescale(half, fmaxf(references_[half], other.references_[half]));
+      other.rescale(half, references_[half]);
+      denominators[half] += other.denominators[half];
+    }
+#pragma unroll
+    for (int i = 0; i < kSize / 2; ++i) sums.values[i] += other.sums.values[i];
+  }
+
  private:
+  static constexpr int kVectors = kSize / 8 + 1;
+
+  __device__ static int place(int top, int vector) {
+    return (top / kFragmentRows * kVectors + vector) * kWarpSize + lane();
+  }
+
   __device__ void rescale(int half, float reference) {
     float const factor = fast_exp2(references_[half] - reference);
     references_[half] = reference;

@@ -5,7 +5,9 @@
 // wgmma and ldmatrix find eight rows side by side, with no bank conflict.
 //
 //   A query tile: Q in INT8, then a float scale for each row.
-//   A key tile:   K in INT8, V transposed, then the KeyScales.
+//   A key tile:   for each step of the main loop, K in INT8, V transposed, then the KeyScales.
+//
+// A step is the whole tile if V is in FP8, and half of it in FP16.
 //
 // The transposed V has 8 more rows, which are 1 for each key that counts. So the second product
 // also gives softmax's denominator. A key that is masked, or past the end, is 0 in all of V's rows
@@ -22,6 +24,7 @@ namespace trt_fuse::attention {
 
 constexpr int kTileTokens = 128;
 constexpr int kCountingRows = 8;
+constexpr int kStepChunks = 8;     // of V's keys
 constexpr int kClusterBlocks = 2;  // on Hopper, query tiles that share the loads of their keys
 constexpr std::array kPaddedSizes = {64, 96, 128};
 
@@ -39,15 +42,19 @@ struct TileLayout {
   __host__ __device__ constexpr int channel_chunks() const { return size / kVectorBytes; }
   __host__ __device__ constexpr int int8_matrix() const { return channel_chunks() * kTileTokens; }
   __host__ __device__ constexpr int value_rows() const { return size + kCountingRows; }
-  __host__ __device__ constexpr int key_chunks() const {
-    return kTileTokens * value_bytes / kVectorBytes;
-  }
+  __host__ __device__ constexpr int steps() const { return value_bytes; }
+  __host__ __device__ constexpr int step_keys() const { return kTileTokens >> (steps() - 1); }
+  // Within a step.
+  __host__ __device__ constexpr int values() const { return channel_chunks() * step_keys(); }
   __host__ __device__ constexpr int key_scales() const {
-    return int8_matrix() + key_chunks() * value_rows();
+    return values() + kStepChunks * value_rows();
   }
-  // Both are whole cache lines.
+  // These are whole cache lines.
+  __host__ __device__ constexpr int step() const { return key_scales() + 8; }
   __host__ __device__ constexpr int query_tile() const { return int8_matrix() + kTileTokens / 4; }
-  __host__ __device__ constexpr int key_tile() const { return key_scales() + 8; }
+  __host__ __device__ constexpr int key_tile() const { return steps() * step(); }
+  // A query tile's RunningOutputs: each row's sums in FP32, and two vectors for its weights.
+  __host__ __device__ constexpr int partial_output() const { return kTileTokens * (size / 4 + 2); }
 };
 
 // The row of the transposed V that holds a channel. This order leaves each thread with eight
@@ -63,8 +70,9 @@ __host__ __device__ constexpr int fp8_key(int place) {
 }
 
 struct Tiles {
-  uint4* queries;  // (batch, query heads, query tiles)
-  uint4* keys;     // (batch, key heads, key tiles)
+  uint4* queries;   // (batch, query heads, query tiles)
+  uint4* keys;      // (batch, key heads, key tiles)
+  uint4* partials;  // (parts, split tiles): see KeySplit
   TileLayout layout;
   int batch;
   int query_heads;
@@ -83,6 +91,7 @@ struct Tiles {
     return queries + int64_t{index} * layout.query_tile();
   }
   __device__ uint4* key_tile(int index) const { return keys + int64_t{index} * layout.key_tile(); }
+  __device__ uint4* partial(int index) const { return partials + index * layout.partial_output(); }
 
   // The first of the key tiles that a query tile attends to.
   __device__ uint4 const* keys_of(int query_tile) const {

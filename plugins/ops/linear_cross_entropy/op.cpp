@@ -13,7 +13,7 @@ class LinearCrossEntropy final : public Op {
 
  public:
   char const* name() const override { return "LinearCrossEntropy"; }
-  int kernel_revision() const override { return 1; }
+  int kernel_revision() const override { return 2; }
 
   std::vector<Attribute> attributes() override {
     return {{"with_bias", &with_bias_},

@@ -17,7 +17,7 @@ class LinearGlu final : public Op {
 
  public:
   char const* name() const override { return "LinearGLU"; }
-  int kernel_revision() const override { return 1; }
+  int kernel_revision() const override { return 2; }
 
   std::vector<Attribute> attributes() override {
     return {{"activation", Choice(&activation_, {"gelu", "gelu_tanh", "silu"})},

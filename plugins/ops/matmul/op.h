@@ -14,7 +14,7 @@ class MatMul final : public Op {
 
  public:
   char const* name() const override { return kBatched ? "BatchedMatMul" : "DenseMatMul"; }
-  int kernel_revision() const override { return 2; }
+  int kernel_revision() const override { return 3; }
   std::vector<Attribute> attributes() override { return {{"transpose_b", &transpose_b_}}; }
   int input_count() const override { return 2; }
 

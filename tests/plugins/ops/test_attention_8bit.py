@@ -82,6 +82,25 @@ def test_more_query_tiles_than_multiprocessors(path):
     check(*call(BF16, 3, (130,), (140,), (50, 10), 16, **path))
 
 
+# From 16 key tiles up, the mma.sync kernel splits the keys of its last wave among several blocks.
+@pytest.mark.parametrize(("size", "keys"), [(40, 2048), (80, 1921), (128, 3100)])
+def test_split_keys(size, keys, path):
+    check(*call(BF16, 1, (260,), (keys,), (2, 1), size, **path))
+
+
+def test_split_keys_after_a_whole_wave(path):
+    check(*call(FP16, 1, (3,), (2000,), (202, 1), 16, **path))
+
+
+def test_split_keys_with_parts_that_are_masked_or_outweighed(path):
+    mask = np.ones((5, 3100), bool)
+    mask[0], mask[1, :2200], mask[2, 100:] = False, False, False
+    attributes, inputs = call(FP16, 5, (20,), (3100,), (1, 1), 64, mask=mask, **path)
+    q, k = inputs[:2]
+    k[3, 0], k[4, -1] = 4 * q[3, 0], 4 * q[4, 0]
+    assert not check(attributes, inputs)[0].any()
+
+
 @floats
 def test_unaligned_pointers(dtype, path):
     attributes, inputs = call(dtype, **FORMS["flux"], mask=some_keys(2, 160), **path)

@@ -67,17 +67,16 @@ def test_sizes_around_vectors_and_tiles(dtype, transpose_weight, weights):
 # For each tiling, a product with ragged edges that gets it on an H100's 132 multiprocessors.
 TILINGS = {
     "64x128": (9, 136, 56),
-    "64x256": (9, 136, 12280),
+    "64x256": (9, 136, 10232),
     "128x128": (130, 136, 3064),
-    "128x256": (130, 136, 6136),
-    "128x128 stacked": (130, 136, 12280),
-    "128x256 stacked": (130, 136, 16376),
-    "64x128 in 2 parts": (700, 1288, 328),
-    "64x256 in 2 parts": (700, 3080, 760),
-    "128x128 in 2 parts": (330, 2056, 760),
-    "64x128 in 4 parts": (9, 776, 56),
-    "64x256 in 4 parts": (130, 3080, 1272),
-    "128x128 in 4 parts": (1000, 776, 88),
+    "128x256": (70, 136, 16376),
+    "64x128 stacked": (70, 136, 10232),
+    "128x128 stacked": (200, 136, 12280),
+    "128x256 stacked": (2800, 136, 1272),
+    "64x128 in 2 parts": (70, 776, 56),
+    "64x256 in 2 parts": (130, 5128, 2552),
+    "128x128 in 2 parts": (130, 5128, 1528),
+    "64x128 in 4 parts": (9, 1288, 56),
 }
 
 

@@ -72,33 +72,46 @@ def test_blocks_that_take_many_tiles_and_laps_of_the_ring(dtype, transpose_b, si
     assert_exact(dtype, transpose_b, sizes)
 
 
-# For each tiling, a product with ragged edges that gets it on an H100's 132 multiprocessors.
+# For each tiling, a product with ragged edges that gets it on 132 multiprocessors, in one layout of
+# b or both.
 TILINGS = {
     "64x64": (9, 136, 56),
+    "64x80": (9, 136, 10232),
     "64x96": (9, 136, 12280),
     "64x128": (9, 136, 16376),
-    "64x192": (130, 776, 8184),
-    "64x256": (700, 776, 3064),
-    "128x64": (330, 136, 1528),
-    "128x96": (700, 136, 1528),
-    "128x128": (130, 136, 8184),
-    "128x160": (700, 136, 3064),
-    "128x192": (130, 136, 12280),
-    "128x256": (130, 136, 16376),
-    "128x160 stacked": (700, 136, 6136),
-    "128x192 stacked": (2800, 136, 2040),
-    "128x256 stacked": (8400, 136, 952),
-    "64x64 in 2 parts": (2040, 1288, 120),
-    "64x192 in 2 parts": (130, 3080, 4088),
-    "64x256 in 2 parts": (700, 3080, 1528),
-    "128x64 in 2 parts": (70, 1288, 3064),
-    "128x96 in 2 parts": (1000, 2056, 632),
+    "64x160": (9, 3080, 20472),
+    "64x192": (9, 136, 24568),
+    "64x256": (9, 136, 32760),
+    "128x64": (70, 136, 8184),
+    "128x80": (70, 136, 10232),
+    "128x96": (70, 136, 12280),
+    "128x128": (70, 136, 16376),
+    "128x160": (70, 136, 20472),
+    "128x192": (70, 136, 24568),
+    "128x256": (70, 136, 32760),
+    "64x96 stacked": (70, 136, 5112),
+    "64x160 stacked": (70, 136, 10232),
+    "64x192 stacked": (330, 136, 12280),
+    "128x128 stacked": (2800, 136, 5112),
+    "128x160 stacked": (200, 136, 10232),
+    "128x192 stacked": (200, 136, 24568),
+    "128x256 stacked": (200, 136, 32760),
+    "64x64 in 2 parts": (9, 776, 56),
+    "64x80 in 2 parts": (130, 1288, 1528),
+    "64x96 in 2 parts": (70, 1288, 3064),
+    "64x128 in 2 parts": (130, 3080, 2552),
+    "64x160 in 2 parts": (130, 3080, 3064),
+    "64x192 in 2 parts": (130, 5128, 4088),
+    "64x256 in 2 parts": (130, 5128, 5112),
+    "128x64 in 2 parts": (70, 3080, 4088),
+    "128x80 in 2 parts": (70, 3080, 5112),
+    "128x96 in 2 parts": (70, 5128, 6136),
+    "128x128 in 2 parts": (330, 5128, 2552),
     "64x64 in 4 parts": (9, 1288, 56),
-    "64x128 in 4 parts": (130, 2056, 1272),
-    "64x160 in 4 parts": (130, 2056, 1528),
-    "128x96 in 4 parts": (330, 1288, 760),
-    "128x128 in 4 parts": (1000, 2056, 328),
-    "128x160 in 4 parts": (330, 2056, 1528),
+    "64x80 in 4 parts": (130, 2056, 760),
+    "64x96 in 4 parts": (1000, 3080, 88),
+    "64x192 in 4 parts": (130, 3080, 1528),
+    "128x64 in 4 parts": (70, 5128, 1528),
 }
 
 
@@ -115,7 +128,9 @@ def test_each_tiling(dtype, transpose_b, sizes):
     "sizes", [(1, 4104, 1032), (9, 1288, 4088), (70, 2056, 328), (500, 5128, 1272)]
 )
 def test_a_split_depth_adds_up_the_same_each_time(dtype, transpose_b, sizes):
-    inputs = operands(*sizes, dtype, transpose_b)
+    a, b = operands(*sizes, dtype, transpose_b)
+    # Where the depth isn't split, a tensor core's sum of 5000 terms is off by 2e-5 of their scale.
+    inputs = [(a / 8).astype(dtype), b]
     (first,) = assert_agrees(MATMUL, {"transpose_b": transpose_b}, inputs)
     (second,) = run_plugin(MATMUL, {"transpose_b": transpose_b}, inputs)
     assert first.tobytes() == second.tobytes()

@@ -67,6 +67,9 @@ _LINEAR_LAYERS = [
     ((2048, 1280, 1280), FP16),  # SDXL's attention
     ((8192, 1280, 320), FP16),  # Stable Diffusion 1.5's feed-forward
     ((512, 5120, 1280), FP16),  # the same at 16x16
+    ((4608, 2560, 640), FP16),  # the same at 48x48
+    ((333, 6144, 1536), BF16),  # SD3's, on its text
+    ((300, 2048, 8192), BF16),  # Llama 3.2 1B's, for a short prompt
     ((8, 4096, 4096), FP16),  # Llama 3 8B, decoding
     ((2048, 4096, 1024), BF16),  # its keys, for a prompt
     ((2048, 14336, 4096), BF16),  # its feed-forward
@@ -74,6 +77,7 @@ _LINEAR_LAYERS = [
     ((512, 3072, 3072), BF16),  # its text stream's attention
     ((4608, 3072, 12288), BF16),  # its single-stream feed-forward
     ((4608, 12288, 3072), BF16),  # the product after it
+    ((4608, 15360, 3072), BF16),  # the same, together with attention's projection
     ((32760, 1536, 1536), BF16),  # Wan 1.3B's attention
 ]
 
@@ -82,5 +86,6 @@ CASES = [
     matmul((4096, 4096, 4096), FP16, transpose_b=True),
     matmul((4096, 4096, 4096), BF16),
     matmul((512, 1280, 1280), FP16),
+    matmul((2048, 2560, 640), FP16, kind=ModelMatMulCase),  # as ONNX stores a weight
     *(matmul(shape, dtype, True, ModelMatMulCase) for shape, dtype in _LINEAR_LAYERS),
 ]
