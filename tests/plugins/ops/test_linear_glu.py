@@ -64,7 +64,7 @@ def test_sizes_around_vectors_and_tiles(dtype, transpose_weight, weights):
         assert_agrees(LINEAR_GLU, *call(sizes, dtype, weights, transpose_weight))
 
 
-# For each tiling, a product with ragged edges that gets it on an H100's 132 multiprocessors.
+# Ragged products, by the tiling that they get on 132 multiprocessors.
 TILINGS = {
     "64x128": (9, 136, 56),
     "64x256": (9, 136, 10232),

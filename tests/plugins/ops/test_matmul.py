@@ -72,8 +72,7 @@ def test_blocks_that_take_many_tiles_and_laps_of_the_ring(dtype, transpose_b, si
     assert_exact(dtype, transpose_b, sizes)
 
 
-# For each tiling, a product with ragged edges that gets it on 132 multiprocessors, in one layout of
-# b or both.
+# Ragged products, by the tiling that they get on 132 multiprocessors in some layout of b.
 TILINGS = {
     "64x64": (9, 136, 56),
     "64x80": (9, 136, 10232),
@@ -128,9 +127,9 @@ def test_each_tiling(dtype, transpose_b, sizes):
     "sizes", [(1, 4104, 1032), (9, 1288, 4088), (70, 2056, 328), (500, 5128, 1272)]
 )
 def test_a_split_depth_adds_up_the_same_each_time(dtype, transpose_b, sizes):
-    a, b = operands(*sizes, dtype, transpose_b)
-    # Where the depth isn't split, a tensor core's sum of 5000 terms is off by 2e-5 of their scale.
-    inputs = [(a / 8).astype(dtype), b]
+    inputs = operands(*sizes, dtype, transpose_b)
+    if sizes[1] > 5000:  # unsplit, as on the portable path, such a sum is off by 2e-5 of its scale
+        inputs[0] = (inputs[0] / 8).astype(dtype)
     (first,) = assert_agrees(MATMUL, {"transpose_b": transpose_b}, inputs)
     (second,) = run_plugin(MATMUL, {"transpose_b": transpose_b}, inputs)
     assert first.tobytes() == second.tobytes()
